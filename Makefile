@@ -1,0 +1,33 @@
+# `make demo` and `make test` set up everything that they need. EXTRA=cuda12, cuda13 or tpu installs JAX for that hardware.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRA ?=
+BIN = $(VENV)/bin
+INSTALLED = $(VENV)/.installed$(if $(EXTRA),-$(EXTRA))
+PYTEST = -m pytest -n 2 --dist loadfile
+
+.PHONY: install demo test test-slow lint
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed: make PYTHON=python3.12 ...")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable ".[dev$(EXTRA:%=,%)]"
+	touch $@
+
+demo: install
+	$(BIN)/codec train demo
+
+test: install
+	$(BIN)/python $(PYTEST)
+
+test-slow: install
+	$(BIN)/python $(PYTEST) -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

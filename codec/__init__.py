@@ -1,0 +1,33 @@
+"""The EnCodec neural audio codec in JAX. Names are imported on first use, so that `codec --help` is quick."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from codec.coding.encoded import Encoded
+    from codec.coding.model import Model
+    from codec.data.audio import read_audio
+    from codec.errors import CodecError
+    from codec.loading import load
+    from codec.model.quantizer import ResidualQuantizer
+
+__all__ = ["CodecError", "Encoded", "Model", "ResidualQuantizer", "load", "read_audio"]
+
+_HOMES = {
+    "CodecError": "errors",
+    "Encoded": "coding.encoded",
+    "Model": "coding.model",
+    "ResidualQuantizer": "model.quantizer",
+    "load": "loading",
+    "read_audio": "data.audio",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'codec' has no attribute {name!r}")
+    return getattr(import_module(f"codec.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,45 @@
+"""Coded audio, and where its segments lie."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from codec.config import ModelConfig
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    codes: np.ndarray
+    """[codebooks, frames], after a batch axis if the audio had one. Segments are joined in time."""
+    length: int
+    """Samples of the audio."""
+    scales: np.ndarray | None = None
+    """[segments], likewise batched, if the model has a loudness scale."""
+
+
+def segments(config: ModelConfig, length: int) -> Iterator[slice]:
+    """The samples of each segment. A model without segments has one."""
+    for start in range(0, length, config.segment_stride or length):
+        yield slice(start, min(length, start + (config.segment_length or length)))
+
+
+def segment_frames(config: ModelConfig, length: int) -> Iterator[int]:
+    return (config.frames(span.stop - span.start) for span in segments(config, length))
+
+
+def overlap_add(config: ModelConfig, decoded: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Cross-fade consecutive [samples, channels] segments under triangular weights, yielding what is final."""
+    stride = config.segment_stride
+    if stride is None:
+        yield from decoded
+        return
+    triangle, pending = None, np.zeros((0, config.channels + 1))
+    for segment in decoded:
+        if triangle is None:
+            triangle = 0.5 - np.abs(np.linspace(0, 1, len(segment) + 2)[1:-1, None] - 0.5)
+        # The last column carries the sum of the weights.
+        pending = np.pad(pending, ((0, max(0, len(segment) - len(pending))), (0, 0)))
+        pending[: len(segment)] += np.pad(segment, ((0, 0), (0, 1)), constant_values=1) * triangle[: len(segment)]
+        done, pending = pending[:stride], pending[stride:]
+        yield (done[:, :-1] / done[:, -1:]).astype(np.float32)

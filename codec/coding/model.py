@@ -1,0 +1,132 @@
+"""A trained codec, ready for audio."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any, overload
+
+import jax
+import numpy as np
+
+from codec.coding import checks
+from codec.coding.encoded import Encoded, overlap_add, segment_frames, segments
+from codec.coding.passes import Pass, decoder_pass, encoder_pass
+from codec.config import ModelConfig
+from codec.errors import CodecError
+from codec.model import loudness
+from codec.model.encodec import EnCodec
+from codec.model.quantizer import Variables
+
+
+class Model:
+    """What `codec.load` returns. Arrays are channels-first, with an optional leading batch axis.
+
+    A list of clips, which may differ in length, gives a list of results. Each clip gets the result that it gets alone.
+    """
+
+    def __init__(self, config: ModelConfig, variables: Variables) -> None:
+        self.config = config
+        self.variables = variables
+        """The variables of `module`. To use changed ones, make a new `Model(model.config, variables)`."""
+
+    @property
+    def module(self) -> EnCodec:
+        """The Flax module, which is channels-last: jit, grad, vmap or shard it."""
+        return EnCodec(self.config)
+
+    @property
+    def sample_rate(self) -> int:
+        return self.config.sample_rate
+
+    @property
+    def channels(self) -> int:
+        return self.config.channels
+
+    @property
+    def frame_rate(self) -> float:
+        return self.config.frame_rate
+
+    @property
+    def bandwidths(self) -> tuple[float, ...]:
+        """In kbps."""
+        return self.config.bandwidths
+
+    def __repr__(self) -> str:
+        rates = ", ".join(f"{bandwidth:g}" for bandwidth in self.bandwidths)
+        return f"<codec.Model: {self.sample_rate} Hz, {'mono' if self.channels == 1 else 'stereo'}, {rates} kbps>"
+
+    @overload
+    def encode(self, audio: list[Any], bandwidth: float | None = None) -> list[Encoded]: ...
+    @overload
+    def encode(self, audio: np.ndarray | jax.Array, bandwidth: float | None = None) -> Encoded: ...
+    def encode(self, audio: Any, bandwidth: float | None = None) -> Encoded | list[Encoded]:
+        """Audio to codes. The default bandwidth is the model's nearest to 6 kbps."""
+        results = self._analyse(audio, self._encoder(self.config.codebooks_at(bandwidth)))
+        return results if _several(audio) else results[0]
+
+    @overload
+    def decode(self, encoded: list[Any]) -> list[np.ndarray]: ...
+    @overload
+    def decode(self, encoded: Encoded | np.ndarray | jax.Array) -> np.ndarray: ...
+    def decode(self, encoded: Any) -> np.ndarray | list[np.ndarray]:
+        """Codes to audio of the shape that was encoded. Bare codes give whole frames."""
+        config = self.config
+        items = [checks.as_encoded(config, item) for item in (encoded if _several(encoded) else [encoded])]
+        cuts = [np.cumsum(list(segment_frames(config, item.length))) for item in items]
+        rows = [checks.code_rows(config, item.codes) for item in items]
+        if len({batch.shape[-1] for batch in rows}) > 1:
+            return [self.decode(item) for item in items]
+        pieces = [
+            piece for batch, ends in zip(rows, cuts, strict=True) for row in batch for piece in np.split(row, ends[:-1])
+        ]
+        decoded = iter(self._decoder.clips(pieces))
+        results = []
+        for item, batch, ends in zip(items, rows, cuts, strict=True):
+            scales = (
+                np.ones((len(batch), len(ends))) if item.scales is None else np.reshape(item.scales, (len(batch), -1))
+            )
+            joined = [
+                overlap_add(config, [next(decoded) * scale for scale in row]) for row in scales.astype(np.float32)
+            ]
+            audio = np.stack([np.concatenate(list(blocks))[: item.length].T for blocks in joined])
+            results.append(audio if np.ndim(item.codes) == 3 else audio[0])
+        return results if _several(encoded) else results[0]
+
+    def _analyse(self, audio: Any, encoder: Pass) -> list[Encoded]:
+        config, items = self.config, audio if _several(audio) else [audio]
+        rows = [checks.audio_rows(config, item) for item in items]
+        if any(batch.size == 0 for batch in rows):
+            raise CodecError("The audio holds no samples.")
+        pieces = [row[span] for batch in rows for row in batch for span in segments(config, len(row))]
+        scales = [
+            np.float32(loudness.scale_of(piece.astype(np.float64)) if config.loudness_scale else 1) for piece in pieces
+        ]
+        outputs = zip(
+            encoder.clips([piece / scale for piece, scale in zip(pieces, scales, strict=True)]), scales, strict=True
+        )
+        results = []
+        for item, batch in zip(items, rows, strict=True):
+            count = sum(1 for _ in segments(config, batch.shape[1]))
+            coded = [list(islice(outputs, count)) for _ in batch]
+            codes = np.stack([np.concatenate([values for values, _ in row]).T for row in coded])
+            loudnesses = np.array([[scale for _, scale in row] for row in coded])
+            unbatch = slice(None) if np.ndim(item) == 3 else 0
+            results.append(
+                Encoded(codes[unbatch], batch.shape[1], loudnesses[unbatch] if config.loudness_scale else None)
+            )
+        return results
+
+    @cached_property
+    def _on_device(self) -> Variables:
+        return jax.device_put({name: self.variables[name] for name in ("params", "codebook")})
+
+    def _encoder(self, codebooks: int | None) -> Pass:
+        return encoder_pass(self.config, self._on_device, codebooks)
+
+    @cached_property
+    def _decoder(self) -> Pass:
+        return decoder_pass(self.config, self._on_device)
+
+
+def _several(given: Any) -> bool:
+    return isinstance(given, Sequence) and not any(isinstance(item, Sequence | float | int) for item in given)

@@ -1,0 +1,120 @@
+"""From a preset or a YAML file, and overrides, to a checked config."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from codec.config.schema import Config
+from codec.errors import CodecError
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_INSTALLED = Path(__file__).parent / "presets"
+PRESETS = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[2] / "configs"
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESETS.glob("*.yaml"))
+
+
+def resolve(name: str | Path, overrides: Iterable[str] = (), *layers: Mapping[str, Any]) -> Config:
+    """Read a preset or a YAML file, merge `layers` into it, and then `key=value` overrides."""
+    values = _read(name, ())
+    for layer in (*layers, *map(parse_override, overrides)):
+        values = _merge(values, layer)
+    return validate(Config, values)
+
+
+def validate(schema: type[Schema], values: Any, origin: str = "") -> Schema:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        # An emptied tuple is only the echo of its items' own errors.
+        problems = [problem for problem in error.errors() if problem["type"] != "too_short"] or error.errors()
+        lines = dict.fromkeys(_describe(schema, problem) for problem in problems)
+        raise CodecError((f"{origin}: " if origin else "") + "\n".join(lines)) from None
+
+
+def dump(config: BaseModel) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def differences(first: BaseModel, second: BaseModel) -> dict[str, tuple[Any, Any]]:
+    """Both values of each dotted key on which two configs differ."""
+    a, b = (flatten(config.model_dump(mode="json")) for config in (first, second))
+    return {key: (a.get(key), b.get(key)) for key in a | b if a.get(key) != b.get(key)}
+
+
+def parse_override(text: str) -> dict[str, Any]:
+    key, equals, raw = text.partition("=")
+    if not equals or not key:
+        raise CodecError(f"{text!r} is not an override. Write key=value, such as train.steps=1000.")
+    try:
+        value = yaml.safe_load(raw)
+    except yaml.YAMLError:
+        raise CodecError(f"Cannot read the value in {text!r}. Write a list as [1,2,3].") from None
+    for part in reversed(key.split(".")):
+        value = {part: value}
+    return value
+
+
+def _read(name: str | Path, parents: tuple[Path, ...]) -> dict[str, Any]:
+    folder = parents[-1].parent if parents else Path()
+    path = PRESETS / f"{name}.yaml" if name in preset_names() else folder / Path(name).expanduser()
+    if not path.is_file():
+        raise CodecError(f"{name} is neither a YAML file nor a preset. The presets are {', '.join(preset_names())}.")
+    if path.resolve() in parents:
+        raise CodecError(f"{path} extends itself.")
+    try:
+        values = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        raise CodecError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise CodecError(f"{path} must hold sections such as `model:` and `train:`.")
+    base = values.pop("extends", None)
+    return values if base is None else _merge(_read(str(base), (*parents, path.resolve())), values)
+
+
+def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merge(base[key], value) if both_nested else value
+    return merged
+
+
+def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "extra_forbidden":
+        choices = list(_section_at(schema, problem["loc"][:-1]).model_fields)
+        close = difflib.get_close_matches(str(problem["loc"][-1]), choices, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        return f"Unknown key {key}.{hint} The keys there are {', '.join(choices)}."
+    if problem["type"] == "value_error":
+        return (f"{key}: " if key else "") + f"{problem['ctx']['error']}."
+    if problem["type"] == "missing":
+        return f"{key} is missing."
+    expected = {
+        "tuple_type": "Input should be a list, such as [1,2]",
+        "model_type": "Input should be a section of keys",
+    }
+    return f"{key}={problem['input']!r}: {expected.get(problem['type'], problem['msg'])}."
+
+
+def _section_at(schema: type[BaseModel], path: Iterable[str]) -> type[BaseModel]:
+    for part in path:
+        annotation = schema.model_fields[part].annotation
+        candidates = (annotation, *get_args(annotation))
+        schema = next(kind for kind in candidates if isinstance(kind, type) and issubclass(kind, BaseModel))
+    return schema

@@ -1,0 +1,61 @@
+"""Reading audio at the rate and channel count that a model wants."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+import soxr
+
+from codec.data.decoders import open_decoder
+from codec.errors import CodecError
+
+
+def read_audio(path: str | os.PathLike[str], sample_rate: int, channels: int) -> np.ndarray:
+    """A whole file as float32 [channels, samples], resampled, and mixed down or duplicated."""
+    if channels not in (1, 2) or sample_rate <= 0:
+        raise CodecError(
+            f"Cannot read audio as {channels} channels at {sample_rate} Hz. Ask for 1 or 2, at a positive rate."
+        )
+    return np.ascontiguousarray(np.concatenate(list(read_blocks(Path(path).expanduser(), sample_rate, channels))).T)
+
+
+def read_blocks(path: Path, sample_rate: int, channels: int) -> Iterator[np.ndarray]:
+    """A file as [samples, channels] blocks, in constant memory."""
+    with open_decoder(path) as decoder:
+        yield from conform(decoder.blocks(), decoder.sample_rate, sample_rate, channels, str(path))
+
+
+def conform(
+    blocks: Iterable[np.ndarray], source_rate: int, sample_rate: int, channels: int, name: str
+) -> Iterator[np.ndarray]:
+    """Consecutive blocks at another rate and channel count. A part of a sample at the end counts as one."""
+    resampler = None if source_rate == sample_rate else soxr.ResampleStream(source_rate, sample_rate, channels)
+    read = written = 0
+    for block in blocks:
+        if not np.isfinite(block).all():
+            raise CodecError(f"{name} holds samples that are NaN or infinite.")
+        read += len(block)
+        block = remix(block, channels)
+        block = block if resampler is None else resampler.resample_chunk(block)
+        written += len(block)
+        yield block
+    if read == 0:
+        raise CodecError(f"{name} holds no samples.")
+    if resampler is not None:
+        rest = resampler.resample_chunk(np.zeros((0, channels), np.float32), last=True)
+        yield fit(rest, math.ceil(read * sample_rate / source_rate) - written)
+
+
+def remix(block: np.ndarray, channels: int) -> np.ndarray:
+    if block.shape[1] != channels:
+        block = np.repeat(block.mean(1, keepdims=True), channels, axis=1)
+    return np.ascontiguousarray(block, np.float32)
+
+
+def fit(block: np.ndarray, length: int) -> np.ndarray:
+    """Cut the first axis to `length`, or extend it with zeros."""
+    if len(block) >= length:
+        return block[:length]
+    return np.concatenate([block, np.zeros((length - len(block), *block.shape[1:]), block.dtype)])

@@ -1,0 +1,93 @@
+"""Random clips for training and fixed ones for validation."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import numpy as np
+
+from codec.config import Config
+from codec.data.audio import conform, fit
+from codec.data.corpus import Recording
+from codec.errors import CodecError
+
+MAX_DRAWS = 100
+_MARGIN_SECONDS = 0.01
+"""Read on both sides of a clip that is resampled, for the filter to settle in."""
+
+
+def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, channels: int) -> np.ndarray:
+    """Up to `samples` samples at `sample_rate`, from frame `start` of the recording."""
+    ratio = recording.sample_rate / sample_rate
+    margin = 0 if ratio == 1 else round(_MARGIN_SECONDS * recording.sample_rate)
+    lead = min(margin, start)
+    wanted = lead + math.ceil(samples * ratio) + margin
+
+    def needed(blocks: Iterator[np.ndarray], left: int) -> Iterator[np.ndarray]:
+        for block in blocks:
+            yield block[:left]
+            if (left := left - len(block)) <= 0:
+                return
+
+    with closing(recording.blocks(start - lead, wanted)) as blocks:  # type: ignore[type-var]
+        audio = conform(needed(blocks, wanted), recording.sample_rate, sample_rate, channels, recording.name)
+        return np.concatenate(list(audio))[round(lead / ratio) :][:samples]
+
+
+class ClipSampler:
+    """A clip depends on the seed, the step and its index in the global batch, and on nothing else."""
+
+    def __init__(self, recordings: Sequence[Recording], config: Config) -> None:
+        self._recordings, self._config = recordings, config
+        self._ends = np.cumsum([recording.seconds for recording in recordings])
+
+    def batch(self, step: int, examples: Sequence[int]) -> np.ndarray:
+        """[examples, samples, channels]"""
+        return np.stack([self.clip(step, example) for example in examples])
+
+    def clip(self, step: int, example: int) -> np.ndarray:
+        random = np.random.default_rng([self._config.train.seed, step, example])
+        clip = self._draw(random)
+        gain = 10 ** (random.uniform(*self._config.data.gain_db) / 20)
+        return clip * np.float32(min(gain, max(1, 1 / (np.abs(clip).max() + 1e-9))))
+
+    def _draw(self, random: np.random.Generator) -> np.ndarray:
+        model, samples = self._config.model, self._config.clip_samples
+        for _ in range(MAX_DRAWS):
+            recording = self._recordings[np.searchsorted(self._ends, random.uniform(0, self._ends[-1]))]
+            spare = recording.frames - math.ceil(samples * recording.sample_rate / model.sample_rate)
+            start = int(random.integers(max(0, spare) + 1))
+            try:
+                return fit(read_clip(recording, start, samples, model.sample_rate, model.channels), samples)
+            except CodecError as error:
+                failure = error
+        raise CodecError(f"{MAX_DRAWS} clips in a row could not be read. The last: {failure}")
+
+    @contextmanager
+    def batches(self, steps: range, examples: Sequence[int]) -> Iterator[Iterator[np.ndarray]]:
+        """The batches of `steps`, read ahead on threads."""
+        import grain
+
+        threads = self._config.data.threads
+        dataset = grain.MapDataset.source(steps).map(lambda step: self.batch(step, examples))
+        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
+        with closing(iter(dataset.to_iter_dataset(options))) as iterator:
+            yield iterator
+
+
+def fixed_clips(
+    recordings: Sequence[Recording], seconds: float, limit: int, sample_rate: int, channels: int
+) -> list[np.ndarray]:
+    """The recordings cut into consecutive clips; if those are more than `limit`, an even spread of them."""
+    counts = np.array([max(1, round(recording.seconds / seconds)) for recording in recordings])
+    ends = np.cumsum(counts)
+    clips = []
+    for position in np.unique(np.linspace(0, ends[-1] - 1, limit).round().astype(int)):
+        which = np.searchsorted(ends, position, side="right")
+        recording = recordings[which]
+        start = int((position - ends[which] + counts[which]) * seconds * recording.sample_rate)
+        try:
+            clips.append(read_clip(recording, start, round(seconds * sample_rate), sample_rate, channels))
+        except CodecError:
+            continue
+    return clips

@@ -1,0 +1,139 @@
+"""The two libraries that decode audio files, behind one interface.
+
+libsndfile seeks exactly and quickly, so it gets every file that it reads correctly. FFmpeg gets the rest:
+AAC and video, FLAC of 12 bits or unknown length, streamed WAV, and surround sound, whose layout it knows.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import soundfile
+
+from codec.errors import CodecError
+
+BLOCK = 1 << 16
+_UNKNOWN_LENGTH = 1 << 60
+
+
+class Decoder(Protocol):
+    sample_rate: int
+
+    @property
+    def frames(self) -> int:
+        """The length that the file declares. Lossy formats may end a little earlier."""
+
+    def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
+        """Float32 [samples, 1 or 2 channels], from `start` to the end."""
+
+
+class _SoundFile:
+    def __init__(self, file: soundfile.SoundFile) -> None:
+        self._file, self.sample_rate, self.frames = file, file.samplerate, file.frames
+
+    def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
+        if self._file.seekable():
+            self._file.seek(start)
+        else:
+            for skipped in range(0, start, BLOCK):
+                self._file.read(min(BLOCK, start - skipped))
+        while len(block := self._file.read(size, "float32", always_2d=True)):
+            yield block
+
+
+class _FFmpeg:
+    def __init__(self, container: Any) -> None:
+        self._container, self._stream = container, container.streams.best("audio")
+        self.sample_rate = self._stream.rate
+
+    @property
+    def frames(self) -> int:
+        if self._stream.duration:
+            return round(self._stream.duration * self._stream.time_base * self.sample_rate)
+        if self._container.duration:
+            return round(self._container.duration * self.sample_rate / 1e6)
+        return sum(map(len, self.blocks()))
+
+    def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
+        stream, origin = self._stream, self._stream.start_time or 0
+        # A lossy decoder needs a run-up after a seek.
+        seek = start > self.sample_rate
+        if seek:
+            self._container.seek(origin + int((start / self.sample_rate - 0.25) / stream.time_base), stream=stream)
+        position = 0
+        for frame in self._float_frames():
+            if seek and frame.pts is not None:
+                position, seek = (
+                    round((frame.pts * frame.time_base - origin * stream.time_base) * self.sample_rate),
+                    False,
+                )
+            block = frame.to_ndarray().reshape(frame.samples, -1)[max(0, start - position) :]
+            position += frame.samples
+            if len(block):
+                yield block if block.shape[1] <= 2 else block @ _stereo_mix([c.name for c in frame.layout.channels])
+
+    def _float_frames(self) -> Iterator[Any]:
+        import av
+
+        resampler, form = None, None
+        for frame in self._container.decode(self._stream):
+            # Joined recordings can change their rate or layout on the way.
+            if resampler is None or form != (frame.format.name, frame.layout.name, frame.rate):
+                yield from resampler.resample(None) if resampler else ()
+                resampler = av.AudioResampler("flt", rate=self.sample_rate)
+                form = frame.format.name, frame.layout.name, frame.rate
+            yield from resampler.resample(frame)
+        yield from resampler.resample(None) if resampler else ()
+
+
+def _stereo_mix(speakers: list[str]) -> np.ndarray:
+    """ITU-R BS.775's downmix, scaled so that it cannot clip: centre and surrounds at -3 dB, and no LFE."""
+
+    def gains(name: str) -> tuple[float, float]:
+        if name.startswith("LFE"):
+            return 0, 0
+        gain = 1 if name in ("FL", "FR") else 0.5**0.5
+        side = name.removesuffix("C")[-1:]
+        return gain * (side != "R"), gain * (side != "L")
+
+    mix = np.array([gains(name) for name in speakers], np.float32)
+    return mix / mix.sum(0).max()
+
+
+@contextmanager
+def open_decoder(path: Path) -> Iterator[Decoder]:
+    if not path.is_file():
+        raise CodecError(f"{path} is a folder, not an audio file." if path.is_dir() else f"{path} does not exist.")
+    try:
+        file = soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path)
+    except (soundfile.LibsndfileError, TypeError):  # TypeError: the name ends in .raw
+        file = None
+    if file is not None:
+        with file:
+            if 0 < file.frames < _UNKNOWN_LENGTH and file.channels <= 2:
+                try:
+                    yield _SoundFile(file)
+                except soundfile.LibsndfileError as error:
+                    raise CodecError(f"{path} is damaged: {error.error_string}") from None
+                return
+    with _open_ffmpeg(path) as decoder:
+        yield decoder
+
+
+@contextmanager
+def _open_ffmpeg(path: Path) -> Iterator[Decoder]:
+    import av
+
+    if path.stat().st_size == 0:
+        raise CodecError(f"{path} is empty.")
+    try:
+        # A playlist must not make FFmpeg open an address.
+        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
+            if not container.streams.audio or not container.streams.best("audio").rate:  # type: ignore[union-attr]
+                raise CodecError(f"{path} holds no sound.")
+            yield _FFmpeg(container)
+    except av.FFmpegError as error:
+        raise CodecError(f"{path} is not audio, or is damaged: {error.strerror}.") from None

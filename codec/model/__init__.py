@@ -1,0 +1,1 @@
+"""The Flax modules. They are channels-last and know no mesh."""

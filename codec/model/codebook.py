@@ -1,0 +1,36 @@
+"""The arithmetic of one codebook: search, statistics and k-means."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+KMEANS_ITERATIONS = 10
+
+
+def nearest(centroids: Float[Array, "codes dim"], frames: Float[Array, "frames dim"]) -> Int[Array, "frames"]:
+    # GPUs and TPUs multiply in reduced precision by default, which flips near-tied codes.
+    products = jnp.einsum("fd,cd->fc", frames, centroids, precision="highest")
+    return jnp.argmin(jnp.sum(jnp.square(centroids), -1) - 2 * products, axis=-1).astype(jnp.int32)
+
+
+def statistics(
+    frames: Float[Array, "frames dim"], codes: Int[Array, "frames"], size: int
+) -> tuple[Float[Array, "codes"], Float[Array, "codes dim"]]:
+    """Each code's share of the frames and the matching sum. Both are means over frames, so pieces average."""
+    usage = jax.ops.segment_sum(jnp.ones_like(frames[:, 0]), codes, size)
+    return usage / len(frames), jax.ops.segment_sum(frames, codes, size) / len(frames)
+
+
+def means(usage: Array, sums: Array, fallback: Array) -> Array:
+    """Centroids from statistics. A code with no usage to speak of keeps `fallback`."""
+    used = usage[..., None] > 1e-20
+    return jnp.where(used, sums / jnp.where(used, usage[..., None], 1), fallback)
+
+
+def kmeans(key: Array, frames: Float[Array, "frames dim"], size: int) -> Float[Array, "codes dim"]:
+    order = jax.random.permutation(key, len(frames))
+
+    def improve(_: Array, centroids: Array) -> Array:
+        return means(*statistics(frames, nearest(centroids, frames), size), centroids)
+
+    return jax.lax.fori_loop(0, KMEANS_ITERATIONS, improve, frames[order[jnp.arange(size) % len(frames)]])

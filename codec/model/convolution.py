@@ -1,0 +1,95 @@
+"""The one convolution that every layer calls, with gradients that stay fast on the CPU.
+
+XLA's CPU backend is 30-100x slower on autodiff's own convolution layouts inside a scan, which is where
+microbatches and pipeline stages run. Here both gradients are ordinary NHWC convolutions of stride 1.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+
+class Geometry(NamedTuple):
+    stride: int = 1
+    """Along the width. A strided convolution has no dilation along the width."""
+    dilation: tuple[int, int] = (1, 1)
+    padding: tuple[tuple[int, int], tuple[int, int]] = ((0, 0), (0, 0))
+
+
+def conv1d(
+    x: Float[Array, "batch time inputs"], kernel: Float[Array, "taps inputs outputs"], stride: int, dilation: int
+) -> Float[Array, "batch steps outputs"]:
+    """An unpadded convolution. With a stride, the length and the kernel are multiples of it."""
+    batch, _, inputs = x.shape
+    x = x.reshape(batch, -1, stride * inputs)
+    kernel = kernel.reshape(-1, stride * inputs, kernel.shape[-1])
+    if len(kernel) == 1:
+        return x @ kernel[0]
+    return conv2d(x[:, None], kernel[None], Geometry(dilation=(1, dilation)))[:, 0]
+
+
+def conv2d(
+    x: Float[Array, "batch height width inputs"], kernel: Float[Array, "rows taps inputs outputs"], geometry: Geometry
+) -> Float[Array, "batch out_height out_width outputs"]:
+    return _convolve(x, kernel, geometry)
+
+
+def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    return _nhwc(x, kernel, (1, geometry.stride), geometry.padding, geometry.dilation)
+
+
+def _nhwc(x: Array, kernel: Array, strides: tuple[int, int], padding: tuple, dilation: tuple[int, int]) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(x, kernel, strides, padding, rhs_dilation=dilation, dimension_numbers=layout)
+
+
+def _fold(x: Array, kernel: Array, steps: int, geometry: Geometry) -> tuple[Array, Array, Geometry, int]:
+    """The same convolution with its stride moved into the channels, and how many zero taps now lead the kernel."""
+    stride, (vertical, (left, _)) = geometry.stride, geometry.padding
+    rows, taps, inputs, outputs = kernel.shape
+    lead = -left % stride
+    kernel = jnp.pad(kernel, ((0, 0), (lead, -(lead + taps) % stride), (0, 0), (0, 0)))
+    kernel = kernel.reshape(rows, -1, stride * inputs, outputs)
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % stride), (0, 0)))
+    x = x.reshape(*x.shape[:2], -1, stride * inputs)
+    left = (left + lead) // stride
+    right = steps + (kernel.shape[1] - 1) * geometry.dilation[1] - x.shape[2] - left
+    return x, kernel, Geometry(1, geometry.dilation, (vertical, (left, right))), lead
+
+
+def _input_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
+    _, kernel, (_, dilation, padding), _ = _fold(x, kernel, cotangent.shape[2], geometry)
+    reach = [(size - 1) * rate for size, rate in zip(kernel.shape[:2], dilation, strict=True)]
+    padding = tuple((span - low, span - high) for span, (low, high) in zip(reach, padding, strict=True))
+    gradient = _nhwc(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), padding, dilation)
+    return gradient.reshape(*x.shape[:2], -1, x.shape[3])[:, :, : x.shape[2]]
+
+
+def _kernel_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
+    x, _, (_, dilation, padding), lead = _fold(x, kernel, cotangent.shape[2], geometry)
+    # Channels act as the batch, and the batch as the channels that are summed over.
+    gradient = _nhwc(x.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3), dilation, padding, (1, 1))
+    rows, taps, inputs, outputs = kernel.shape
+    return gradient.transpose(1, 2, 0, 3).reshape(rows, -1, inputs, outputs)[:, lead : lead + taps]
+
+
+def _forward(x: Array, kernel: Array, geometry: Geometry) -> tuple[Array, tuple[Array, Array]]:
+    return _plain(x, kernel, geometry), (x, kernel)
+
+
+def _backward(geometry: Geometry, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    def on_cpu(x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
+        return _input_gradient(geometry, x, kernel, cotangent), _kernel_gradient(geometry, x, kernel, cotangent)
+
+    def elsewhere(x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
+        return jax.vjp(partial(_plain, geometry=geometry), x, kernel)[1](cotangent)
+
+    return lax.platform_dependent(*operands, cotangent, cpu=on_cpu, default=elsewhere)
+
+
+_convolve = jax.custom_vjp(_plain, nondiff_argnums=(2,))
+_convolve.defvjp(_forward, _backward)

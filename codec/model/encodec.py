@@ -1,0 +1,63 @@
+"""The whole codec as one module."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from codec.config.architecture import ModelConfig
+from codec.model import loudness
+from codec.model.quantizer import ResidualQuantizer, Variables
+from codec.model.seanet import Decoder, Encoder
+
+Audio = Float[Array, "batch samples channels"]
+Codes = Int[Array, "batch frames codebooks"]
+Scale = Float[Array, "batch"] | None
+
+
+def quantizer_of(config: ModelConfig, decay: float = 0.99) -> ResidualQuantizer:
+    return ResidualQuantizer(config.codebooks, config.codebook_size, config.latent_dim, decay)
+
+
+def normalise(config: ModelConfig, audio: Audio) -> tuple[Audio, Scale]:
+    if not config.loudness_scale:
+        return audio, None
+    scale = loudness.scale_of(audio)
+    return audio / scale[:, None, None], scale
+
+
+def rescale(audio: Audio, scale: Scale) -> Audio:
+    return audio if scale is None else audio * scale[:, None, None]
+
+
+class EnCodec(nn.Module):
+    """Codes its input in one piece; `codec.Model` adds segments and long recordings."""
+
+    config: ModelConfig
+
+    def setup(self) -> None:
+        self.encoder = Encoder(self.config)
+        self.quantizer = quantizer_of(self.config)
+        self.decoder = Decoder(self.config)
+
+    def __call__(self, audio: Audio, bandwidth: float | None = None) -> Audio:
+        """The round trip, with gradients that pass straight through the quantizer."""
+        x, scale = normalise(self.config, jnp.asarray(audio))
+        quantized = self.quantizer(self.encoder(x), self.config.codebooks_at(bandwidth))
+        return rescale(self.decoder(quantized.values)[:, : audio.shape[1]], scale)
+
+    def encode(self, audio: Audio, bandwidth: float | None = None) -> tuple[Codes, Scale]:
+        x, scale = normalise(self.config, jnp.asarray(audio))
+        return self.quantizer.encode(self.encoder(x), self.config.codebooks_at(bandwidth)), scale
+
+    def decode(self, codes: Codes, scale: Scale = None) -> Audio:
+        """Gives whole frames: cut the result to the length that was encoded."""
+        return rescale(self.decoder(self.quantizer.decode(codes)), scale)
+
+
+def initial_variables(config: ModelConfig, key: Array) -> Variables:
+    return dict(EnCodec(config).init(key, jnp.zeros((1, config.hop, config.channels), jnp.float32)))
+
+
+def variable_shapes(config: ModelConfig) -> Variables:
+    return jax.eval_shape(lambda: initial_variables(config, jax.random.key(0)))

@@ -1,0 +1,171 @@
+"""SEANet's convolutional layers.
+
+A layer computes in its input's dtype; weights and norms are at least float32. When the `past` collection
+is mutable, a causal layer leaves there what it needs to go on with the next chunk.
+"""
+
+import math
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from codec.config.architecture import Norm, SEANetConfig
+from codec.model.convolution import conv1d
+from codec.model.padding import Lengths, Signal, pad, within
+
+
+def widen(x: Array) -> Array:
+    """The same values in float32, or in float64 if they are."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def declare_kernel(module: nn.Module, shape: tuple[int, ...], fan_in: int, norm: Norm, axis: int) -> Array:
+    """A LeCun-initialised kernel. With weight norm it has one gain for each index along `axis`."""
+    bound = math.sqrt(3 / fan_in)
+    kernel = module.param("kernel", lambda key: nn.initializers.uniform(2 * bound)(key, shape, jnp.float32) - bound)
+    if norm != "weight":
+        return jnp.asarray(kernel)
+    others = tuple(index for index in range(len(shape)) if index != axis % len(shape))
+    size = jnp.sqrt(jnp.sum(jnp.square(kernel), others))
+    return kernel * jnp.expand_dims(module.param("gain", lambda _: size) / size, others)
+
+
+def declare_bias(module: nn.Module, size: int, name: str = "bias") -> Array:
+    return jnp.asarray(module.param(name, nn.initializers.zeros, (size,), jnp.float32))
+
+
+def _group_norm(module: nn.Module, x: Signal, lengths: Lengths) -> Signal:
+    """One group over time and channels."""
+    channels = x.shape[-1]
+    scale = module.param("norm_scale", nn.initializers.ones, (channels,), jnp.float32)
+    wide = widen(x)
+
+    def mean(values: Array) -> Array:
+        if lengths is None:
+            return values.mean((1, 2), keepdims=True)
+        total = jnp.where(within(x, lengths), values, 0).sum((1, 2), keepdims=True)
+        return total / (lengths[:, None, None] * channels)
+
+    centred = wide - mean(wide)
+    normed = centred * (mean(jnp.square(centred)) + 1e-5) ** -0.5
+    return (normed * scale + declare_bias(module, channels, "norm_bias")).astype(x.dtype)
+
+
+class Layer(nn.Module):
+    """One step of the encoder or the decoder."""
+
+    def output_length(self, length: Array | int) -> Array | int:
+        return length
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many input steps an output looks back and ahead."""
+        return 0, 0
+
+    @property
+    def streaming(self) -> bool:
+        return self.is_mutable_collection("past") and not self.is_initializing()
+
+
+class Conv(Layer):
+    network: SEANetConfig
+    norm: Norm
+    features: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    activate: bool = True
+    """Apply ELU to the input."""
+
+    def output_length(self, length: Array | int) -> Array | int:
+        return -(-length // self.stride)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        total = (self.taps - 1) * self.dilation + 1 - self.stride
+        right = 0 if self.network.causal else total // 2
+        return total - right, right
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        inputs = x.shape[-1]
+        kernel = declare_kernel(self, (self.taps, inputs, self.features), self.taps * inputs, self.norm, axis=-1)
+        x = self._pad(nn.elu(x) if self.activate else x, lengths)
+        y = conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation)
+        y += declare_bias(self, self.features).astype(x.dtype)
+        if self.norm == "group":
+            y = _group_norm(self, y, None if lengths is None else jnp.asarray(self.output_length(lengths)))
+        return y
+
+    def _pad(self, x: Signal, lengths: Lengths) -> Signal:
+        left, right = self.reach
+        if left == 0:
+            return x
+        reflect = self.network.padding == "reflect"
+        if self.has_variable("past", "input"):
+            x = jnp.concatenate([self.get_variable("past", "input"), x], axis=1)
+            if self.stride > 1:
+                x = pad(x, 0, 0, self.stride, reflect, None if lengths is None else lengths + left)
+        else:
+            x = pad(x, left, right, self.stride, reflect, lengths)
+        if self.streaming:
+            self.put_variable("past", "input", x[:, -left:])
+        return x
+
+
+class Upsample(Layer):
+    """ELU, then a transposed convolution whose kernel spans two strides: a matrix product and an overlap-add."""
+
+    network: SEANetConfig
+    norm: Norm
+    features: int
+    stride: int
+    trim_right: float = 1.0
+
+    def output_length(self, length: Array | int) -> Array | int:
+        return length * self.stride
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return 1, int(self._trim_left > 0)
+
+    @property
+    def _trim_left(self) -> int:
+        return self.stride - (math.ceil(self.stride * self.trim_right) if self.network.causal else self.stride // 2)
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        batch, steps, inputs = x.shape
+        kernel = declare_kernel(self, (inputs, 2 * self.stride, self.features), 2 * inputs, self.norm, axis=0)
+        x = nn.elu(x if lengths is None else jnp.where(within(x, lengths), x, 0))
+        own, spilled = jnp.split(x @ kernel.astype(x.dtype).reshape(inputs, -1), 2, axis=-1)
+        nothing = jnp.zeros_like(own[:, :1])
+        earlier = self.get_variable("past", "spilled", nothing)
+        if self.streaming:
+            self.put_variable("past", "spilled", spilled[:, -1:])
+        y = jnp.concatenate([own, nothing], axis=1) + jnp.concatenate([earlier, spilled], axis=1)
+        y = y.reshape(batch, -1, self.features) + declare_bias(self, self.features).astype(x.dtype)
+        if self.norm == "group":
+            y = _group_norm(self, y, None if lengths is None else (lengths + 1) * self.stride)
+        return y[:, self._trim_left : self._trim_left + steps * self.stride]
+
+
+class Residual(Layer):
+    network: SEANetConfig
+    norm: Norm
+    dilation: int
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return Conv(self.network, self.norm, 1, self.network.residual_kernel_size, 1, self.dilation, parent=None).reach
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        network, norm, width = self.network, self.norm, x.shape[-1]
+        narrow = width // network.compress
+        y = Conv(network, norm, narrow, network.residual_kernel_size, dilation=self.dilation, name="narrow")(x, lengths)
+        y = Conv(network, norm, width, 1, name="widen")(y, lengths)
+        if network.shortcut == "conv":
+            x = Conv(network, norm, width, 1, activate=False, name="shortcut")(x, lengths)
+        return x + y

@@ -1,0 +1,103 @@
+"""SEANet's LSTM."""
+
+import math
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from codec.model.layers import Layer, declare_bias, widen
+from codec.model.padding import Lengths, Signal
+
+Carry = tuple[Array, Array]
+
+
+class LSTM(Layer):
+    """Stacked layers with a skip connection. Gates are in PyTorch's order: input, forget, cell, output.
+
+    When the `carry` collection is mutable the state starts from it and is left there. For overlapping chunks,
+    a `span` variable in the `window` collection gives the step at which that state applies and the step before
+    which it is taken.
+    """
+
+    layers: int
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        width = x.shape[-1]
+        bound = 1 / math.sqrt(width)
+
+        def uniform(key: Array) -> Array:
+            return jax.random.uniform(key, (width, 4 * width), jnp.float32, -bound, bound)
+
+        y = x.swapaxes(0, 1)
+        for index in range(self.layers):
+            from_input = jnp.asarray(self.param(f"input_kernel_{index}", uniform), x.dtype)
+            from_hidden = jnp.asarray(self.param(f"hidden_kernel_{index}", uniform), x.dtype)
+            # One bias would do; two keep PyTorch's checkpoints exact in both directions.
+            bias = sum(declare_bias(self, 4 * width, f"{side}_bias_{index}") for side in ("input", "hidden"))
+            zeros = jnp.zeros_like(y[0])
+            carry = self.get_variable("carry", f"layer_{index}", (zeros, widen(zeros)))
+            # The input's share of the gates is one large product outside the scan.
+            gates = y @ from_input + jnp.asarray(bias, x.dtype)
+            carry, y = _recur(from_hidden, carry, gates, self.get_variable("window", "span"))
+            if self.is_mutable_collection("carry") and not self.is_initializing():
+                self.put_variable("carry", f"layer_{index}", carry)
+        return x + y.swapaxes(0, 1)
+
+
+def _cell(gates: Array, cell: Array) -> Carry:
+    enter, forget, candidate, leave = jnp.split(widen(gates), 4, axis=-1)
+    cell = nn.sigmoid(forget) * cell + nn.sigmoid(enter) * jnp.tanh(candidate)
+    return (nn.sigmoid(leave) * jnp.tanh(cell)).astype(gates.dtype), cell
+
+
+def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tuple[Carry, Array]:
+    if span is None:
+        hidden, cells = _states(kernel, start, gates)
+        return (hidden[-1], cells[-1]), hidden
+
+    def step(carry: Carry, item: tuple[Array, Array]) -> tuple[Carry, Carry]:
+        hidden, cell = jax.tree.map(lambda given, own: jnp.where(item[0] == span[0], given, own), start, carry)
+        carry = _cell(item[1] + hidden @ kernel, cell)
+        return carry, carry
+
+    _, (hidden, cells) = jax.lax.scan(step, start, (jnp.arange(len(gates)), gates))
+    return (hidden[span[1] - 1], cells[span[1] - 1]), hidden
+
+
+def _states_forward(kernel: Array, start: Carry, gates: Array) -> tuple[Carry, tuple]:
+    def step(carry: Carry, from_input: Array) -> tuple[Carry, tuple[Carry, Array]]:
+        total = from_input + carry[0] @ kernel
+        carry = _cell(total, carry[1])
+        return carry, (carry, total)
+
+    _, (states, totals) = jax.lax.scan(step, start, gates)
+    return states, (kernel, start, states, totals)
+
+
+def _states_backward(saved: tuple, cotangents: Carry) -> tuple[Array, Carry, Array]:
+    """Autodiff would add to the kernel's gradient at every step. Here it is one product after the scan."""
+    kernel, start, states, totals = saved
+    hidden, cells = (jnp.concatenate([first[None], rest[:-1]]) for first, rest in zip(start, states, strict=True))
+    transposed = kernel.T
+
+    def step(later: Carry, item: tuple[Array, Array, Carry]) -> tuple[Carry, Array]:
+        total, cell, own = item
+        d_total, d_cell = jax.vjp(_cell, total, cell)[1](jax.tree.map(jnp.add, later, own))
+        return (d_total @ transposed, d_cell), d_total
+
+    d_start, d_gates = jax.lax.scan(
+        step, jax.tree.map(jnp.zeros_like, start), (totals, cells, cotangents), reverse=True
+    )
+    return jnp.einsum("tbi,tbo->io", hidden, d_gates), d_start, d_gates
+
+
+@jax.custom_vjp
+def _states(kernel: Array, start: Carry, gates: Array) -> Carry:
+    """The hidden and cell states after each step."""
+    return _states_forward(kernel, start, gates)[0]
+
+
+_states.defvjp(_states_forward, _states_backward)

@@ -1,0 +1,34 @@
+"""Signs in a step's metrics that a run is going wrong."""
+
+from collections.abc import Callable, Mapping
+
+from codec.config import Config
+from codec.errors import CodecError
+
+MAX_SKIPPED_IN_A_ROW = 50
+COLLAPSED_SHARE = 0.1
+
+
+class Health:
+    def __init__(self, config: Config, skipped: int, warn: Callable[[str], None]) -> None:
+        self._size, self._warn = config.model.codebook_size, warn
+        self._skipped, self._in_a_row, self._collapsed = skipped, 0, False
+
+    def check(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._in_a_row = self._in_a_row + 1 if metrics["train/skipped"] > self._skipped else 0
+        self._skipped = int(metrics["train/skipped"])
+        if self._in_a_row == 1:
+            self._warn(f"step {step} gave NaN or infinity and was skipped ({self._skipped} so far).")
+        if self._in_a_row >= MAX_SKIPPED_IN_A_ROW:
+            raise CodecError(
+                f"The {self._in_a_row} steps up to {step} all gave NaN or infinity. Lower optimizer.learning_rate or "
+                "check the data's scale, then run again: it resumes from the last checkpoint."
+            )
+        perplexity = metrics["codebook/lowest_perplexity"]
+        if perplexity < COLLAPSED_SHARE * self._size and not self._collapsed:
+            self._collapsed = True
+            self._warn(
+                f"a codebook has collapsed at step {step}: its perplexity is {perplexity:.1f} of {self._size} codes. If it "
+                "stays so, lower optimizer.learning_rate, raise quantizer.replace_below, or look for silence in the data."
+            )
+        self._collapsed &= perplexity < 2 * COLLAPSED_SHARE * self._size

@@ -1,0 +1,123 @@
+"""Everything that a run carries from step to step: one named pytree, the same in every layout."""
+
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from codec.coding.model import Model
+from codec.config import Config, ModelConfig
+from codec.data.clips import ClipSampler
+from codec.model.discriminator import Discriminator
+from codec.model.encodec import initial_variables, normalise, quantizer_of
+from codec.model.quantizer import Variables
+from codec.model.seanet import Encoder
+from codec.training import balancer, optimizers
+from parallel.mesh import to_host
+
+_KMEANS_BATCH = 8
+
+
+class Average(NamedTuple):
+    """The averaged weights, which are the run's model."""
+
+    generator: Variables
+    centroids: Array
+    weight: Array
+    """The sum of the decayed weights of all steps so far."""
+
+
+class TrainState(NamedTuple):
+    generator: Variables
+    quantizer: Variables
+    discriminator: Variables
+    """Present from the start, so that a later command can switch it on."""
+    generator_optimizer: Any
+    discriminator_optimizer: Any
+    balancer: balancer.Balancer
+    average: Average
+    skipped: Array
+    """Steps dropped because something in them was not finite."""
+
+
+def assemble(config: Config, variables: Variables, discriminator: Variables) -> TrainState:
+    """The state before step 1, in float32 or, for comparing layouts, float64."""
+    quantizer = {name: variables[name]["quantizer"] for name in ("codebook", "ema")}
+    state = TrainState(
+        variables["params"],
+        quantizer,
+        discriminator,
+        optimizers.for_generator(config).init(variables["params"]),
+        optimizers.for_discriminator(config).init(discriminator),
+        balancer.empty(),
+        Average(variables["params"], quantizer["codebook"]["centroids"], jnp.zeros((), jnp.float32)),
+        jnp.zeros((), jnp.int32),
+    )
+    return jax.tree.map(lambda x: x.astype(float_dtype(config)) if jnp.issubdtype(x.dtype, jnp.floating) else x, state)
+
+
+def float_dtype(config: Config) -> np.dtype:
+    return np.dtype(np.float64 if config.train.precision == "float64" else np.float32)
+
+
+def _discriminator(channels: int, windows: tuple[int, ...], filters: int, key: Array) -> Variables:
+    return Discriminator(windows, filters).init(key, jnp.zeros((1, max(windows), channels), jnp.float32))["params"]
+
+
+def shapes(config: Config) -> TrainState:
+    def build(key: Array) -> TrainState:
+        settings = config.discriminator
+        discriminator = _discriminator(config.model.channels, settings.windows, settings.filters, key)
+        return assemble(config, initial_variables(config.model, key), discriminator)
+
+    return jax.eval_shape(build, jax.random.key(0))
+
+
+def initial(config: Config, sampler: ClipSampler) -> TrainState:
+    """Random weights and k-means codebooks, on the host. They depend on the seed and the data alone."""
+    # The default generator takes three times as long to compile for so many shapes.
+    keys, settings = jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3), config.discriminator
+    variables = jax.jit(initial_variables, static_argnums=0)(config.model, keys[0])
+    discriminator = jax.jit(_discriminator, static_argnums=(0, 1, 2))(
+        config.model.channels, settings.windows, settings.filters, keys[1]
+    )
+    if config.quantizer.kmeans_frames:
+        fitted = _fit(config.model, keys[2], _first_latents(config, variables, sampler))
+        variables |= {name: {"quantizer": value} for name, value in fitted.items()}
+    return to_host(jax.jit(partial(assemble, config))(variables, discriminator))
+
+
+def _first_latents(config: Config, variables: Variables, sampler: ClipSampler) -> np.ndarray:
+    wanted, latents = config.quantizer.kmeans_frames, np.zeros((0, config.model.latent_dim), np.float32)
+    for first in count(0, _KMEANS_BATCH):
+        if len(latents) >= wanted:
+            break
+        audio = sampler.batch(0, range(first, first + _KMEANS_BATCH))
+        latents = np.concatenate([latents, _latents(config.model, variables["params"]["encoder"], audio)])
+    return latents[:wanted]
+
+
+@partial(jax.jit, static_argnums=0)
+def _latents(config: ModelConfig, params: Variables, audio: Array) -> Array:
+    latents: Any = Encoder(config).apply({"params": params}, normalise(config, audio)[0])
+    return latents.reshape(-1, config.latent_dim)
+
+
+@partial(jax.jit, static_argnums=0)
+def _fit(config: ModelConfig, key: Array, latents: Array) -> Variables:
+    return quantizer_of(config).fit(key, latents)
+
+
+def averaged_model(config: Config, state: TrainState) -> Model:
+    """The model of a state that is on the host."""
+    centroids, usage = state.average.centroids, state.quantizer["ema"]["usage"]
+    variables = {
+        "params": state.average.generator,
+        "codebook": {"quantizer": {"centroids": centroids}},
+        "ema": {"quantizer": {"usage": usage, "sums": centroids * usage[..., None]}},
+    }
+    return Model(config.model, jax.tree.map(lambda x: np.asarray(x, np.float32), variables))

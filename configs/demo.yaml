@@ -1,0 +1,39 @@
+# A small streamable codec that learns in minutes on a laptop's CPU. It has no discriminator.
+#   codec train demo
+# docs/performance.md has its run time and scores.
+model:
+  sample_rate: 16000
+  norm: none
+  padding: zero
+  shortcut: identity
+  filters: 8
+  strides: [2, 4, 4, 5]
+  lstm_layers: 0
+  latent_dim: 32
+  codebooks: 8
+  codebook_size: 256
+  bandwidths: [1.6, 3.2, 6.4]
+data:
+  clip_seconds: 0.2
+  gain_db: [-10, 6]
+  threads: 1
+quantizer:
+  kmeans_frames: 4096
+discriminator:
+  start_step: null
+loss:
+  waveform: 1
+  mel: 1
+  mel_windows: [64, 256, 1024]
+optimizer:
+  name: muon
+  learning_rate: 2.0e-3
+  betas: [0.8, 0.99]
+  warmup_steps: 20
+  final_share: 0.05
+train:
+  steps: 2000
+  batch_size: 8
+  log_every: 50
+  checkpoint_every: 500
+  validate_every: 500

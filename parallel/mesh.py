@@ -1,0 +1,47 @@
+"""The data x stage mesh, and moving arrays between it and the host."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from parallel.errors import ParallelError
+
+DATA, STAGE = "data", "stage"
+
+
+def make_mesh(data: int | None = None, stages: int = 1) -> Mesh:
+    """A mesh with the axes `data` and `stage`. By default `data` takes all the devices that are left."""
+    devices = jax.devices()
+    data = data or max(1, len(devices) // stages)
+    if data * stages > len(devices):
+        raise ParallelError(
+            f"{data} data shards x {stages} stages need {data * stages} devices; there are {len(devices)}."
+        )
+    return Mesh(np.array(devices[: data * stages]).reshape(data, stages), (DATA, STAGE))
+
+
+def replicated(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P())
+
+
+def by_example(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P(DATA))
+
+
+def local_examples(mesh: Mesh, batch_size: int) -> list[int]:
+    """The rows of a global batch that this process's devices hold."""
+    slices = by_example(mesh).addressable_devices_indices_map((batch_size,)).values()
+    return sorted({row for index in slices if index for row in range(batch_size)[index[0]]})
+
+
+def global_batch(mesh: Mesh, rows: np.ndarray, batch_size: int) -> jax.Array:
+    """A global batch from this process's `local_examples`."""
+    return jax.make_array_from_process_local_data(by_example(mesh), rows, (batch_size, *rows.shape[1:]))
+
+
+def to_host(tree: Any) -> Any:
+    """NumPy copies, which stay valid when the arrays are donated."""
+    return jax.tree.map(np.array, tree)

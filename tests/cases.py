@@ -1,0 +1,82 @@
+"""Small architectures, real audio and comparisons that many tests share."""
+
+from functools import cache
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+import codec
+from codec.config import ModelConfig, resolve
+from codec.data import SAMPLE
+from codec.model.encodec import variable_shapes
+from codec.training.checkpoints import named_leaves
+
+RECORDED = Path(__file__).parent / "recorded"
+SPEECH = SAMPLE / "speech" / "en_librivox_0870.flac"
+MUSIC = SAMPLE / "music" / "loop_tabla.flac"
+
+_SMALL = {"filters": 2, "latent_dim": 8, "lstm_layers": 1, "codebooks": 4, "codebook_size": 16}
+ARCHITECTURES = {
+    "causal": ModelConfig(**_SMALL | {"lstm_layers": 2}, strides=(2, 5), sample_rate=8000, bandwidths=(6.4, 12.8)),
+    "stereo": ModelConfig(
+        **_SMALL, strides=(3, 4), sample_rate=9600, bandwidths=(12.8,), channels=2, causal=False, norm="group"
+    ),
+    "plain": ModelConfig(
+        **_SMALL, strides=(4, 5), sample_rate=8000, bandwidths=(6.4,), causal=False, padding="zero", shortcut="identity",
+        residual_layers=2, plain_outer_blocks=2, output_tanh=True, decoder={"lstm_layers": 0, "norm": "none"},
+    ),
+}  # fmt: skip
+JUDGED = resolve("tiny", ["model.channels=2", "data.clip_seconds=0.15", "loss.mel_windows=[64,128,256,512,1024]"])
+"""The config of the recorded discriminator, losses and balancer."""
+
+
+@cache
+def _recordings(sample_rate):
+    speech, music = (codec.read_audio(path, sample_rate, 1)[0] for path in (SPEECH, MUSIC))
+    return speech[sample_rate // 3 :], 0.5 * music
+
+
+def real_audio(config, samples, batch=1):
+    """[batch, channels, samples] of speech, with music in a second channel."""
+    channels = [np.resize(track, (batch, samples)) for track in _recordings(config.sample_rate)]
+    return np.stack(channels[: config.channels], axis=1)
+
+
+@cache
+def random_model(config, seed=0):
+    """Every tensor random, biases and gains too. NumPy draws them, which compiles nothing."""
+    random, values = np.random.default_rng(seed), {}
+    for path, leaf in flatten_dict(variable_shapes(config)).items():
+        draw = random.standard_normal(leaf.shape, np.float32)
+        if "kernel" in path[-1]:
+            values[path] = draw / np.float32(np.sqrt(leaf.size / leaf.shape[-1]))
+        elif path[-1] == "centroids":
+            values[path] = draw * np.float32(0.3) * 0.7 ** np.arange(len(draw), dtype=np.float32)[:, None, None]
+        elif path[-1] == "usage":
+            values[path] = np.full_like(draw, 1 / config.codebook_size)
+        else:
+            values[path] = 0.02 * draw + {"gain": 1.5, "norm_scale": 1}.get(path[-1], 0)
+    values["ema", "quantizer", "sums"] = values["codebook", "quantizer", "centroids"] / config.codebook_size
+    return codec.Model(config, unflatten_dict(values))
+
+
+def relative_error(actual, expected, floor=0.0):
+    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / (np.linalg.norm(expected) + floor + 1e-300)
+
+
+def assert_close(actual, expected, tolerance, floor=1e-4):
+    """Relative L2 for each tensor. The floor spares those that are zero but for rounding."""
+    actual, expected = named_leaves(jax.device_get(actual)), named_leaves(jax.device_get(expected))
+    assert actual.keys() == expected.keys()
+    errors = {name: relative_error(actual[name], expected[name], floor) for name in expected}
+    assert not {name: error for name, error in errors.items() if not error <= tolerance}
+
+
+def assert_identical(actual, expected):
+    actual, expected = named_leaves(jax.device_get(actual)), named_leaves(jax.device_get(expected))
+    assert actual.keys() == expected.keys()
+    assert not [name for name in expected if np.asarray(actual[name]).tobytes() != np.asarray(expected[name]).tobytes()]

@@ -1,0 +1,52 @@
+"""The hand-written gradients are autodiff's."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from codec.model import convolution, lstm
+from codec.model.convolution import Geometry
+from tests.cases import assert_close
+
+
+def normal(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("width", "taps", "geometry"),
+    [
+        (17, 9, Geometry(2, (4, 1), ((4, 4), (4, 4)))),
+        (16, 9, Geometry(2, (1, 1), ((1, 1), (4, 4)))),
+        (3, 9, Geometry(2, (2, 1), ((2, 2), (4, 4)))),
+        (14, 4, Geometry(3, (1, 1), ((0, 0), (1, 0)))),
+        (15, 3, Geometry(1, (1, 3))),
+    ],
+)
+def test_convolution(width, taps, geometry):
+    def gradients(function):
+        return jax.jit(jax.grad(lambda *operands: jnp.sin(function(*operands, geometry)).sum(), (0, 1)))(
+            normal(2, 5, width, 3), 0.2 * normal(3, taps, 3, 4)
+        )
+
+    assert_close(gradients(convolution.conv2d), gradients(convolution._plain), 1e-5)
+
+
+def test_convolution_gradients_keep_the_layout_that_is_fast_inside_a_scan():
+    gradient = jax.grad(lambda x, k: convolution.conv2d(x, k, Geometry(2, (1, 1), ((1, 1), (4, 4)))).sum(), (0, 1))
+    lines = jax.jit(gradient).lower(normal(2, 5, 17, 3), normal(3, 9, 3, 4)).compile().as_text().splitlines()
+    windows = [line for line in lines if " convolution(" in line]
+    assert len(windows) == 2
+    assert all("b01f_01io->b01f" in line and "lhs_dilate" not in line and "reversal" not in line for line in windows)
+
+
+def test_lstm():
+    def gradients(function):
+        def loss(*operands):
+            hidden, cells = function(*operands)
+            return jnp.sin(hidden).sum() + cells[-1].sum()
+
+        return jax.jit(jax.grad(loss, (0, 1, 2)))(normal(3, 12), (normal(2, 3), -normal(2, 3)), normal(6, 2, 12))
+
+    assert_close(gradients(lstm._states), gradients(lambda *operands: lstm._states_forward(*operands)[0]), 1e-5)
