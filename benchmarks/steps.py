@@ -44,9 +44,14 @@ def main(arguments: list[str]) -> None:
             runs[choice] = compiled, jax.block_until_ready(compiled(current, audio, 1)[0]), audio
             figures[choice]["wall s"].append(time.perf_counter() - wall)
             figures[choice]["CPU s"].append(time.process_time() - cpu)
-    medians = {choice: {key: statistics.median(values) for key, values in row.items()} for choice, row in figures.items()}
+    medians = {
+        choice: {key: statistics.median(values) for key, values in row.items()} for choice, row in figures.items()
+    }
     for choice, row in medians.items():
-        print(f"{choice}: " + ", ".join(f"{key} {value:.3g} ({value / medians[layouts[0]][key]:.2f}x)" for key, value in row.items()))
+        print(
+            f"{choice}: "
+            + ", ".join(f"{key} {value:.3g} ({value / medians[layouts[0]][key]:.2f}x)" for key, value in row.items())
+        )
 
 
 if __name__ == "__main__":

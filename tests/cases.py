@@ -24,8 +24,9 @@ ARCHITECTURES = {
         **_SMALL, strides=(3, 4), sample_rate=9600, bandwidths=(12.8,), channels=2, causal=False, norm="group"
     ),
     "plain": ModelConfig(
-        **_SMALL, strides=(4, 5), sample_rate=8000, bandwidths=(6.4,), causal=False, padding="zero", shortcut="identity",
-        residual_layers=2, plain_outer_blocks=2, output_tanh=True, decoder={"lstm_layers": 0, "norm": "none"},
+        **_SMALL, strides=(4, 5), sample_rate=8000, bandwidths=(6.4,), causal=False, padding="zero",
+        shortcut="identity", residual_layers=2, plain_outer_blocks=2, output_tanh=True,
+        decoder={"lstm_layers": 0, "norm": "none"},
     ),
 }  # fmt: skip
 JUDGED = resolve("tiny", ["model.channels=2", "data.clip_seconds=0.15", "loss.mel_windows=[64,128,256,512,1024]"])

@@ -1,6 +1,7 @@
 """Parity with outputs of the PyTorch packages, recorded by tests/reference/record.py."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -65,8 +66,10 @@ def test_losses_and_balanced_gradient_are_audiocrafts(judges):
     @jax.jit
     def judge(norms):
         scales = balancer.scales(norms, balancer.weights(JUDGED.loss, True), JUDGED.loss.reference_batch)
-        context = Context(chain.Batch(recorded["original"].mT, None), chain.Shared(*[None] * 5, scales))
-        return blocks.run(tail, chain.by_block({"discriminator": params}), recorded["decoded"].mT, context)[1](None)
+        context = Context(chain.Batch(jnp.asarray(recorded["original"].mT), None), chain.Shared(*[None] * 5, scales))
+        return blocks.run(
+            tail, chain.by_block({"discriminator": params}), jnp.asarray(recorded["decoded"].mT), context
+        )[1](None)
 
     result = judge(balancer.update(balancer.empty(), judge(balancer.empty()).report["balancer"]["norms"], 0.999))
     assert_close(chain.total_losses(result.report), under("loss/", recorded), 1e-4, floor=0)

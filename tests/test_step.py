@@ -19,7 +19,9 @@ def step():
     return step_for(config_for())
 
 
-def test_the_step_equals_two_plain_gradients(step):
+@jax.enable_x64(True)
+def test_the_step_equals_two_plain_gradients():
+    step = step_for(config_for("train.precision=float64"))
     config, audio = step.config, sampler().batch(1, range(8))
     before = to_host(primed(step))
     after, metrics = take(step, before, 1)
@@ -27,19 +29,19 @@ def test_the_step_equals_two_plain_gradients(step):
 
     def generate(params):
         def forward(module):
-            quantized = module.quantizer(module.encoder(jnp.asarray(audio)), int(metrics["codebook/active"]))
+            quantized = module.quantizer(module.encoder(jnp.asarray(audio, float)), int(metrics["codebook/active"]))
             return module.decoder(quantized.values), quantized.commitment
 
         variables = {"params": params, "codebook": {"quantizer": before.quantizer["codebook"]}}
         return EnCodec(config.model).apply(variables, method=forward)
 
     def over_scales(loss, params, decoded):
-        verdicts = (discriminator.apply({"params": params}, x) for x in (decoded, jnp.asarray(audio)))
+        verdicts = (discriminator.apply({"params": params}, x) for x in (decoded, jnp.asarray(audio, float)))
         return jnp.mean(jnp.stack([loss(*pair) for pair in zip(*verdicts, strict=True)]))
 
     terms = {
         "waveform": lambda y: jnp.abs(y - audio).mean(),
-        "mel": lambda y: losses.mel(y, audio, config.model.sample_rate, config.loss.mel_windows),
+        "mel": lambda y: losses.mel(y, jnp.asarray(audio, float), config.model.sample_rate, config.loss.mel_windows),
         "adversarial": lambda y: over_scales(lambda fake, _: -fake[0].mean(), before.discriminator, y),
         "feature": lambda y: over_scales(lambda fake, real: losses.feature(fake[1], real[1]), before.discriminator, y),
     }
@@ -57,7 +59,7 @@ def test_the_step_equals_two_plain_gradients(step):
         before.generator, before.discriminator
     )
     moments = to_host((after.generator_optimizer[0].mu, after.discriminator_optimizer[0].mu))
-    assert_close(jax.tree.map(lambda mu: mu / (1 - config.optimizer.betas[0]), moments), expected, 1e-4, floor=1e-3)
+    assert_close(jax.tree.map(lambda mu: mu / (1 - config.optimizer.betas[0]), moments), expected, 1e-8, floor=1e-3)
 
 
 def test_priming_changes_only_the_balancer(step):

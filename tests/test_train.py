@@ -31,7 +31,7 @@ TINY = [
 
 
 def final_state(folder):
-    return Checkpoints(folder / "checkpoints", 3).restore(state.shapes(resolve("tiny")))
+    return Checkpoints(folder / "checkpoints").read_newest(state.shapes(resolve("tiny")))
 
 
 def stop_after(monkeypatch, step, number=signal.SIGINT):

@@ -155,7 +155,7 @@ def decoder_pass(config: ModelConfig, variables: Variables) -> Pass:
 @partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _encode(
-    config: ModelConfig, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Variables
+    config: ModelConfig, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
 ) -> Any:
     y, state = Encoder(config).apply({"params": variables["params"]["encoder"], **state}, x, lengths, mutable=["carry"])
     if codebooks is not None:
@@ -165,7 +165,7 @@ def _encode(
 
 @partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
-def _decode(config: ModelConfig, variables: Variables, codes: Any, lengths: Any, state: Variables) -> Any:
+def _decode(config: ModelConfig, variables: Variables, codes: Any, lengths: Any, state: Any) -> Any:
     x = quantizer_of(config).apply({"codebook": variables["codebook"]["quantizer"]}, codes, method="decode")
     y, state = Decoder(config).apply({"params": variables["params"]["decoder"], **state}, x, lengths, mutable=["carry"])
     return y, state["carry"]

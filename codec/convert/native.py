@@ -1,9 +1,7 @@
 """The native model: a folder with `config.json` and `model.safetensors`."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -13,7 +11,6 @@ from codec import files
 from codec.coding.model import Model
 from codec.config import ModelConfig, validate
 from codec.errors import CodecError
-from codec.model.encodec import variable_shapes
 
 FORMAT, VERSION = "encodec-jax", 1
 

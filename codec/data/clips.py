@@ -83,7 +83,7 @@ def fixed_clips(
     ends = np.cumsum(counts)
     clips = []
     for position in np.unique(np.linspace(0, ends[-1] - 1, limit).round().astype(int)):
-        which = np.searchsorted(ends, position, side="right")
+        which = int(np.searchsorted(ends, position, side="right"))
         recording = recordings[which]
         start = int((position - ends[which] + counts[which]) * seconds * recording.sample_rate)
         try:

@@ -11,10 +11,11 @@ import numpy as np
 from codec.data.decoders import BLOCK, open_decoder
 from codec.errors import CodecError
 
-AUDIO_SUFFIXES = frozenset(
-    ".3gp .aac .ac3 .aif .aifc .aiff .amr .ape .au .avi .caf .flac .m4a .m4b .mka .mkv .mov .mp2 .mp3 .mp4 .oga .ogg "
-    ".opus .sph .w64 .wav .wave .webm .wma .wv".split()  # noqa: SIM905
-)
+AUDIO_SUFFIXES = frozenset({
+    ".3gp", ".aac", ".ac3", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".avi", ".caf", ".flac", ".m4a", ".m4b",
+    ".mka", ".mkv", ".mov", ".mp2", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".sph", ".w64", ".wav", ".wave", ".webm",
+    ".wma", ".wv",
+})  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)

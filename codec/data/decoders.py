@@ -132,7 +132,7 @@ def _open_ffmpeg(path: Path) -> Iterator[Decoder]:
     try:
         # A playlist must not make FFmpeg open an address.
         with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
-            if not container.streams.audio or not container.streams.best("audio").rate:  # type: ignore[union-attr]
+            if not getattr(container.streams.best("audio"), "rate", 0):
                 raise CodecError(f"{path} holds no sound.")
             yield _FFmpeg(container)
     except av.FFmpegError as error:

@@ -64,8 +64,8 @@ def _fold(x: Array, kernel: Array, steps: int, geometry: Geometry) -> tuple[Arra
 def _input_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
     _, kernel, (_, dilation, padding), _ = _fold(x, kernel, cotangent.shape[2], geometry)
     reach = [(size - 1) * rate for size, rate in zip(kernel.shape[:2], dilation, strict=True)]
-    padding = tuple((span - low, span - high) for span, (low, high) in zip(reach, padding, strict=True))
-    gradient = _nhwc(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), padding, dilation)
+    rest = tuple((span - low, span - high) for span, (low, high) in zip(reach, padding, strict=True))
+    gradient = _nhwc(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), rest, dilation)
     return gradient.reshape(*x.shape[:2], -1, x.shape[3])[:, :, : x.shape[2]]
 
 

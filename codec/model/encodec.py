@@ -7,11 +7,13 @@ from jaxtyping import Array, Float, Int
 
 from codec.config.architecture import ModelConfig
 from codec.model import loudness
+from codec.model.layers import AnyArray
 from codec.model.quantizer import ResidualQuantizer, Variables
 from codec.model.seanet import Decoder, Encoder
 
 Audio = Float[Array, "batch samples channels"]
-Codes = Int[Array, "batch frames codebooks"]
+GivenAudio = Float[AnyArray, "batch samples channels"]
+Codes = Int[AnyArray, "batch frames codebooks"]
 Scale = Float[Array, "batch"] | None
 
 
@@ -40,19 +42,19 @@ class EnCodec(nn.Module):
         self.quantizer = quantizer_of(self.config)
         self.decoder = Decoder(self.config)
 
-    def __call__(self, audio: Audio, bandwidth: float | None = None) -> Audio:
+    def __call__(self, audio: GivenAudio, bandwidth: float | None = None) -> Audio:
         """The round trip, with gradients that pass straight through the quantizer."""
         x, scale = normalise(self.config, jnp.asarray(audio))
         quantized = self.quantizer(self.encoder(x), self.config.codebooks_at(bandwidth))
         return rescale(self.decoder(quantized.values)[:, : audio.shape[1]], scale)
 
-    def encode(self, audio: Audio, bandwidth: float | None = None) -> tuple[Codes, Scale]:
+    def encode(self, audio: GivenAudio, bandwidth: float | None = None) -> tuple[Codes, Scale]:
         x, scale = normalise(self.config, jnp.asarray(audio))
         return self.quantizer.encode(self.encoder(x), self.config.codebooks_at(bandwidth)), scale
 
-    def decode(self, codes: Codes, scale: Scale = None) -> Audio:
+    def decode(self, codes: Codes, scale: Float[AnyArray, "batch"] | None = None) -> Audio:
         """Gives whole frames: cut the result to the length that was encoded."""
-        return rescale(self.decoder(self.quantizer.decode(codes)), scale)
+        return rescale(self.decoder(self.quantizer.decode(codes)), None if scale is None else jnp.asarray(scale))
 
 
 def initial_variables(config: ModelConfig, key: Array) -> Variables:

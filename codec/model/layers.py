@@ -8,16 +8,19 @@ import math
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from codec.config.architecture import Norm, SEANetConfig
 from codec.model.convolution import conv1d
 from codec.model.padding import Lengths, Signal, pad, within
 
+AnyArray = Array | np.ndarray
 
-def widen(x: Array) -> Array:
+
+def widen(x: AnyArray) -> Array:
     """The same values in float32, or in float64 if they are."""
-    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
 
 
 def declare_kernel(module: nn.Module, shape: tuple[int, ...], fan_in: int, norm: Norm, axis: int) -> Array:

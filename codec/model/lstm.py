@@ -1,6 +1,7 @@
 """SEANet's LSTM."""
 
 import math
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -68,7 +69,7 @@ def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tup
 
 
 def _states_forward(kernel: Array, start: Carry, gates: Array) -> tuple[Carry, tuple]:
-    def step(carry: Carry, from_input: Array) -> tuple[Carry, tuple[Carry, Array]]:
+    def step(carry: Carry, from_input: Array) -> tuple[Carry, Any]:
         total = from_input + carry[0] @ kernel
         carry = _cell(total, carry[1])
         return carry, (carry, total)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from codec.model import codebook
-from codec.model.layers import widen
+from codec.model.layers import AnyArray, widen
 
 Variables = dict[str, Any]
 
@@ -48,21 +48,23 @@ class ResidualQuantizer(nn.Module):
             self.usage = self.variable("ema", "usage", jnp.full, shape[:2], 1 / self.codebook_size, jnp.float32)
             self.sums = self.variable("ema", "sums", lambda: self.centroids.value / self.codebook_size)
 
-    def __call__(self, features: Float[Array, "*frames dim"], active: Int[Array, ""] | int | None = None) -> Quantized:
+    def __call__(
+        self, features: Float[AnyArray, "*frames dim"], active: Int[Array, ""] | int | None = None
+    ) -> Quantized:
         """Quantize with the first `active` stages, which may be a traced number."""
         active = self.codebooks if active is None else active
         on = jnp.arange(self.codebooks) < active
         frames = widen(features).reshape(-1, self.dim)
         fixed = jax.lax.stop_gradient(frames)
 
-        def stage(residual: Array, item: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array, Array]]:
+        def stage(residual: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
             skipped = residual, jnp.zeros_like(residual[:, 0], jnp.int32)
             left, codes = jax.lax.cond(item[0], lambda: _subtract_nearest(residual, item[1]), lambda: skipped)
             return left, (residual, left, codes)
 
         left, (given, errors, codes) = jax.lax.scan(stage, fixed, (on, self._centroids(frames.dtype)))
         if self.is_mutable_collection("ema") and not self.is_initializing():
-            usage, sums = jax.vmap(lambda *item: codebook.statistics(*item, self.codebook_size))(given, codes)
+            usage, sums = jax.vmap(lambda x, ids: codebook.statistics(x, ids, self.codebook_size))(given, codes)
             rate = on.astype(frames.dtype) * (1 - self.decay)
             self.usage.value = self.usage.value + rate[:, None] * (usage - self.usage.value)
             self.sums.value = self.sums.value + rate[:, None, None] * (sums - self.sums.value)
@@ -75,12 +77,14 @@ class ResidualQuantizer(nn.Module):
             given.reshape(self.codebooks, *features.shape),
         )
 
-    def encode(self, features: Float[Array, "*frames dim"], codebooks: int | None = None) -> Int[Array, "*frames used"]:
+    def encode(
+        self, features: Float[AnyArray, "*frames dim"], codebooks: int | None = None
+    ) -> Int[Array, "*frames used"]:
         frames = widen(features).reshape(-1, self.dim)
         _, codes = jax.lax.scan(_subtract_nearest, frames, self._centroids(frames.dtype)[:codebooks])
         return codes.T.reshape(*features.shape[:-1], len(codes))
 
-    def decode(self, codes: Int[Array, "*frames used"]) -> Float[Array, "*frames dim"]:
+    def decode(self, codes: Int[AnyArray, "*frames used"]) -> Float[Array, "*frames dim"]:
         """A code outside the codebook gives NaN."""
         tables = jnp.asarray(self.centroids.value)
         picked = tables.at[jnp.arange(codes.shape[-1]), codes].get(mode="fill", wrap_negative_indices=False)
@@ -90,10 +94,10 @@ class ResidualQuantizer(nn.Module):
         return jax.lax.stop_gradient(jnp.asarray(self.centroids.value, dtype))
 
     @nn.nowrap
-    def fit(self, key: Array, features: Float[Array, "*frames dim"]) -> Variables:
+    def fit(self, key: Array, features: Float[AnyArray, "*frames dim"]) -> Variables:
         """The quantizer's variables, from k-means on each stage's residuals."""
 
-        def stage(residual: Array, key: Array) -> tuple[Array, tuple[Array, Array]]:
+        def stage(residual: Array, key: Array) -> tuple[Array, Any]:
             centroids = codebook.kmeans(key, residual, self.codebook_size)
             left, codes = _subtract_nearest(residual, centroids)
             return left, (centroids, codebook.statistics(residual, codes, self.codebook_size)[0])
@@ -106,7 +110,7 @@ class ResidualQuantizer(nn.Module):
     def refresh(
         self,
         variables: Variables,
-        candidates: Float[Array, "codebooks codes dim"],
+        candidates: Float[AnyArray, "codebooks codes dim"],
         replace_below: float = 0.1,
         active: Int[Array, ""] | int | None = None,
     ) -> tuple[Variables, Bool[Array, "codebooks codes"]]:

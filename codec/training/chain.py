@@ -40,7 +40,7 @@ class Phase(enum.Enum):
 
 class Batch(NamedTuple):
     audio: Array
-    index: Array
+    position: Array
     """Of each example in the global batch."""
 
 
@@ -107,7 +107,7 @@ def _rescale(config: Config, _: None, x: Array, context: Context) -> Array:
 
 
 def _quantize(config: Config, _: None, latents: Array, context: Context) -> Output:
-    shared, index = context.shared, context.batch.index
+    shared, index = context.shared, context.batch.position
     quantizer = quantizer_of(config.model, config.quantizer.decay)
     result: Any
     result, updated = quantizer.apply(shared.quantizer, latents, shared.active, mutable=["ema"])

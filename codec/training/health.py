@@ -28,7 +28,8 @@ class Health:
         if perplexity < COLLAPSED_SHARE * self._size and not self._collapsed:
             self._collapsed = True
             self._warn(
-                f"a codebook has collapsed at step {step}: its perplexity is {perplexity:.1f} of {self._size} codes. If it "
-                "stays so, lower optimizer.learning_rate, raise quantizer.replace_below, or look for silence in the data."
+                f"a codebook has collapsed at step {step}: its perplexity is {perplexity:.1f} of {self._size} codes. "
+                "If it stays so, lower optimizer.learning_rate, raise quantizer.replace_below, or look for silence "
+                "in the data."
             )
         self._collapsed &= perplexity < 2 * COLLAPSED_SHARE * self._size

@@ -31,7 +31,8 @@ def mesh_for(config: Config) -> Mesh:
 
 
 def describe(config: Config, mesh: Mesh) -> str:
-    return f"{mesh.shape[DATA]} data shard(s) x {config.mesh.microbatches} microbatch(es) on {mesh.devices.flat[0].device_kind}"
+    kind = mesh.devices.flat[0].device_kind
+    return f"{mesh.shape[DATA]} data shard(s) x {config.mesh.microbatches} microbatch(es) on {kind}"
 
 
 def idle_gpu_advice() -> str | None:

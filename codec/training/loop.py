@@ -31,10 +31,11 @@ def train(config: Config, folder: Path) -> int:
         display.warn(advice)
     inputs = Inputs(config, display)
     changed = run_folder.adopt(folder, config)
-    checkpoints = Checkpoints(folder / "checkpoints", config.train.keep_checkpoints)
+    checkpoints = Checkpoints(folder / "checkpoints")
     with jax.enable_x64(config.train.precision == "float64"):
-        if restored := checkpoints.restore(states.shapes(config)):
+        if restored := checkpoints.read_newest(states.shapes(config), display.warn):
             done, state = restored
+            checkpoints.set_aside_after(done)
             display.say(
                 f"Resuming from step {done}" + "".join(f"; {key} was {old}" for key, (old, _) in changed.items()) + "."
             )

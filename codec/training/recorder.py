@@ -63,7 +63,7 @@ class Recorder:
         if self._due(number, settings.validate_every):
             self._validate(number, state)
         if stopping or self._due(number, settings.checkpoint_every):
-            self._checkpoints.save(number, state)
+            self._checkpoints.save(number, state, settings.keep_checkpoints)
             self._export(state)
 
     def close(self) -> None:

@@ -91,7 +91,7 @@ class Step:
     def update(self, state: TrainState, measured: Measured, shared: Shared, step: Array) -> tuple[TrainState, Metrics]:
         config = self.config
         gradient_norm = optax.tree.norm(measured.generator)
-        finite = jnp.isfinite(gradient_norm + optax.tree.norm(measured._replace(generator=None)))
+        finite = jnp.isfinite(gradient_norm + optax.tree.norm(measured._replace(generator={})))
         # An update from an empty norm would wreck Adam's moments for hundreds of steps, so that step only measures.
         primed = jnp.stack([state.balancer[name].known for name in self.shares]).all()
         rate = config.optimizer.learning_rate * optimizers.schedule(config, step)

@@ -1,4 +1,4 @@
-"""The PyTorch packages' own modules, built from one of our configs. Importing this needs `make test-reference`'s setup."""
+"""The PyTorch packages' own modules, built from one of our configs."""
 
 import importlib.util
 import sys
