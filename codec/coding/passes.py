@@ -154,9 +154,7 @@ def decoder_pass(config: ModelConfig, variables: Variables) -> Pass:
 # Full precision everywhere, so that a GPU or TPU gives the codes that a CPU gives.
 @partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
-def _encode(
-    config: ModelConfig, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
-) -> Any:
+def _encode(config: ModelConfig, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any) -> Any:
     y, state = Encoder(config).apply({"params": variables["params"]["encoder"], **state}, x, lengths, mutable=["carry"])
     if codebooks is not None:
         y = quantizer_of(config).apply({"codebook": variables["codebook"]["quantizer"]}, y, codebooks, method="encode")
