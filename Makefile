@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed$(if $(EXTRA),-$(EXTRA))
 PYTEST = -m pytest -n 2 --dist loadfile
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow test-reference lint
 
 install: $(INSTALLED)
 
@@ -25,6 +25,19 @@ test: install
 
 test-slow: install
 	$(BIN)/python $(PYTEST) -m slow
+
+# The PyTorch packages get an environment of their own. Three of them pin old versions of things that the
+# comparisons never use, and the compiled part of torchaudio does not load beside this torch.
+REFERENCE ?= .venv-reference
+$(REFERENCE)/.ready: pyproject.toml tests/reference/requirements.txt
+	$(MAKE) install VENV=$(REFERENCE) EXTRA=
+	$(REFERENCE)/bin/pip install --quiet --requirement tests/reference/requirements.txt
+	$(REFERENCE)/bin/pip install --quiet --no-deps encodec audiocraft flashy torchaudio
+	rm -f $(REFERENCE)/lib/python*/site-packages/torchaudio/lib/*.so
+	touch $@
+
+test-reference: $(REFERENCE)/.ready
+	$(REFERENCE)/bin/python -m pytest -n 2 -m reference -rs tests/reference
 
 lint: install
 	$(BIN)/ruff check .

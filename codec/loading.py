@@ -1,17 +1,14 @@
 """`codec.load`."""
 
 import os
-from pathlib import Path
 
 from codec.coding.model import Model
-from codec.convert import native
-from codec.errors import CodecError
+from codec.convert import detect
 
 
-def load(source: str | os.PathLike[str]) -> Model:
-    """A model from a run or a native folder."""
-    path = Path(source).expanduser()
-    for folder in (path, path / "model"):
-        if (folder / "config.json").is_file():
-            return native.load(folder)
-    raise CodecError(f"{source} is neither a run with a checkpoint nor a model folder.")
+def load(source: str | os.PathLike[str], preset: str | None = None) -> Model:
+    """A model from a run, a native folder, another tool's checkpoint or a Hugging Face hub id.
+
+    `preset`, a name or a YAML file, gives the architecture of a checkpoint that does not state its own.
+    """
+    return detect.read(os.fspath(source), preset).model

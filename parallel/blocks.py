@@ -60,7 +60,7 @@ def block(name: str, function: Callable[[PyTree, PyTree, Context], PyTree]) -> B
     """A block from `function(params, x, context)`, which returns a value or an `Output`, by autodiff."""
 
     def rule(params: PyTree, x: PyTree, context: Context) -> tuple[PyTree, Pullback]:
-        def differentiable(params: PyTree, x: PyTree) -> tuple[tuple[PyTree, jax.Array], PyTree]:
+        def differentiable(params: PyTree, x: PyTree) -> tuple[Any, Any]:
             result = function(params, x, context)
             value, loss, report = result if isinstance(result, Output) else Output(result)
             return (value, jnp.asarray(loss)), report

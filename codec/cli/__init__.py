@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 import typer
 
-from codec.cli import train
+from codec.cli import convert, info, train
 from codec.errors import CodecError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(train.train)
+for _command in (train.train, convert.convert, info.info):
+    app.command()(_command)
 
 
 @app.callback()

@@ -5,6 +5,9 @@ from typing import Annotated, Any
 
 import typer
 
+from codec.cli.options import Preset
+from codec.errors import CodecError
+
 
 def train(
     arguments: Annotated[
@@ -18,18 +21,28 @@ def train(
     ] = None,
     valid: Annotated[str | None, typer.Option(metavar="SOURCE", help="Audio to validate on.")] = None,
     out: Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder (default: runs/CONFIG).")] = None,
+    init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
+    preset: Preset = None,
 ) -> None:
     """Train a codec on every device. The same command again resumes."""
     from codec.config import resolve
 
     overrides = list(arguments or [])
-    name = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file()) else "demo"
-    sources: dict[str, Any] = {key: value for key, value in (("sources", data), ("valid", valid)) if value}
-    config = resolve(name, overrides, {"data": sources})
+    name = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file()) else None
+    flags: dict[str, Any] = {"data": {key: value for key, value in (("sources", data), ("valid", valid)) if value}}
+    if init:
+        from codec.training import finetune
+
+        config, start = finetune.configure(init, preset, name, overrides, flags)
+    elif preset:
+        raise CodecError(f"--preset describes the model given with --init. To train a preset: codec train {preset}")
+    else:
+        config, start = resolve(name or "demo", overrides, flags), None
 
     from codec.cli import runtime
     from codec.training import loop, run_folder
 
     runtime.cache_compilations()
-    if signal := loop.train(config, run_folder.locate(out or f"runs/{Path(name).stem}")):
+    default = f"{Path(init).stem}-finetuned" if init else Path(name or "demo").stem
+    if signal := loop.train(config, run_folder.locate(out or f"runs/{default}"), start):
         raise typer.Exit(128 + signal)

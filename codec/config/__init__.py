@@ -1,7 +1,17 @@
 """The typed schema, the presets and `key=value` overrides."""
 
 from codec.config.architecture import ModelConfig, SEANetConfig
-from codec.config.resolve import differences, dump, preset_names, resolve, validate
+from codec.config.resolve import differences, dump, preset_names, resolve, resolve_model, validate
 from codec.config.schema import Config
 
-__all__ = ["Config", "ModelConfig", "SEANetConfig", "differences", "dump", "preset_names", "resolve", "validate"]
+__all__ = [
+    "Config",
+    "ModelConfig",
+    "SEANetConfig",
+    "differences",
+    "dump",
+    "preset_names",
+    "resolve",
+    "resolve_model",
+    "validate",
+]

@@ -1,6 +1,7 @@
 """What a model is: everything that its weights need in order to code audio."""
 
 import math
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
@@ -24,15 +25,15 @@ class SEANetConfig(Section):
     """What convolutions see beyond the ends of the signal."""
     shortcut: Literal["conv", "identity"] = "conv"
     """The path around a residual branch."""
-    filters: int = Field(32, ge=1, le=1024)
+    filters: int = Field(default=32, ge=1, le=1024)
     """Channels at the sample rate. They double at each stride."""
-    strides: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field((2, 4, 5, 8), min_length=1, max_length=8)
+    strides: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(2, 4, 5, 8), min_length=1, max_length=8)
     """In the encoder's order, which is the reverse of the PyTorch tools' `ratios`."""
-    residual_layers: int = Field(1, ge=0, le=8)
+    residual_layers: int = Field(default=1, ge=0, le=8)
     """Residual units at each resolution."""
-    dilation_base: int = Field(2, ge=1, le=8)
+    dilation_base: int = Field(default=2, ge=1, le=8)
     """Residual unit `j` has dilation `dilation_base ** j`."""
-    compress: int = Field(2, ge=1)
+    compress: int = Field(default=2, ge=1)
     """A residual branch is this many times narrower than its input."""
     kernel_size: Kernel = 7
     """Of the first convolution."""
@@ -40,9 +41,9 @@ class SEANetConfig(Section):
     """Of the last convolution."""
     residual_kernel_size: Kernel = 3
     """Of the first convolution in a residual branch."""
-    lstm_layers: int = Field(2, ge=0, le=8)
+    lstm_layers: int = Field(default=2, ge=0, le=8)
     """LSTM layers at the frame rate; 0 for none."""
-    plain_outer_blocks: int = Field(0, ge=0)
+    plain_outer_blocks: int = Field(default=0, ge=0)
     """Blocks without a norm, counted from the audio (AudioCraft's `disable_norm_outer_blocks`)."""
 
     @property
@@ -64,25 +65,25 @@ class SEANetConfig(Section):
 class ModelConfig(SEANetConfig):
     """The defaults are Meta's 24 kHz model."""
 
-    sample_rate: int = Field(24000, ge=1000, le=384000)
+    sample_rate: int = Field(default=24000, ge=1000, le=384000)
     """In Hz."""
     channels: Literal[1, 2] = 1
     """Mono or stereo."""
-    latent_dim: int = Field(128, ge=1, le=8192)
+    latent_dim: int = Field(default=128, ge=1, le=8192)
     """Size of a frame's vector."""
-    codebooks: int = Field(32, ge=1, le=256)
+    codebooks: int = Field(default=32, ge=1, le=256)
     """Stages of the residual quantizer."""
-    codebook_size: int = Field(1024, ge=2, le=65536)
+    codebook_size: int = Field(default=1024, ge=2, le=65536)
     """Codes a stage; a power of two."""
-    bandwidths: tuple[PositiveFloat, ...] = Field((1.5, 3.0, 6.0, 12.0, 24.0), min_length=1)
-    """In kbps. Each uses as many codebooks as fit in it."""
+    bandwidths: tuple[PositiveFloat, ...] = (1.5, 3.0, 6.0, 12.0, 24.0)
+    """In kbps. Each uses as many codebooks as fit in it. Empty means that of all codebooks."""
     loudness_scale: bool = False
     """Divide each segment (or the whole input) by its RMS, and store that beside the codes."""
-    segment_seconds: float | None = Field(None, ge=0.01, le=60)
+    segment_seconds: float | None = Field(default=None, ge=0.01, le=60)
     """Code the input in independent segments of this length."""
-    overlap: float = Field(0.01, ge=0, le=0.5)
+    overlap: float = Field(default=0.01, ge=0, le=0.5)
     """The share of a segment that the next one overlaps."""
-    trim_right: float = Field(1.0, ge=0, le=1)
+    trim_right: float = Field(default=1.0, ge=0, le=1)
     """The share of a causal upsampling's excess that is cut from its end. Below 1 the decoder looks ahead."""
     output_tanh: bool = False
     """End the decoder with tanh."""
@@ -106,6 +107,8 @@ class ModelConfig(SEANetConfig):
             raise ValueError(
                 f"the decoder's strides multiply to {self.decoder_network.hop}, the encoder's to {self.hop}"
             )
+        if not self.bandwidths:
+            object.__setattr__(self, "bandwidths", (self.kbps(self.codebooks),))
         counts = [self._fitting(bandwidth) for bandwidth in self.bandwidths]
         if counts != sorted(set(counts)) or counts[0] < 1 or counts[-1] > self.codebooks:
             step = self.kbps(1)
@@ -114,6 +117,11 @@ class ModelConfig(SEANetConfig):
                 f"{self.codebooks}. Use rising multiples of {step:g}, up to {self.kbps(self.codebooks):g}"
             )
         return self
+
+    def with_codebook_counts(self, counts: Iterable[int]) -> Self:
+        """The same model, offering the bandwidths of these numbers of codebooks."""
+        offered = sorted({min(max(count, 1), self.codebooks) for count in counts})
+        return self.model_copy(update={"bandwidths": tuple(map(self.kbps, offered))})
 
     @property
     def decoder_network(self) -> SEANetConfig:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from codec.config.architecture import ModelConfig
 from codec.config.schema import Config
 from codec.errors import CodecError
 
@@ -27,6 +28,11 @@ def resolve(name: str | Path, overrides: Iterable[str] = (), *layers: Mapping[st
     for layer in (*layers, *map(parse_override, overrides)):
         values = _merge(values, layer)
     return validate(Config, values)
+
+
+def resolve_model(name: str | Path) -> ModelConfig:
+    """The `model` section alone of a preset or a YAML file."""
+    return validate(ModelConfig, _read(name, ()).get("model", {}), f"{name}, under model")
 
 
 def validate(schema: type[Schema], values: Any, origin: str = "") -> Schema:

@@ -15,17 +15,17 @@ class DataConfig(Section):
     """Audio to train on (`--data`). Empty means the bundled sample."""
     valid: str | None = None
     """Audio to validate on (`--valid`). Without it, files are held out of the sources."""
-    valid_share: float = Field(0.02, ge=0, le=0.5)
+    valid_share: float = Field(default=0.02, ge=0, le=0.5)
     """The share of files held out: at least one, unless this is 0 or there is only one file."""
-    valid_clips: int = Field(64, ge=1, le=4096)
+    valid_clips: int = Field(default=64, ge=1, le=4096)
     """Validation uses at most this many clips, spread evenly over its files."""
-    valid_clip_seconds: float = Field(4.0, ge=0.1, le=60)
+    valid_clip_seconds: float = Field(default=4.0, ge=0.1, le=60)
     """Length of a validation clip."""
-    clip_seconds: float = Field(1.0, gt=0, le=60)
+    clip_seconds: float = Field(default=1.0, gt=0, le=60)
     """Length of a training clip."""
     gain_db: tuple[float, float] = (0.0, 0.0)
     """Each clip gets a random gain in this range, lowered where it would clip."""
-    threads: int = Field(4, ge=1, le=256)
+    threads: int = Field(default=4, ge=1, le=256)
     """Threads that read clips, in each process."""
 
     @model_validator(mode="after")
@@ -38,10 +38,10 @@ class DataConfig(Section):
 class QuantizerConfig(Section):
     decay: Decay = 0.99
     """Of the codebooks' moving averages."""
-    replace_below: float = Field(0.1, ge=0, lt=1)
+    replace_below: float = Field(default=0.1, ge=0, lt=1)
     """Replace a code whose usage falls below this share of the mean usage; 0 for never."""
     kmeans_frames: NonNegativeInt = 16384
-    """Frames that k-means fits the first codebooks to; 0 keeps random ones."""
+    """Frames that k-means fits the first codebooks to, or on which imported ones are counted; 0 for neither."""
     bandwidth_dropout: bool = True
     """Train each step at a random one of `model.bandwidths`, not always the highest."""
 
@@ -51,12 +51,14 @@ class DiscriminatorConfig(Section):
     """The first step with a discriminator; null for never."""
     warmup_steps: NonNegativeInt = 0
     """Steps for which it trains before the generator listens to it."""
-    update_probability: float = Field(1.0, gt=0, le=1)
+    update_probability: float = Field(default=1.0, gt=0, le=1)
     """The chance that a step updates it. The paper uses 2/3 at 24 kHz and 1/2 at 48 kHz."""
-    windows: tuple[Window, ...] = Field((1024, 2048, 512, 256, 128), min_length=1)
+    windows: tuple[Window, ...] = Field(default=(1024, 2048, 512, 256, 128), min_length=1)
     """STFT sizes, one a scale."""
-    filters: int = Field(32, ge=1, le=1024)
+    filters: int = Field(default=32, ge=1, le=1024)
     """Channels of each layer."""
+    leaky_slope: float = Field(default=0.3, ge=0, le=1)
+    """Of its activation. AudioCraft uses 0.3, encodec-pytorch 0.2."""
 
 
 class LossConfig(Section):
@@ -70,7 +72,7 @@ class LossConfig(Section):
     """Balancer weight of the feature-matching loss."""
     commitment: NonNegativeFloat = 1.0
     """Plain weight of the commitment loss, which is outside the balancer."""
-    mel_windows: tuple[Window, ...] = Field((64, 128, 256, 512, 1024), min_length=1)
+    mel_windows: tuple[Window, ...] = Field(default=(64, 128, 256, 512, 1024), min_length=1)
     """STFT sizes of the mel loss."""
     balancer_decay: Decay = 0.999
     """Of the running gradient norms."""
@@ -95,7 +97,7 @@ class OptimizerConfig(Section):
     """Adam's."""
     warmup_steps: NonNegativeInt = 0
     """Steps of linear warm-up, counted from each network's first."""
-    final_share: float = Field(1.0, ge=0, le=1)
+    final_share: float = Field(default=1.0, ge=0, le=1)
     """Cosine decay ends, at `train.steps`, on this share of the peak rate; 1 for no decay."""
     average_decay: Decay = 0.99
     """Of the averaged weights, which are the ones validated and exported; 0 for the latest weights."""
@@ -106,17 +108,19 @@ class TrainConfig(Section):
     """The run ends after this step."""
     batch_size: PositiveInt = 64
     """Clips a step, over all devices and processes."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     """Of the weights, the clips and every other draw."""
     precision: Literal["float32", "bfloat16", "float64"] = "float32"
     """Of convolutions and LSTMs. With bfloat16 everything else stays float32. float64 is for comparing layouts."""
+    freeze: Literal["nothing", "quantizer", "encoder"] = "nothing"
+    """With `--init`: `quantizer` keeps what codes mean; `encoder` freezes both, so audio also keeps its codes."""
     log_every: PositiveInt = 100
     """Steps between lines of `metrics.jsonl`."""
     checkpoint_every: PositiveInt = 2000
     """Steps between checkpoints."""
     validate_every: NonNegativeInt = 2000
     """Steps between validations; 0 for none."""
-    keep_checkpoints: int = Field(3, ge=2)
+    keep_checkpoints: int = Field(default=3, ge=2)
     """How many of the newest checkpoints stay."""
 
 

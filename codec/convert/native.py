@@ -2,35 +2,43 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import safetensors.numpy
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from codec import files
 from codec.coding.model import Model
 from codec.config import ModelConfig, validate
+from codec.convert import tensors
+from codec.convert.weights import open_weights, state_dict, write_safetensors
 from codec.errors import CodecError
+from codec.model.encodec import variable_shapes
 
 FORMAT, VERSION = "encodec-jax", 1
 
 
-def save(model: Model, folder: Path) -> None:
-    tensors = {
-        name: np.ascontiguousarray(value, np.float32) for name, value in flatten_dict(model.variables, sep="/").items()
-    }
-    header = {"format": FORMAT, "version": VERSION, "model": model.config.model_dump(mode="json")}
-    with files.new_folder(folder) as draft:
-        (draft / "config.json").write_text(json.dumps(header, indent=2) + "\n")
-        (draft / "model.safetensors").write_bytes(safetensors.numpy.save(tensors))
+def header_of(config: ModelConfig) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, "model": config.model_dump(mode="json")}
 
 
-def load(folder: Path) -> Model:
-    header = json.loads((folder / "config.json").read_bytes())
+def config_from(header: dict[str, Any], origin: object) -> ModelConfig:
     if header.get("version") != VERSION:
         raise CodecError(
-            f"{folder} has format version {header.get('version')}; this release reads {VERSION}. Upgrade encodec-jax."
+            f"{origin} has format version {header.get('version')}; this release reads {VERSION}. Upgrade encodec-jax."
         )
-    config = validate(ModelConfig, header.get("model"), str(folder / "config.json"))
-    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    return Model(config, unflatten_dict(tensors, sep="/"))
+    return validate(ModelConfig, header.get("model"), str(origin))
+
+
+def save(model: Model, folder: Path) -> None:
+    with files.new_folder(folder) as draft:
+        (draft / "config.json").write_text(json.dumps(header_of(model.config), indent=2) + "\n")
+        write_safetensors(draft / "model.safetensors", flatten_dict(model.variables, sep="/"))
+
+
+def read(header: dict[str, Any], weights: Path, origin: object) -> Model:
+    config, file = config_from(header, origin), open_weights(weights)
+    stored = file.read(state_dict(file, file.content))
+    tensors.check(
+        {name: leaf.shape for name, leaf in flatten_dict(variable_shapes(config), sep="/").items()}, stored, origin
+    )
+    return Model(config, unflatten_dict(stored, sep="/"))

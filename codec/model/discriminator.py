@@ -13,8 +13,6 @@ from codec.model.spectrum import stft
 Verdict = tuple[Array, list[Array]]
 """Logits, and the feature maps that led to them."""
 
-LEAKY_SLOPE = 0.3
-
 
 class SpectrogramConv(nn.Module):
     features: int
@@ -36,6 +34,7 @@ class SpectrogramConv(nn.Module):
 class DiscriminatorScale(nn.Module):
     window: int
     filters: int
+    leaky_slope: float = 0.3
     dtype: DTypeLike | None = None
     """Of the convolutions. The STFT keeps the audio's."""
 
@@ -51,7 +50,7 @@ class DiscriminatorScale(nn.Module):
         features = []
         for layer in layers:
             x = layer(x)
-            x = jnp.where(x > 0, x, LEAKY_SLOPE * x)
+            x = jnp.where(x > 0, x, self.leaky_slope * x)
             features.append(x)
         return SpectrogramConv(1, 3, name="output")(x), features
 
@@ -59,10 +58,11 @@ class DiscriminatorScale(nn.Module):
 class Discriminator(nn.Module):
     windows: tuple[int, ...]
     filters: int
+    leaky_slope: float = 0.3
 
     @nn.compact
     def __call__(self, audio: Float[Array, "batch samples channels"]) -> list[Verdict]:
         return [
-            DiscriminatorScale(window, self.filters, name=f"scale_{index}")(audio)
+            DiscriminatorScale(window, self.filters, self.leaky_slope, name=f"scale_{index}")(audio)
             for index, window in enumerate(self.windows)
         ]

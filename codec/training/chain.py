@@ -60,9 +60,10 @@ class Shared(NamedTuple):
 
 def build(config: Config, phase: Phase) -> list[Block]:
     scales = range(0 if phase is Phase.RECONSTRUCTION else len(config.discriminator.windows))
+    encoder_layer = _frozen_layer if config.train.freeze == "encoder" else _layer
     return [
         block("normalise", partial(_normalise, config)),
-        *(block(f"encoder/{layer.name}", partial(_layer, layer)) for layer in encoder_layers(config.model)),
+        *(block(f"encoder/{layer.name}", partial(encoder_layer, layer)) for layer in encoder_layers(config.model)),
         block("quantizer", partial(_quantize, config)),
         *(block(f"decoder/{layer.name}", partial(_layer, layer)) for layer in decoder_layers(config.model)),
         block("rescale", partial(_rescale, config)),
@@ -99,6 +100,10 @@ def _normalise(config: Config, _: None, batch: Batch, context: Context) -> Array
 
 def _layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
     return layer.apply({"params": params}, x)
+
+
+def _frozen_layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
+    return jax.lax.stop_gradient(_layer(layer, params, x, context))
 
 
 def _rescale(config: Config, _: None, x: Array, context: Context) -> Array:
@@ -148,7 +153,7 @@ def _discriminate(
 ) -> Backward:
     """One pass over each audio serves both networks: the hinge loss reaches the weights, the other two the audio."""
     settings, shared = config.discriminator, context.shared
-    scale = DiscriminatorScale(settings.windows[index], settings.filters, config.train.precision)
+    scale = DiscriminatorScale(settings.windows[index], settings.filters, settings.leaky_slope, config.train.precision)
 
     def judge(params: Any, audio: Array) -> Any:
         return scale.apply({"params": params}, audio)

@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from codec.config import Config
+from codec.errors import CodecError
 from codec.training import layout, run_folder
 from codec.training import state as states
 from codec.training.chain import Phase
@@ -23,7 +24,7 @@ from parallel.mesh import global_batch, local_examples, to_host
 from parallel.signals import stop_requests
 
 
-def train(config: Config, folder: Path) -> int:
+def train(config: Config, folder: Path, start: states.Start | None = None) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
     display = Display()
     mesh = layout.mesh_for(config)
@@ -40,8 +41,10 @@ def train(config: Config, folder: Path) -> int:
                 f"Resuming from step {done}" + "".join(f"; {key} was {old}" for key, (old, _) in changed.items()) + "."
             )
         else:
-            display.say("Drawing the first weights and fitting the codebooks.")
-            done, state = 0, states.initial(config, inputs.sampler)
+            if start is None and config.train.freeze != "nothing":
+                raise CodecError(f"train.freeze={config.train.freeze} needs trained weights. Give them with --init.")
+            display.say(_describe_start(config, start))
+            done, state = 0, states.initial(config, inputs.sampler, start)
         with closing(Recorder(config, folder, checkpoints, inputs, display, done, state)) as recorder:
             steps = range(done + 1, config.train.steps + 1)
             if not steps:
@@ -51,6 +54,16 @@ def train(config: Config, folder: Path) -> int:
     if not signal:
         display.summary(config, folder)
     return signal
+
+
+def _describe_start(config: Config, start: states.Start | None) -> str:
+    if start is None:
+        return "Drawing the first weights and fitting the codebooks."
+    if start.discriminator or config.discriminator.start_step is None:
+        return f"Fine-tuning, with {'the imported' if start.discriminator else 'no'} discriminator."
+    return (
+        f"Fine-tuning, with a new discriminator that first learns alone for {config.discriminator.warmup_steps} steps."
+    )
 
 
 def _run_steps(

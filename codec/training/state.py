@@ -31,6 +31,13 @@ class Average(NamedTuple):
     """The sum of the decayed weights of all steps so far."""
 
 
+class Start(NamedTuple):
+    """Weights to fine-tune."""
+
+    variables: Variables
+    discriminator: Variables | None
+
+
 class TrainState(NamedTuple):
     generator: Variables
     quantizer: Variables
@@ -77,17 +84,23 @@ def shapes(config: Config) -> TrainState:
     return jax.eval_shape(build, jax.random.key(0))
 
 
-def initial(config: Config, sampler: ClipSampler) -> TrainState:
-    """Random weights and k-means codebooks, on the host. They depend on the seed and the data alone."""
+def initial(config: Config, sampler: ClipSampler, start: Start | None = None) -> TrainState:
+    """The state before step 1, on the host: `start`, or random weights with k-means codebooks."""
     # The default generator takes three times as long to compile for so many shapes.
     keys, settings = jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3), config.discriminator
-    variables = jax.jit(initial_variables, static_argnums=0)(config.model, keys[0])
-    discriminator = jax.jit(_discriminator, static_argnums=(0, 1, 2))(
-        config.model.channels, settings.windows, settings.filters, keys[1]
-    )
+    variables = start.variables if start else jax.jit(initial_variables, static_argnums=0)(config.model, keys[0])
+    discriminator = start and start.discriminator
+    if not discriminator:
+        draw = jax.jit(_discriminator, static_argnums=(0, 1, 2))
+        discriminator = draw(config.model.channels, settings.windows, settings.filters, keys[1])
     if config.quantizer.kmeans_frames:
-        fitted = _fit(config.model, keys[2], _first_latents(config, variables, sampler))
-        variables |= {name: {"quantizer": value} for name, value in fitted.items()}
+        latents = _first_latents(config, variables, sampler)
+        fitted = (
+            _recount(config.model, variables["codebook"]["quantizer"], latents)
+            if start
+            else _fit(config.model, keys[2], latents)
+        )
+        variables = variables | {name: {"quantizer": value} for name, value in fitted.items()}
     return to_host(jax.jit(partial(assemble, config))(variables, discriminator))
 
 
@@ -110,6 +123,18 @@ def _latents(config: ModelConfig, params: Variables, audio: Array) -> Array:
 @partial(jax.jit, static_argnums=0)
 def _fit(config: ModelConfig, key: Array, latents: Array) -> Variables:
     return quantizer_of(config).fit(key, latents)
+
+
+@partial(jax.jit, static_argnums=0)
+def _recount(config: ModelConfig, codebook: Variables, latents: Array) -> Variables:
+    """Statistics for an imported codebook, whose own are of other data.
+
+    With at least its usage on the new data, and at least an even share, no code jumps or dies at the first update.
+    """
+    size = config.codebook_size
+    codes: Any = quantizer_of(config).apply({"codebook": codebook}, latents, method="encode")
+    usage = jnp.maximum(jax.vmap(partial(jnp.bincount, length=size))(codes.T) / len(codes), 1 / size)
+    return {"ema": {"usage": usage, "sums": codebook["centroids"] * usage[..., None]}}
 
 
 def averaged_model(config: Config, state: TrainState) -> Model:

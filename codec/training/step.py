@@ -109,6 +109,9 @@ class Step:
             generator, moments, change = _descend(
                 optimizers.for_generator(config), state.generator, state.generator_optimizer, measured.generator, rate
             )
+            if config.train.freeze == "encoder":
+                # Zero gradients are not enough for a run that had moments before it was frozen.
+                generator["encoder"] = state.generator["encoder"]
             quantizer, dead = self._update_codebooks(state.quantizer, measured, shared.active)
             centroids = quantizer["codebook"]["centroids"]
             average = _average(state.average, generator, centroids, dead, config.optimizer.average_decay)
@@ -136,6 +139,8 @@ class Step:
         }
 
     def _update_codebooks(self, old: Variables, measured: Measured, active: Array) -> tuple[Variables, Array]:
+        if self.config.train.freeze != "nothing":
+            return old, jnp.zeros(old["ema"]["usage"].shape, bool)
         # Averaging equal copies can change their last bit, and a dropped stage must not move at all.
         on = jnp.arange(self.config.model.codebooks) < active
         ema = jax.tree.map(lambda new, old: jax.vmap(jnp.where)(on, new, old), measured.ema, old["ema"])
