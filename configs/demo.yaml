@@ -15,7 +15,7 @@ model:
   bandwidths: [1.6, 3.2, 6.4]
 data:
   clip_seconds: 0.2
-  gain_db: [-10, 6]
+  gain_db: [-14, 3]
   threads: 1
 quantizer:
   kmeans_frames: 4096
@@ -23,7 +23,8 @@ discriminator:
   start_step: null
 loss:
   waveform: 1
-  mel: 1
+  mel: 3
+  commitment: 0.05  # At 1, the encoder spends this short run on pleasing the quantizer.
   mel_windows: [64, 256, 1024]
 optimizer:
   name: muon
@@ -32,7 +33,7 @@ optimizer:
   warmup_steps: 20
   final_share: 0.05
 train:
-  steps: 2000
+  steps: 2500
   batch_size: 8
   log_every: 50
   checkpoint_every: 500

@@ -112,6 +112,9 @@ def randomise(module):
 @torch.no_grad()
 def fit_codebooks(model, audio):
     """Codes near real residuals, so that the search has real choices to make."""
+    # Random weights give latents that are nearly constant, and then float32 cannot tell most codes apart.
+    last = model.encoder.model[-1].conv
+    getattr(last.norm, "bias", last.conv.bias).sub_(0.9 * model.encoder(torch.from_numpy(audio)).mean((0, 2)))
     residual = model.encoder(torch.from_numpy(audio)).transpose(1, 2).flatten(0, 1)
     for layer in model.quantizer.vq.layers:
         book = layer._codebook
