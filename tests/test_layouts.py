@@ -3,6 +3,7 @@
 import jax
 import pytest
 
+from codec.config import resolve
 from codec.training import layout
 from codec.training.chain import Phase
 from codec.training.step import Step
@@ -23,6 +24,35 @@ slow = pytest.mark.slow
 def test_shards_and_microbatches_take_the_step_of_one_device(data, microbatches, precision):
     config = config_for(f"mesh.data={data}", f"mesh.microbatches={microbatches}", f"train.precision={precision}")
     assert_same_as_one_device(step_for(config))
+
+
+PIPELINES = [(2, 2, 2), (1, 2, 4), (1, 4, 8), (2, 4, 2), (1, 3, 1)]
+
+
+@pytest.mark.parametrize(
+    ("data", "stages", "microbatches", "precision"),
+    [
+        pytest.param(*shape, precision, marks=() if (shape, precision) == ((2, 2, 2), "float32") else slow)
+        for shape in PIPELINES
+        for precision in ("float32", "float64")
+    ],
+)
+def test_a_pipeline_takes_the_step_of_one_device(data, stages, microbatches, precision):
+    mesh = f"mesh.data={data}", f"mesh.stages={stages}", f"mesh.microbatches={microbatches}"
+    assert_same_as_one_device(step_for(config_for(*mesh, f"train.precision={precision}")))
+
+
+@slow
+def test_gpipe_with_cuts_around_the_quantizer_and_the_balancer_does_too():
+    cuts = "mesh.cuts=[quantizer,decoder/input,balancer,reconstruction,discriminator/scale_1]"
+    assert_same_as_one_device(step_for(config_for("mesh.stages=6", "mesh.microbatches=4", "mesh.schedule=gpipe", cuts)))
+
+
+@slow
+@pytest.mark.parametrize(("stages", "limit"), [(2, 1.1), (3, 1.1), (4, 1.35), (6, 1.1), (8, 1.45)])
+def test_the_24khz_step_is_cut_evenly(stages, limit):
+    config = resolve("encodec_24khz", ["mesh.data=1", f"mesh.stages={stages}", "mesh.microbatches=64"])
+    assert step_for(config).pipeline.plan.imbalance <= limit
 
 
 @slow

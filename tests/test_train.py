@@ -29,6 +29,8 @@ TINY = [
     "train.checkpoint_every=50",
 ]
 
+TWO_BY_TWO = ["mesh.data=2", "mesh.stages=2", "mesh.microbatches=2"]
+
 
 def final_state(folder):
     return Checkpoints(folder / "checkpoints").read_newest(state.shapes(resolve("tiny")))
@@ -123,15 +125,29 @@ def test_ctrl_c_saves_and_the_same_command_goes_on_bit_for_bit(finished, run, tm
     assert losses[0] == losses[1]
 
 
-def test_a_run_resumes_on_more_devices(finished, run, tmp_path, monkeypatch):
+def test_a_checkpoint_goes_from_one_device_to_a_2x2_mesh_and_back(finished, run, tmp_path):
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     shutil.rmtree(tmp_path / "checkpoints" / "300")
-    stop_after(monkeypatch, 251, signal.SIGTERM)
-    assert run("train", *TINY, "mesh.data=4", "--out", tmp_path)[0] == 143
-    rows = [read_rows(folder / "metrics.jsonl")[250] for folder in (tmp_path, finished)]
+    for step, mesh in ((251, TWO_BY_TWO), (252, [])):
+        status, output = run("train", *TINY, *mesh, f"train.steps={step}", "--out", tmp_path)
+        assert status == 0 and f"Resuming from step {step - 1}" in output
+    rows = [read_rows(folder / "metrics.jsonl")[250:252] for folder in (tmp_path, finished)]
     assert_close(
-        *({key: value for key, value in row.items() if "second" not in key and "wait" not in key} for row in rows), 1e-4
+        *([{k: v for k, v in row.items() if k.startswith(("loss", "codebook"))} for row in pair] for pair in rows), 1e-4
     )
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(run, tmp_path):
+    status, output = run("train", *TINY, *TWO_BY_TWO, "--dry-run", "--out", tmp_path / "run")
+    assert status == 0 and not list(tmp_path.iterdir())
+    for part in (
+        "2 data shards x 2 stages x 2 microbatches",
+        "discriminator/scale_1",
+        "0 | F0.. F1.. ..B0 ..B1",
+        "idle",
+        "Memory a device",
+    ):
+        assert part in output
 
 
 def test_a_finished_run_says_so(finished, run):
@@ -150,7 +166,13 @@ def test_a_finished_run_says_so(finished, run):
             ["mesh.data=4", "mesh.microbatches=2", "train.batch_size=30"],
             "4 data shards x 2 microbatches. Use 24 or 32.",
         ),
-        (["mesh.data=16", "train.batch_size=16"], "there are 8"),
+        (["mesh.data=16", "train.batch_size=16"], "need 16 devices, not 8"),
+        (
+            ["mesh.data=4", "mesh.stages=4"],
+            "things are: mesh.data=2 mesh.stages=4 mesh.microbatches=1; mesh.data=4 mesh.stages=2",
+        ),
+        (["mesh.stages=40"], "exceeds the 20 blocks"),
+        (["mesh.stages=2", "mesh.cuts=[quantiser]"], "Did you mean quantizer?"),
         (["--data", "nowhere"], "nowhere does not exist"),
         (["--out", "gs://bucket/run"], "Mount the bucket"),
     ],

@@ -23,6 +23,7 @@ def train(
     out: Annotated[str | None, typer.Option(metavar="RUN", help="The run's folder (default: runs/CONFIG).")] = None,
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
     preset: Preset = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and its memory; do not train.")] = False,
 ) -> None:
     """Train a codec on every device. The same command again resumes."""
     from codec.config import resolve
@@ -43,6 +44,10 @@ def train(
     from codec.training import loop, run_folder
 
     runtime.cache_compilations()
+    if dry_run:
+        from codec.training.dry_run import report
+
+        return report(config, print)
     default = f"{Path(init).stem}-finetuned" if init else Path(name or "demo").stem
     if signal := loop.train(config, run_folder.locate(out or f"runs/{default}"), start):
         raise typer.Exit(128 + signal)

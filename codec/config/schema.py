@@ -127,8 +127,14 @@ class TrainConfig(Section):
 class MeshConfig(Section):
     data: PositiveInt | None = None
     """Data shards; by default all the devices left."""
-    microbatches: PositiveInt = 1
+    stages: PositiveInt = 1
+    """Pipeline stages."""
+    microbatches: int = Field(default=1, ge=1, le=65536)
     """Pieces in which a data shard works through its clips."""
+    cuts: tuple[str, ...] | None = None
+    """The first block of each stage but the first, as `--dry-run` names them; by default, cut by cost."""
+    schedule: Literal["1f1b", "gpipe"] = "1f1b"
+    """GPipe holds every microbatch's input, and is here for comparison."""
 
 
 class Config(Section):

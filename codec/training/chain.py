@@ -37,6 +37,13 @@ class Phase(enum.Enum):
             return Phase.RECONSTRUCTION
         return Phase.WARMUP if step < start + config.discriminator.warmup_steps else Phase.ADVERSARIAL
 
+    @staticmethod
+    def starts(config: Config) -> dict["Phase", int]:
+        """The phases of a run, each with its first step."""
+        start = config.discriminator.start_step or 1
+        steps = sorted({1, start, start + config.discriminator.warmup_steps}, reverse=True)
+        return dict(reversed({Phase.at(config, step): step for step in steps if step <= config.train.steps}.items()))
+
 
 class Batch(NamedTuple):
     audio: Array
@@ -71,6 +78,13 @@ def build(config: Config, phase: Phase) -> list[Block]:
         _judge("reconstruction", partial(_reconstruction, config)),
         *(_judge(f"discriminator/scale_{index}", partial(_discriminate, config, index)) for index in scales),
     ]
+
+
+def cuts_for(config: Config, phase: Phase) -> tuple[str, ...] | None:
+    """`mesh.cuts`, unless they lie in a discriminator that has not started yet."""
+    cuts = config.mesh.cuts
+    waiting = phase is Phase.RECONSTRUCTION and len(Phase.starts(config)) > 1
+    return None if cuts and waiting and cuts[-1].startswith("discriminator/") else cuts
 
 
 def by_block(networks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -1,38 +1,72 @@
 """From `mesh.*` settings to a mesh, or to a message that says what would work."""
 
+import math
 import os
 import shutil
 import subprocess
+from itertools import product
 
 import jax
 from jax.sharding import Mesh
 
 from codec.config import Config
 from codec.errors import CodecError
-from parallel import ParallelError, make_mesh
+from codec.training import chain
+from codec.training.chain import Phase
+from parallel import ParallelError, make_mesh, partition
 from parallel.mesh import DATA
 
 GPU_INSTALL = "make demo EXTRA=cuda12"
 
 
 def mesh_for(config: Config) -> Mesh:
-    try:
-        mesh = make_mesh(config.mesh.data)
-    except ParallelError as error:
-        raise CodecError(str(error)) from None
-    batch, shards, microbatches = config.train.batch_size, mesh.shape[DATA], config.mesh.microbatches
-    if batch % (unit := shards * microbatches):
-        nearest = [size for size in (batch // unit * unit, (batch // unit + 1) * unit) if size]
-        raise CodecError(
-            f"train.batch_size={batch} does not divide over {shards} data shards x {microbatches} microbatches. "
-            f"Use {' or '.join(map(str, nearest))}."
+    settings, batch, devices = config.mesh, config.train.batch_size, jax.device_count()
+    names = [[block.name for block in chain.build(config, phase)] for phase in Phase.starts(config)]
+    blocks, shards = min(map(len, names)), settings.data or max(1, devices // settings.stages)
+    problem = None
+    if settings.stages > blocks:
+        problem = f"mesh.stages={settings.stages} exceeds the {blocks} blocks of this step."
+    elif shards * settings.stages > devices:
+        virtual = " (JAX_NUM_CPU_DEVICES=N gives N virtual ones)" if jax.default_backend() == "cpu" else ""
+        needed = shards * settings.stages
+        problem = f"{shards} data shards x {settings.stages} stages need {needed} devices, not {devices}{virtual}."
+    elif batch % (unit := shards * settings.microbatches):
+        sizes = [size for size in (batch // unit * unit, (batch // unit + 1) * unit) if size]
+        problem = (
+            f"train.batch_size={batch} does not divide over {shards} data shards x {settings.microbatches} "
+            f"microbatches. Use {' or '.join(map(str, sizes))}."
         )
-    return mesh
+    if problem:
+        nearest = _nearest((shards, settings.stages, settings.microbatches), batch, devices, blocks)
+        choices = "; ".join(f"mesh.data={d} mesh.stages={s} mesh.microbatches={m}" for d, s, m in nearest)
+        raise CodecError(f"{problem} The nearest layouts that work as things are: {choices}.")
+    try:
+        for phase, chained in zip(Phase.starts(config), names, strict=True):
+            if (cuts := chain.cuts_for(config, phase)) is not None:
+                partition.at_cuts(chained, cuts, settings.stages)
+    except ParallelError as error:
+        raise CodecError(f"mesh.cuts: {error}") from None
+    return make_mesh(shards, settings.stages)
+
+
+def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int) -> list[tuple[int, int, int]]:
+    divisors = [number for number in range(1, batch + 1) if batch % number == 0]
+    possible = [
+        (shards, stages, microbatches)
+        for shards, microbatches in product(divisors, repeat=2)
+        if batch % (shards * microbatches) == 0
+        for stages in range(1, min(blocks, devices // shards) + 1)
+    ]
+    return sorted(possible, key=lambda layout: sum(abs(math.log(a / b)) for a, b in zip(layout, wanted, strict=True)))[
+        :3
+    ]
 
 
 def describe(config: Config, mesh: Mesh) -> str:
-    kind = mesh.devices.flat[0].device_kind
-    return f"{mesh.shape[DATA]} data shard(s) x {config.mesh.microbatches} microbatch(es) on {kind}"
+    counts = {"data shard": mesh.shape[DATA], "stage": config.mesh.stages, "microbatch": config.mesh.microbatches}
+    plural = {"microbatch": "microbatches"}
+    parts = (f"{count} {name if count == 1 else plural.get(name, name + 's')}" for name, count in counts.items())
+    return f"{' x '.join(parts)} on {mesh.size} of {jax.device_count()} {mesh.devices.flat[0].device_kind} devices"
 
 
 def idle_gpu_advice() -> str | None:

@@ -1,6 +1,6 @@
 """Everything that a run carries from step to step: one named pytree, the same in every layout."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -75,13 +75,15 @@ def _discriminator(channels: int, windows: tuple[int, ...], filters: int, key: A
     return Discriminator(windows, filters).init(key, jnp.zeros((1, max(windows), channels), jnp.float32))["params"]
 
 
+@cache
 def shapes(config: Config) -> TrainState:
     def build(key: Array) -> TrainState:
         settings = config.discriminator
         discriminator = _discriminator(config.model.channels, settings.windows, settings.filters, key)
         return assemble(config, initial_variables(config.model, key), discriminator)
 
-    return jax.eval_shape(build, jax.random.key(0))
+    with jax.enable_x64(config.train.precision == "float64"):
+        return jax.eval_shape(build, jax.random.key(0))
 
 
 def initial(config: Config, sampler: ClipSampler, start: Start | None = None) -> TrainState:

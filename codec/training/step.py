@@ -1,6 +1,7 @@
 """One training step: draw, run the chain over the mesh, then update everything at once."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from codec.model.encodec import quantizer_of
 from codec.model.quantizer import Variables
 from codec.training import balancer, chain, optimizers
 from codec.training.chain import Batch, Phase, Shared
-from codec.training.state import Average, TrainState, float_dtype
+from codec.training.state import Average, TrainState, float_dtype, shapes
 from parallel import Pipeline
 from parallel.mesh import by_example, replicated
 
@@ -38,13 +39,26 @@ class Step:
     def __init__(self, config: Config, mesh: Mesh, phase: Phase) -> None:
         self.config, self.mesh, self.phase = config, mesh, phase
         self.shares = balancer.weights(config.loss, phase is Phase.ADVERSARIAL)
-        self.pipeline = Pipeline(chain.build(config, phase), mesh, config.mesh.microbatches)
+        self.audio_shape = jax.ShapeDtypeStruct(
+            (config.train.batch_size, config.clip_samples, config.model.channels), jnp.float32
+        )
         everywhere = replicated(mesh)
         self.jitted = jax.jit(
             self._step,
             in_shardings=(everywhere, by_example(mesh), everywhere),
             out_shardings=everywhere,
             donate_argnums=0,
+        )
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        config, state = self.config, shapes(self.config)
+        examples = jax.eval_shape(
+            lambda state, audio: (*self._inputs(state, audio), self.draw(state, 1)), state, self.audio_shape
+        )
+        settings: dict[str, Any] = {"microbatches": config.mesh.microbatches, "schedule": config.mesh.schedule}
+        return Pipeline(
+            chain.build(config, self.phase), self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings
         )
 
     def __call__(self, state: TrainState, audio: Array, step: int) -> tuple[TrainState, Metrics]:
@@ -72,13 +86,17 @@ class Step:
             balancer.scales(state.balancer, self.shares, config.loss.reference_batch),
         )
 
-    def measure(self, state: TrainState, audio: Array, shared: Shared) -> Measured:
+    def _inputs(self, state: TrainState, audio: Array) -> tuple[dict[str, Any], Batch]:
         networks = dict(state.generator)
         if self.phase is not Phase.RECONSTRUCTION:
             networks["discriminator"] = state.discriminator
         batch = Batch(audio.astype(float_dtype(self.config)), jnp.arange(len(audio), dtype=jnp.int32))
-        _, by_block, reports = self.pipeline(chain.by_block(networks), batch, shared)
-        grads, losses = chain.by_network(by_block), chain.total_losses(reports)
+        return chain.by_block(networks), batch
+
+    def measure(self, state: TrainState, audio: Array, shared: Shared) -> Measured:
+        params, batch = self._inputs(state, audio)
+        _, placed, reports = self.pipeline(self.pipeline.place(params), batch, shared)
+        grads, losses = chain.by_network(self.pipeline.gather(placed)), chain.total_losses(reports)
         discriminator, quantizer = grads.pop("discriminator", None), reports["quantizer"]
         return Measured(
             grads, discriminator, losses, reports["balancer"]["norms"], quantizer["ema"], quantizer["candidates"]

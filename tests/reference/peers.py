@@ -112,8 +112,10 @@ def randomise(module):
 @torch.no_grad()
 def fit_codebooks(model, audio):
     """Codes near real residuals, so that the search has real choices to make."""
-    # Random weights give latents that are nearly constant, and then float32 cannot tell most codes apart.
-    last = model.encoder.model[-1].conv
+    # Random weights give latents that are mostly bias, among which float32 cannot tell codes apart. A trained
+    # encoder's follow the audio, so this one gets a louder input and loses most of its offset.
+    first, last = model.encoder.model[0].conv.conv, model.encoder.model[-1].conv
+    getattr(first, "weight_g", first.weight).mul_(20)
     getattr(last.norm, "bias", last.conv.bias).sub_(0.9 * model.encoder(torch.from_numpy(audio)).mean((0, 2)))
     residual = model.encoder(torch.from_numpy(audio)).transpose(1, 2).flatten(0, 1)
     for layer in model.quantizer.vq.layers:

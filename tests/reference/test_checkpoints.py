@@ -199,7 +199,9 @@ def test_folders_that_transformers_wrote(run, tmp_path, host):
     peer = from_pretrained(tmp_path / "ours")
     small = {"hidden_size": 8, "num_heads": 1, "num_layers": 1}
     if host == "musicgen":
-        text = transformers.T5EncoderModel(transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, num_heads=1))
+        text = transformers.T5EncoderModel(
+            transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1, num_heads=1)
+        )
         decoder = transformers.MusicgenDecoderConfig(
             hidden_size=8, num_hidden_layers=1, num_attention_heads=1, ffn_dim=8
         )

@@ -1,0 +1,233 @@
+"""The pipeline engine, on chains that are not a codec."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from examples import gpt_pipeline
+from parallel import Backward, Block, Context, Output, ParallelError, Pipeline, block, flops, make_mesh, partition
+from parallel.partition import Cost
+from parallel.schedule import IDLE, SCHEDULES, Schedule
+from tests.cases import assert_close, assert_identical
+
+
+@given(st.sampled_from(list(SCHEDULES)), st.integers(1, 12), st.integers(1, 70))
+def test_a_table_never_overwrites_an_input_that_is_still_needed(name, stages, microbatches):
+    schedule = SCHEDULES[name](stages, microbatches)
+    schedule.check()
+    assert schedule.depth == (microbatches if name == "gpipe" else min(microbatches, 2 * stages - 1))
+    for forwards, backwards in zip(schedule.forward.T, schedule.backward.T, strict=True):
+        ring, finished = {}, []
+        for forward, backward in zip(forwards, backwards, strict=True):
+            if forward != IDLE:
+                ring[forward % schedule.depth] = forward
+            if backward != IDLE:
+                finished.append(ring.pop(backward % schedule.depth))
+        assert finished == list(range(microbatches))
+    assert schedule.idle_share([1] * stages, [2] * stages) == pytest.approx((stages - 1) / (microbatches + stages - 1))
+    assert len({len(line) for line in schedule.picture().splitlines()}) == 1
+
+
+def test_a_wrong_table_is_refused():
+    good = SCHEDULES["1f1b"](3, 4)
+    late = good.forward.copy()
+    late[:, 2] = np.roll(late[:, 2], 1)
+    for forward, backward in [(late, good.backward), (good.backward, good.forward), (good.forward, good.backward[:-1])]:
+        with pytest.raises(ParallelError):
+            Schedule(forward, backward).check()
+
+
+@given(
+    st.lists(st.builds(Cost, st.integers(0, 900), st.integers(0, 2000), st.integers(0, 5)), min_size=1, max_size=9),
+    st.data(),
+)
+def test_a_partition_holds_each_block_once_and_none_is_better(costs, data):
+    stages = data.draw(st.integers(1, len(costs)))
+    ranges = partition.balanced(costs, stages)
+    assert len(ranges) == stages and all(ranges) and [i for part in ranges for i in part] == list(range(len(costs)))
+
+    def busiest(ranges):
+        return max(partition.stage_cost(costs, part) for part in ranges)
+
+    cuts = itertools.combinations(range(1, len(costs)), stages - 1)
+    assert busiest(ranges) == min(
+        busiest(itertools.starmap(range, itertools.pairwise([0, *cut, len(costs)]))) for cut in cuts
+    )
+
+
+def test_a_large_boundary_is_avoided():
+    assert partition.balanced([Cost(0, 1e4, 0), Cost(0, 1, 1e3), Cost(0, 1e4, 1)], 2) == [range(2), range(2, 3)]
+
+
+def test_flops_match_xla_count_scans_in_full_and_skip_dead_code():
+    x, kernel = np.ones((4, 32, 50), np.float32), np.ones((32, 32, 5), np.float32)
+    gradient = jax.grad(lambda k, x: jnp.square(jax.lax.conv(x, k, (1,), "VALID") @ jnp.ones((46, 64))).sum())
+    expected = jax.jit(gradient).lower(kernel, x).cost_analysis()["flops"]
+    assert flops.count(jax.make_jaxpr(gradient)(kernel, x)) == pytest.approx(expected, rel=0.02)
+
+    def repeated(m):
+        return jax.lax.scan(lambda c, _: (jax.jit(lambda c: (c @ m, c @ c @ c))(c)[0], None), m, length=7)[0]
+
+    assert flops.count(jax.make_jaxpr(repeated)(np.ones((8, 8), np.float32))) == 7 * 2 * 8**3
+
+
+def _spread(params, batch, context):
+    hidden = jnp.tanh(batch["x"] @ params["w"])
+    mixed = {
+        "wide": hidden,
+        "ids": hidden.argmax(-1) + 2**30,
+        "mask": hidden > 0,
+        "key": jax.random.key(3),
+        "none": hidden[:, :0],
+    }
+    return Output(
+        mixed, jnp.mean(hidden**2), {"positive": jnp.sum(hidden > 0), "mean": context.shared + hidden.mean(0)}
+    )
+
+
+def _look_up(params, x, context):
+    noise = jax.random.normal(x["key"], (5,))
+    return (
+        params["table"][x["ids"] - 2**30 + params["offset"]] * (x["wide"] * x["mask"]).sum(-1, keepdims=True) + noise,
+    )
+
+
+def _reverse_gradient(params, x, context):
+    return x, lambda cotangent: Backward(None, (-2 * cotangent[0],), report=jnp.square(x[0]).mean())
+
+
+def _score(params, x, context):
+    return Output(None, jnp.mean(jnp.square(x[0] @ params - context.batch["y"])))
+
+
+CHAIN = [
+    block("spread", _spread),
+    block("look_up", _look_up),
+    Block("reverse", _reverse_gradient),
+    block("score", _score),
+]
+_draw = np.random.default_rng(0).standard_normal
+PARAMS = {
+    "spread": {"w": _draw((3, 6), np.float32)},
+    "look_up": {"table": _draw((7, 5), np.float32), "offset": np.int32(1)},
+    "score": _draw(5, np.float32),
+}
+BATCH, SHARED = {"x": _draw((24, 3), np.float32), "y": _draw(24, np.float32)}, np.arange(6, dtype=np.float32)
+
+
+def by_autodiff():
+    context = Context(BATCH, SHARED)
+
+    def objective(params):
+        first = _spread(params["spread"], BATCH, context)
+        (x,) = _look_up(params["look_up"] | {"offset": 1}, first.value, context)
+        last = _score(params["score"], (3 * jax.lax.stop_gradient(x) - 2 * x,), context)
+        return first.loss + last.loss, {"spread": first.report, "reverse": jnp.square(x).mean()}
+
+    floats = PARAMS | {"look_up": {"table": PARAMS["look_up"]["table"]}}
+    (loss, reports), grads = jax.jit(jax.value_and_grad(objective, has_aux=True))(floats)
+    grads["look_up"]["offset"] = 0
+    return loss, grads, reports
+
+
+@pytest.mark.parametrize(
+    ("data", "stages", "microbatches", "schedule"),
+    [
+        (1, 1, 1, "1f1b"),
+        (2, 1, 3, "1f1b"),
+        (1, 4, 12, "1f1b"),
+        (2, 4, 2, "1f1b"),
+        (4, 2, 1, "1f1b"),
+        (2, 3, 6, "gpipe"),
+    ],
+)
+def test_unlike_blocks_with_integers_state_and_a_custom_rule_match_autodiff(data, stages, microbatches, schedule):
+    pipeline = Pipeline(
+        CHAIN, make_mesh(data, stages), PARAMS, BATCH, SHARED, microbatches=microbatches, schedule=schedule
+    )
+
+    @jax.jit
+    def step(params):
+        loss, grads, reports = pipeline(placed := pipeline.place(params), BATCH, SHARED)
+        return (loss, pipeline.gather(grads), reports), pipeline.gather(placed)
+
+    result, params = step(PARAMS)
+    assert_close(result, by_autodiff(), 1e-5)
+    assert_identical(params, PARAMS)
+
+
+def test_idle_slots_compute_nothing():
+    calls = []
+
+    def counted(name):
+        def function(params, x, context):
+            jax.debug.callback(lambda: calls.append(name))
+            return Output(x * params, x.mean())
+
+        return block(name, function)
+
+    params, batch = dict.fromkeys("abc", np.float32(2)), np.ones(5, np.float32)
+    pipeline = Pipeline([counted(name) for name in "abc"], make_mesh(1, 3), params, batch, microbatches=5)
+    jax.block_until_ready(jax.jit(lambda params: pipeline(pipeline.place(params), batch))(params))
+    jax.effects_barrier()
+    assert [calls.count(name) for name in "abc"] == [10, 10, 5]
+
+
+@pytest.mark.parametrize(
+    ("stages", "options", "message"),
+    [
+        (5, {}, "4 blocks cannot fill 5 stages"),
+        (2, {"microbatches": 5}, "24 does not divide over 1 data shards x 5"),
+        (2, {"cuts": ["scor"]}, "Did you mean score?"),
+        (3, {"cuts": ["score"]}, "3 stages need 2 cuts"),
+        (3, {"cuts": ["score", "reverse"]}, "leave a stage empty"),
+        (2, {"schedule": "zero"}, "Choose from 1f1b, gpipe"),
+    ],
+)
+def test_an_impossible_pipeline_is_refused(stages, options, message):
+    with pytest.raises(ParallelError, match=message):
+        Pipeline(CHAIN, make_mesh(1, stages), PARAMS, BATCH, SHARED, **options)
+
+
+def test_explicit_cuts_are_kept():
+    plan = Pipeline(CHAIN, make_mesh(1, 2), PARAMS, BATCH, SHARED, cuts=["score"]).plan
+    assert [stage.blocks for stage in plan.stages] == [["spread", "look_up", "reverse"], ["score"]]
+
+
+def test_temporary_memory_grows_with_gpipes_microbatches_and_not_with_1f1bs():
+    def temporary(schedule, microbatches):
+        params, batch = (
+            dict.fromkeys("ab", np.ones((256, 256), np.float32)),
+            np.ones((microbatches * 64, 256), np.float32),
+        )
+        chain = [block(name, lambda w, x, _: Output(y := jnp.tanh(x @ w), y.mean())) for name in "ab"]
+        pipeline = Pipeline(chain, make_mesh(1, 2), params, batch, microbatches=microbatches, schedule=schedule)
+        return (
+            jax.jit(pipeline)
+            .lower(jax.eval_shape(pipeline.place, params), batch)
+            .compile()
+            .memory_analysis()
+            .temp_size_in_bytes
+        )
+
+    assert temporary("1f1b", 64) < 1.02 * temporary("1f1b", 8)
+    assert temporary("gpipe", 64) > 1.5 * temporary("gpipe", 8)
+
+
+@pytest.mark.slow
+def test_the_gpt_example_learns_with_its_state_on_its_stages():
+    losses = {}
+    for stages in (1, 8):
+        _, state, step = gpt_pipeline.build(stages, 2)
+        for number in range(6):
+            state, loss = step(state, tokens := gpt_pipeline.batch_at(number, 8))
+            losses.setdefault(stages, []).append(float(loss))
+    assert losses[8] == pytest.approx(losses[1], rel=1e-3) and losses[8][-1] < 0.8 * losses[8][0]
+    assert all(leaf.addressable_data(0).size * 8 == leaf.size for leaf in jax.tree.leaves(state) if leaf.ndim)
+    gathers = [line for line in step.lower(state, tokens).compile().as_text().splitlines() if " all-gather(" in line]
+    assert len(gathers) == 1 and "f32[8,1]" in gathers[0], "only the loss may be gathered"
