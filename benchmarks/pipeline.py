@@ -8,7 +8,6 @@ from collections.abc import Callable
 from codec.config import resolve
 from codec.training import layout
 from codec.training.chain import Phase
-from codec.training.dry_run import compiled_memory
 from codec.training.step import Step
 from examples import gpt_pipeline
 
@@ -23,7 +22,7 @@ def codec_step(stages: int, microbatches: int, schedule: str = "1f1b") -> Step:
 
 
 def codec_bytes(microbatches: int, schedule: str) -> int:
-    return compiled_memory(codec_step(4, microbatches, schedule)).temp_size_in_bytes
+    return codec_step(4, microbatches, schedule).compiled.memory_analysis().temp_size_in_bytes
 
 
 def gpt_bytes(microbatches: int, schedule: str) -> int:
@@ -35,9 +34,7 @@ def gpt_bytes(microbatches: int, schedule: str) -> int:
 def growth(name: str, measure: Callable[[int, str], int], least: int = 8) -> None:
     for schedule in ("1f1b", "gpipe"):
         few, many = (measure(count, schedule) for count in (least, 64))
-        print(
-            f"{name}, {schedule}: {few / 1e6:.2f} MB at {least} microbatches, {many / 1e6:.2f} at 64 ({many / few - 1:+.2%})"
-        )
+        print(f"{name}, {schedule}: {few / 1e6:.2f} MB at {least}, {many / 1e6:.2f} at 64 ({many / few - 1:+.2%})")
 
 
 if __name__ == "__main__":

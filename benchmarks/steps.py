@@ -34,14 +34,14 @@ def main(arguments: list[str]) -> None:
         started = time.perf_counter()
         step = Step(config, layout.mesh_for(config), Phase.at(config, config.train.steps))
         current, audio = step.place(first), global_batch(step.mesh, rows, len(rows))
-        compiled = step.jitted.lower(current, audio, 1).compile()
+        assert step.compiled
         figures[choice] = {"compile s": [time.perf_counter() - started], "wall s": [], "CPU s": []}
-        runs[choice] = compiled, jax.block_until_ready(compiled(current, audio, 1)[0]), audio
+        runs[choice] = step, jax.block_until_ready(step(current, audio, 1)[0]), audio
     # In turn, so that a busy moment of the machine falls on every layout.
     for _ in range(ROUNDS):
-        for choice, (compiled, current, audio) in runs.items():
+        for choice, (step, current, audio) in runs.items():
             wall, cpu = time.perf_counter(), time.process_time()
-            runs[choice] = compiled, jax.block_until_ready(compiled(current, audio, 1)[0]), audio
+            runs[choice] = step, jax.block_until_ready(step(current, audio, 1)[0]), audio
             figures[choice]["wall s"].append(time.perf_counter() - wall)
             figures[choice]["CPU s"].append(time.process_time() - cpu)
     medians = {

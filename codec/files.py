@@ -52,3 +52,12 @@ def new_folder(path: Path) -> Iterator[Path]:
 def write_text(path: Path, text: str) -> None:
     with new_file(path) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def remove_drafts(folder: Path) -> None:
+    """What a killed writer left behind. Only for a folder that nobody else is writing."""
+    for draft in folder.glob(f".{'[0-9a-f]' * 12}.partial"):
+        if draft.is_dir():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink()

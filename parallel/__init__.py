@@ -1,8 +1,24 @@
 """Everything about devices, for any JAX model."""
 
 from parallel.blocks import Backward, Block, Context, Output, block
+from parallel.collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    broadcast,
+    reduce,
+    reduce_scatter,
+    scatter,
+    send_recv,
+)
 from parallel.errors import ParallelError
+from parallel.groups import Group, axis_group, new_group
+from parallel.host import barrier, wait
 from parallel.mesh import make_mesh
 from parallel.pipeline import Pipeline
 
-__all__ = ["Backward", "Block", "Context", "Output", "ParallelError", "Pipeline", "block", "make_mesh"]
+__all__ = [
+    "Backward", "Block", "Context", "Group", "Output", "ParallelError", "Pipeline", "all_gather", "all_reduce",
+    "all_to_all", "axis_group", "barrier", "block", "broadcast", "make_mesh", "new_group", "reduce", "reduce_scatter",
+    "scatter", "send_recv", "wait",
+]  # fmt: skip

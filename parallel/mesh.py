@@ -45,3 +45,24 @@ def global_batch(mesh: Mesh, rows: np.ndarray, batch_size: int) -> jax.Array:
 def to_host(tree: Any) -> Any:
     """NumPy copies, which stay valid when the arrays are donated."""
     return jax.tree.map(np.array, tree)
+
+
+def put(tree: Any, shardings: Any) -> Any:
+    """`jax.device_put` without its hidden collective, which checks that all processes have the same values."""
+
+    def place(sharding: NamedSharding, x: Any) -> jax.Array:
+        if isinstance(x, jax.Array):
+            return jax.device_put(x, sharding)
+        return jax.make_array_from_callback(np.shape(x), sharding, lambda index: np.array(np.asarray(x)[index]))
+
+    return jax.tree.map(lambda sharding, part: jax.tree.map(lambda x: place(sharding, x), part), shardings, tree)
+
+
+def by_device(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, P((DATA, STAGE)))
+
+
+def sliced(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
+    """One slice for each data shard, along the longest axis that divides evenly; whole copies if none does."""
+    even = [axis for axis, size in enumerate(shape) if size % mesh.shape[DATA] == 0]
+    return NamedSharding(mesh, P(*[None] * max(even, key=shape.__getitem__), DATA)) if even else replicated(mesh)

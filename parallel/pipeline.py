@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 from parallel import partition
 from parallel.blocks import Block, Context, PyTree
+from parallel.collectives import all_gather, all_reduce
 from parallel.errors import ParallelError
+from parallel.groups import axis_group
 from parallel.mesh import DATA, STAGE, replicated
 from parallel.packing import Buffers, Packing, bytes_of
 from parallel.plan import Plan, StagePlan
@@ -140,13 +142,13 @@ class Pipeline:
     def _over_data(self, totals: PyTree) -> PyTree:
         def reduce(total: jax.Array) -> jax.Array:
             if jnp.issubdtype(total.dtype, jnp.inexact):
-                return jax.lax.pmean(total / self._microbatches, DATA)
-            return jax.lax.psum(total, DATA)
+                return all_reduce(total / self._microbatches, "mean", axis_group(DATA))
+            return all_reduce(total, "sum", axis_group(DATA))
 
         return jax.tree.map(reduce, totals)
 
     def _from_all_stages(self, packing: Packing, buffers: Buffers) -> list[PyTree]:
-        gathered = jax.lax.all_gather(buffers, STAGE)
+        gathered = all_gather(buffers, axis_group(STAGE))
         return [
             packing.unpack(stage, {name: rows[stage] for name, rows in gathered.items()})
             for stage in range(len(self._ranges))

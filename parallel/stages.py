@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from parallel.blocks import Block, Context, PyTree
+from parallel.collectives import send_recv
+from parallel.groups import axis_group
 from parallel.mesh import STAGE
 from parallel.packing import Buffers, Packing
 from parallel.schedule import IDLE, Schedule
@@ -80,8 +82,8 @@ class Stages:
             onward = on_my_stage(forward, lambda x: x, self._forward, count - 1, arriving)
             x = jax.tree.map(lambda ring: ring[backward % depth], held)
             back, totals = on_my_stage(backward, lambda x, *rest: rest, self._backward, count, x, returning, totals)
-            arriving = lax.ppermute(onward, STAGE, [(i, i + 1) for i in range(count - 1)])
-            returning = lax.ppermute(back, STAGE, [(i + 1, i) for i in range(count - 1)])
+            arriving = send_recv(onward, range(count - 1), range(1, count), axis_group(STAGE))
+            returning = send_recv(back, range(1, count), range(count - 1), axis_group(STAGE))
             return (arriving, returning, held, totals), None
 
         totals = self.weights.zeros(), self.outcomes.zeros()

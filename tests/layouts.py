@@ -73,7 +73,7 @@ def outcome(step):
         for number in range(1, STEPS[config.train.precision] + 1):
             current, metrics = take(step, current, number)
             history.append(to_host(metrics))
-        last = to_host(current)
+        last = to_host(step.gather(current))
     assert history[0]["codebook/replaced"] > 0
     assert history[0]["codebook/active"] < config.model.codebooks
     compared = {

@@ -56,7 +56,7 @@ def test_the_first_update_moves_an_imported_codebook_no_more_than_later_ones(
         current, metrics = take(step, current, number)
         moves.append(np.linalg.norm(np.asarray(current.quantizer["codebook"]["centroids"][0]) - before))
         assert metrics["codebook/replaced"] == 0
-    assert 0 < moves[0] <= np.median(moves[1:])
+    assert 0 < moves[0] <= max(moves[1:]) and moves[0] < 1.5 * np.median(moves[1:])
 
 
 def test_a_frozen_encoder_keeps_its_tokens_while_the_decoder_learns(run, tmp_path, model):

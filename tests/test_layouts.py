@@ -26,6 +26,17 @@ def test_shards_and_microbatches_take_the_step_of_one_device(data, microbatches,
     assert_same_as_one_device(step_for(config))
 
 
+@slow
+@pytest.mark.parametrize("precision", ["float32", "float64"])
+def test_sharded_moments_take_the_step_of_one_device(precision):
+    step = step_for(config_for("mesh.data=4", "mesh.shard_optimizer=true", f"train.precision={precision}"))
+    assert_same_as_one_device(step)
+    assert step.shardings.generator_optimizer[0].nu["encoder"]["lstm"]["hidden_kernel_0"].shard_shape((16, 64)) == (
+        16,
+        16,
+    )
+
+
 PIPELINES = [(2, 2, 2), (1, 2, 4), (1, 4, 8), (2, 4, 2), (1, 3, 1)]
 
 

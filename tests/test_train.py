@@ -171,7 +171,7 @@ def test_a_finished_run_says_so(finished, run):
             ["mesh.data=4", "mesh.stages=4"],
             "things are: mesh.data=2 mesh.stages=4 mesh.microbatches=1; mesh.data=4 mesh.stages=2",
         ),
-        (["mesh.stages=40"], "exceeds the 20 blocks"),
+        (["mesh.stages=40"], "exceeds the 21 blocks"),
         (["mesh.stages=2", "mesh.cuts=[quantiser]"], "Did you mean quantizer?"),
         (["--data", "nowhere"], "nowhere does not exist"),
         (["--out", "gs://bucket/run"], "Mount the bucket"),

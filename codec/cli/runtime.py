@@ -12,3 +12,14 @@ def cache_compilations() -> None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "encodec-jax" / "xla"
         jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+    # Source locations would make a cached program depend on who called it.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def allow_slow_collectives() -> None:
+    """XLA aborts when one CPU device waits 40 s for another, as stages may. The watchdog has that job."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    for name in ("call_terminate_timeout", "call_warn_stuck_timeout", "timeout"):
+        if (flag := f"--xla_cpu_collective_{name}_seconds") not in flags:
+            flags += f" {flag}=1000000"
+    os.environ["XLA_FLAGS"] = flags.strip()

@@ -24,6 +24,9 @@ def train(
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
     preset: Preset = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and its memory; do not train.")] = False,
+    coordinator: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")] = None,
+    num_processes: Annotated[int | None, typer.Option(metavar="N", help="How many processes train together.")] = None,
+    process_id: Annotated[int | None, typer.Option(metavar="I", help="This one's index, from 0.")] = None,
 ) -> None:
     """Train a codec on every device. The same command again resumes."""
     from codec.config import resolve
@@ -41,13 +44,18 @@ def train(
         config, start = resolve(name or "demo", overrides, flags), None
 
     from codec.cli import runtime
+    from codec.training import dry_run as plans
     from codec.training import loop, run_folder
+    from parallel import ParallelError, cluster
 
     runtime.cache_compilations()
-    if dry_run:
-        from codec.training.dry_run import report
-
-        return report(config, print)
+    runtime.allow_slow_collectives()
     default = f"{Path(init).stem}-finetuned" if init else Path(name or "demo").stem
-    if signal := loop.train(config, run_folder.locate(out or f"runs/{default}"), start):
-        raise typer.Exit(128 + signal)
+    try:
+        if dry_run:
+            return plans.report(config, print)
+        others = cluster.detect(coordinator, num_processes, process_id)
+        if signal := loop.train(config, run_folder.locate(out or f"runs/{default}"), start, others):
+            raise typer.Exit(128 + signal)
+    except ParallelError as error:
+        raise CodecError(str(error)) from None

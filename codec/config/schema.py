@@ -135,6 +135,10 @@ class MeshConfig(Section):
     """The first block of each stage but the first, as `--dry-run` names them; by default, cut by cost."""
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
     """GPipe holds every microbatch's input, and is here for comparison."""
+    shard_optimizer: bool = False
+    """Give each data shard one slice of the optimisers' moments, and of their update."""
+    timeout_seconds: float = Field(default=600, ge=1, le=1e6)
+    """The job ends if joining, a batch or a step takes longer. Compiling, saving and validating get ten times this."""
 
 
 class Config(Section):

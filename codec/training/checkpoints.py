@@ -6,6 +6,8 @@ carries checksums, and reading falls back to the one before.
 
 import logging
 import shutil
+import sys
+import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -113,13 +115,18 @@ def _orbax() -> Iterator[Any]:
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
     # Orbax warns about the absence of OCDBT files, and logs a traceback for each failure that we report ourselves.
-    level = logging.root.manager.disable
+    level, hook = logging.root.manager.disable, sys.unraisablehook
     logging.disable(logging.CRITICAL)
+    sys.unraisablehook = lambda _: None
     try:
         with context:
             yield context
+    except Exception:
+        time.sleep(0.5)  # for the reads and writes still under way, each of which complains as it ends
+        raise
     finally:
         logging.disable(level)
+        sys.unraisablehook = hook
 
 
 def _checksum(leaf: Any) -> int:

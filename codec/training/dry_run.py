@@ -1,19 +1,13 @@
 """`codec train --dry-run`: the plan of each phase, and the memory that its compiled step needs."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
 from codec.config import Config
-from codec.training import layout, state
+from codec.training import layout
 from codec.training.chain import Phase
 from codec.training.step import Step
-
-
-def compiled_memory(step: Step) -> Any:
-    """XLA's analysis of the step, for one device. Nothing is allocated."""
-    return step.jitted.lower(state.shapes(step.config), step.audio_shape, 1).compile().memory_analysis()
 
 
 def report(config: Config, say: Callable[[str], None]) -> None:
@@ -23,7 +17,7 @@ def report(config: Config, say: Callable[[str], None]) -> None:
         for phase, first in Phase.starts(config).items():
             step = Step(config, mesh, phase)
             say(f"\nFrom step {first}: {phase.value}.\n{step.pipeline.plan}")
-            memory = compiled_memory(step)
+            memory = step.compiled.memory_analysis()
             held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
             say(
                 f"Memory a device, as compiled: {(held + memory.temp_size_in_bytes) / 1e6:,.1f} MB "

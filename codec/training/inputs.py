@@ -1,5 +1,6 @@
 """A run's training clips and validation clips."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,6 +27,11 @@ class Inputs:
         if not self.held_out and config.train.validate_every:
             display.warn("no file is held out, so the validation scores are of training audio.")
         self.sampler = ClipSampler(self.training, config)
+
+    def fingerprint(self) -> str:
+        """Equal wherever the same files lie."""
+        listing = repr([(item.name, item.sample_rate, item.frames) for item in self.training])
+        return f"{_amount(self.training)} with hash {hashlib.sha256(listing.encode()).hexdigest()[:12]}"
 
     def validation_clips(self) -> list[np.ndarray]:
         """[channels, samples] each."""

@@ -46,7 +46,12 @@ def mesh_for(config: Config) -> Mesh:
                 partition.at_cuts(chained, cuts, settings.stages)
     except ParallelError as error:
         raise CodecError(f"mesh.cuts: {error}") from None
-    return make_mesh(shards, settings.stages)
+    mesh = make_mesh(shards, settings.stages)
+    if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
+        raise CodecError(
+            f"{shards} data shards x {settings.stages} stages leave a process without a device. Use all {devices}."
+        )
+    return mesh
 
 
 def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int) -> list[tuple[int, int, int]]:

@@ -1,8 +1,9 @@
-"""The training loop."""
+"""The training loop. Every process runs it; process 0 alone writes."""
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -11,93 +12,121 @@ from jax.sharding import Mesh
 
 from codec.config import Config
 from codec.errors import CodecError
-from codec.training import layout, run_folder
-from codec.training import state as states
+from codec.training import layout, run_folder, startup
 from codec.training.chain import Phase
-from codec.training.checkpoints import Checkpoints
 from codec.training.display import Display
+from codec.training.health import Health
 from codec.training.inputs import Inputs
-from codec.training.recorder import Recorder
-from codec.training.state import TrainState
+from codec.training.recorder import Recorder, due
+from codec.training.state import Start, TrainState
 from codec.training.step import Metrics, Step
+from parallel.cluster import Cluster
+from parallel.job import Job, running
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.signals import stop_requests
 
 
-def train(config: Config, folder: Path, start: states.Start | None = None) -> int:
+def train(config: Config, folder: Path, start: Start | None = None, cluster: Cluster | None = None) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
-    display = Display()
-    mesh = layout.mesh_for(config)
-    if advice := layout.idle_gpu_advice():
-        display.warn(advice)
-    inputs = Inputs(config, display)
-    changed = run_folder.adopt(folder, config)
-    checkpoints = Checkpoints(folder / "checkpoints")
-    with jax.enable_x64(config.train.precision == "float64"):
-        if restored := checkpoints.read_newest(states.shapes(config), display.warn):
-            done, state = restored
-            checkpoints.set_aside_after(done)
-            display.say(
-                f"Resuming from step {done}" + "".join(f"; {key} was {old}" for key, (old, _) in changed.items()) + "."
-            )
-        else:
-            if start is None and config.train.freeze != "nothing":
-                raise CodecError(f"train.freeze={config.train.freeze} needs trained weights. Give them with --init.")
-            display.say(_describe_start(config, start))
-            done, state = 0, states.initial(config, inputs.sampler, start)
-        with closing(Recorder(config, folder, checkpoints, inputs, display, done, state)) as recorder:
-            steps = range(done + 1, config.train.steps + 1)
-            if not steps:
-                display.say(f"The run is already at step {done}. Raise train.steps to go on.")
-            with inputs.sampler.batches(steps, local_examples(mesh, config.train.batch_size)) as batches:
-                signal = _run_steps(config, mesh, state, steps, batches, recorder, display)
-    if not signal:
-        display.summary(config, folder)
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        enter(jax.enable_x64(config.train.precision == "float64"))
+        job = enter(running(cluster, folder, config.mesh.timeout_seconds, explained=(CodecError, OSError)))
+        display = Display(quiet=not job.leads)
+        job.agree(startup.setup_facts(config))
+        mesh = layout.mesh_for(config)
+        if advice := layout.idle_gpu_advice():
+            display.warn(advice)
+
+        job.doing("indexing the data", long=True)
+        inputs = Inputs(config, display)
+        job.agree({"the training data": inputs.fingerprint()})
+        if job.leads:
+            enter(run_folder.locked(folder))
+        done, state = startup.first_state(job, config, folder, inputs, start, display)
+
+        job.doing("validating", done, long=True)
+        recorder = enter(closing(Recorder(config, folder, inputs, done, state))) if job.leads else None
+        job.meet(done)
+        steps = range(done + 1, config.train.steps + 1)
+        if not steps:
+            display.say(f"The run is already at step {done}. Raise train.steps to go on.")
+        batches = enter(inputs.sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
+        health = Health(config, int(state.skipped), display.warn)
+        signal = _Loop(config, mesh, job, display, health, recorder).run(state, steps, batches)
+        if job.leads and not signal:
+            display.summary(config, folder)
     return signal
 
 
-def _describe_start(config: Config, start: states.Start | None) -> str:
-    if start is None:
-        return "Drawing the first weights and fitting the codebooks."
-    if start.discriminator or config.discriminator.start_step is None:
-        return f"Fine-tuning, with {'the imported' if start.discriminator else 'no'} discriminator."
-    return (
-        f"Fine-tuning, with a new discriminator that first learns alone for {config.discriminator.warmup_steps} steps."
-    )
+@dataclass
+class _Loop:
+    config: Config
+    mesh: Mesh
+    job: Job
+    display: Display
+    health: Health
+    recorder: Recorder | None
 
+    def run(self, state: TrainState, steps: range, batches: Iterator[np.ndarray]) -> int:
+        config, job, settings = self.config, self.job, self.config.train
+        step: Step | None = None
+        pending: tuple[int, Metrics, float] | None = None
+        with stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
+            for number in steps:
+                job.doing("loading data", number)
+                asked = time.monotonic()
+                audio = global_batch(self.mesh, next(batches), settings.batch_size)
+                waited = time.monotonic() - asked
+                if step is None or step.phase is not Phase.at(config, number):
+                    step, state = self._prepare(state, audio, number)
+                job.doing("computing", number)
+                state, metrics = step(state, audio, number, stop.signal)
+                # Reading the step before, and not this one, keeps the devices busy while the host works.
+                signal = self._record(*pending) if pending else 0
+                pending = number, metrics, waited
+                # Several processes act only on the signal that a step has told them all about.
+                signal = stop.signal if job.alone else signal
+                saving = bool(signal) or due(config, number, settings.checkpoint_every)
+                if saving or due(config, number, settings.validate_every):
+                    signal, pending = self._record(*pending) or signal, None
+                    self._keep(step, state, number, saving or bool(signal))
+                if signal and number < settings.steps:
+                    self.display.say(f"Saved step {number}. The same command goes on from there.")
+                    return signal
+        return 0
 
-def _run_steps(
-    config: Config,
-    mesh: Mesh,
-    state: TrainState,
-    steps: range,
-    batches: Iterator[np.ndarray],
-    recorder: Recorder,
-    display: Display,
-) -> int:
-    step: Step | None = None
-    pending: tuple[int, Metrics] | None = None
-    with stop_requests() as stop, display.steps(steps.start - 1, config.train.steps):
-        for number in steps:
-            asked = time.monotonic()
-            audio = global_batch(mesh, next(batches), config.train.batch_size)
-            recorder.waited(time.monotonic() - asked)
-            if step is None or step.phase is not Phase.at(config, number):
-                step = Step(config, mesh, Phase.at(config, number))
-                display.say(f"Compiling step {number} for {layout.describe(config, mesh)}: {step.phase.value}.")
-                state = step.place(state)
-                if step.needs_priming(state):
-                    state, _ = step(state, audio, number)
-            state, metrics = step(state, audio, number)
-            # Reading the step before, and not this one, keeps the devices busy while the host works.
-            if pending:
-                recorder.step(*pending)
-            pending, signal = (number, metrics), stop.signal
-            if signal or recorder.wants_state(number):
-                recorder.step(*pending)
-                recorder.state(number, to_host(state), stopping=bool(signal))
-                pending = None
-            if signal:
-                display.say(f"Saved step {number}. The same command goes on from there.")
-                return signal
-    return 0
+    def _prepare(self, state: TrainState, audio: jax.Array, number: int) -> tuple[Step, TrainState]:
+        self.job.doing("compiling", number, long=True)
+        step = Step(self.config, self.mesh, Phase.at(self.config, number))
+        self.display.say(f"Compiling step {number} for {layout.describe(self.config, self.mesh)}: {step.phase.value}.")
+        state = step.place(state)
+        step.compiled  # noqa: B018
+        # A first collective fails if a peer is 30 s late, so everybody has a batch and a program before it.
+        self.job.meet(number)
+        self.job.doing("computing", number, long=True)
+        if step.needs_priming(state):
+            state, _ = jax.block_until_ready(step(state, audio, number))
+        return step, state
+
+    def _record(self, number: int, metrics: Metrics, waited: float) -> int:
+        """Returns the signal that any process had received before that step."""
+        values = {key: float(value) for key, value in jax.device_get(metrics).items()}
+        signal = int(values.pop("signal"))
+        self.health.check(number, values)
+        self.display.advance(number, values)
+        if self.recorder:
+            self.recorder.step(number, values, waited)
+        return signal
+
+    def _keep(self, step: Step, state: TrainState, number: int, saving: bool) -> None:
+        self.job.doing("gathering the state", number, long=True)
+        whole = step.gather(state)
+        host = to_host(whole) if self.recorder else whole
+        self.job.doing("validating", number, long=True)
+        if self.recorder and due(self.config, number, self.config.train.validate_every):
+            self.recorder.validate(number, host)
+        self.job.doing("saving", number, long=True)
+        if self.recorder and saving:
+            self.recorder.save(number, host)
+        self.job.meet(number)

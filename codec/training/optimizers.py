@@ -40,4 +40,6 @@ def schedule(config: Config, step: Array, first_step: int = 1) -> Array:
     """The share of its peak rate that a network which started at `first_step` has."""
     settings = config.optimizer
     warm = jnp.minimum((step - first_step + 1) / max(settings.warmup_steps, 1), 1)
+    if settings.final_share == 1:  # The program then does not depend on train.steps, and stays in the cache.
+        return warm
     return warm * optax.cosine_decay_schedule(1.0, config.train.steps, settings.final_share)(step - 1)

@@ -1,6 +1,10 @@
 """The run's folder, and the rule for what a later command may change in it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+import filelock
 
 from codec import files
 from codec.config import Config, differences, dump, resolve
@@ -23,6 +27,20 @@ def locate(out: str) -> Path:
     if not (path / "checkpoints").is_dir() and (found := [n for n in ("config.yaml", "model") if (path / n).exists()]):
         raise CodecError(f"{out} is not a run, and a run would overwrite its {found[0]}. Choose another --out.")
     return path
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock however its holder ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise CodecError(f"Another job is writing {folder}. Stop it, or choose another --out.") from None
+    with lock:
+        for place in (folder, folder / "samples"):
+            files.remove_drafts(place)
+        yield
 
 
 def adopt(folder: Path, config: Config) -> dict[str, tuple[object, object]]:

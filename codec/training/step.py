@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
@@ -17,7 +18,7 @@ from codec.training import balancer, chain, optimizers
 from codec.training.chain import Batch, Phase, Shared
 from codec.training.state import Average, TrainState, float_dtype, shapes
 from parallel import Pipeline
-from parallel.mesh import by_example, replicated
+from parallel.mesh import by_device, by_example, put, replicated, sliced
 
 Metrics = dict[str, Array]
 
@@ -42,13 +43,15 @@ class Step:
         self.audio_shape = jax.ShapeDtypeStruct(
             (config.train.batch_size, config.clip_samples, config.model.channels), jnp.float32
         )
-        everywhere = replicated(mesh)
-        self.jitted = jax.jit(
-            self._step,
-            in_shardings=(everywhere, by_example(mesh), everywhere),
-            out_shardings=everywhere,
-            donate_argnums=0,
-        )
+
+    @cached_property
+    def shardings(self) -> TrainState:
+        state = shapes(self.config)
+        shardings = jax.tree.map(lambda _: replicated(self.mesh), state)
+        if self.config.mesh.shard_optimizer:
+            moments = {name: getattr(state, name) for name in ("generator_optimizer", "discriminator_optimizer")}
+            shardings = shardings._replace(**jax.tree.map(lambda leaf: sliced(self.mesh, leaf.shape), moments))
+        return shardings
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -61,11 +64,29 @@ class Step:
             chain.build(config, self.phase), self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings
         )
 
-    def __call__(self, state: TrainState, audio: Array, step: int) -> tuple[TrainState, Metrics]:
-        return self.jitted(state, audio, step)
+    @cached_property
+    def lowered(self) -> Any:
+        mesh, everywhere = self.mesh, replicated(self.mesh)
+        given = self.shardings, by_example(mesh), everywhere, by_device(mesh)
+        step = jax.jit(self._step, in_shardings=given, out_shardings=(self.shardings, everywhere), donate_argnums=0)
+        integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (mesh.size,)))
+        return step.lower(shapes(self.config), self.audio_shape, *integers)
+
+    @cached_property
+    def compiled(self) -> Any:
+        return self.lowered.compile()
+
+    def __call__(self, state: TrainState, audio: Array, step: int, signal: int = 0) -> tuple[TrainState, Metrics]:
+        """The `signal` metric is the highest that any process gave, so that all can stop at the same step."""
+        number = put(np.int32(step), replicated(self.mesh))
+        return self.compiled(state, audio, number, put(np.full(self.mesh.size, signal, np.int32), by_device(self.mesh)))
 
     def place(self, state: TrainState) -> TrainState:
-        return jax.device_put(state, replicated(self.mesh))
+        return put(state, self.shardings)
+
+    def gather(self, state: TrainState) -> TrainState:
+        """A whole copy on every device. All processes must call this."""
+        return jax.device_put(state, replicated(self.mesh)) if self.config.mesh.shard_optimizer else state
 
     def needs_priming(self, state: TrainState) -> bool:
         """Whether the next call will only measure a norm that the balancer lacks, and change nothing else."""
@@ -102,9 +123,10 @@ class Step:
             grads, discriminator, losses, reports["balancer"]["norms"], quantizer["ema"], quantizer["candidates"]
         )
 
-    def _step(self, state: TrainState, audio: Array, step: Array) -> tuple[TrainState, Metrics]:
+    def _step(self, state: TrainState, audio: Array, step: Array, signals: Array) -> tuple[TrainState, Metrics]:
         shared = self.draw(state, step)
-        return self.update(state, self.measure(state, audio, shared), shared, step)
+        state, metrics = self.update(state, self.measure(state, audio, shared), shared, step)
+        return state, metrics | {"signal": signals.max()}
 
     def update(self, state: TrainState, measured: Measured, shared: Shared, step: Array) -> tuple[TrainState, Metrics]:
         config = self.config

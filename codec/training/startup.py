@@ -1,0 +1,77 @@
+"""What must hold before the first step, and the state that the run starts from."""
+
+import hashlib
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import codec
+import parallel
+from codec.config import Config
+from codec.config.resolve import flatten
+from codec.errors import CodecError
+from codec.training import run_folder
+from codec.training import state as states
+from codec.training.checkpoints import Checkpoints
+from codec.training.display import Display
+from codec.training.inputs import Inputs
+from codec.training.state import Start, TrainState
+from parallel.job import Job
+
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "soxr", "soundfile", "av")
+_LOCAL_KEYS = ("data.sources", "data.valid", "data.threads")
+"""Each machine may keep the data in a place of its own. What is found there is compared instead."""
+
+
+def setup_facts(config: Config) -> dict[str, Any]:
+    """What all processes must have in common. Programs that differ hang, or give wrong numbers in silence."""
+    sources = sorted(path for package in (codec, parallel) for path in Path(package.__path__[0]).rglob("*.py"))
+    return {
+        **{key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in _LOCAL_KEYS},
+        **{f"the version of {name}": metadata.version(name) for name in _PACKAGES},
+        "the version of Python": ".".join(platform.python_version_tuple()[:2]),
+        "the hash of encodec-jax's code": hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12],
+        "the kind of device": jax.local_devices()[0].device_kind,
+    }
+
+
+def first_state(
+    job: Job, config: Config, folder: Path, inputs: Inputs, start: Start | None, display: Display
+) -> tuple[int, TrainState]:
+    """The steps done so far, and the state after them. Process 0 reads or makes it, and the others get a copy."""
+    job.doing("preparing the first state", long=True)
+    found = None
+    if job.leads:
+        done, state = _resume(config, folder, display) or (0, _begin(config, inputs, start, display))
+        found = np.int32(done), state
+    done, state = job.from_first(found, (np.int32(0), states.shapes(config)))
+    return int(done), state
+
+
+def _resume(config: Config, folder: Path, display: Display) -> tuple[int, TrainState] | None:
+    changed, checkpoints = run_folder.adopt(folder, config), Checkpoints(folder / "checkpoints")
+    if restored := checkpoints.read_newest(states.shapes(config), display.warn):
+        checkpoints.set_aside_after(restored[0])
+        display.say(
+            f"Resuming from step {restored[0]}"
+            + "".join(f"; {key} was {old}" for key, (old, _) in changed.items())
+            + "."
+        )
+    return restored
+
+
+def _begin(config: Config, inputs: Inputs, start: Start | None, display: Display) -> TrainState:
+    settings = config.discriminator
+    if start is None:
+        if config.train.freeze != "nothing":
+            raise CodecError(f"train.freeze={config.train.freeze} needs trained weights. Give them with --init.")
+        display.say("Drawing the first weights and fitting the codebooks.")
+    elif start.discriminator or settings.start_step is None:
+        display.say(f"Fine-tuning, with {'the imported' if start.discriminator else 'no'} discriminator.")
+    else:
+        display.say(f"Fine-tuning, with a new discriminator that first learns alone for {settings.warmup_steps} steps.")
+    return states.initial(config, inputs.sampler, start)

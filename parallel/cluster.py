@@ -1,0 +1,100 @@
+"""Finding out whether this process is one of several, and joining the others."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+
+from parallel.errors import ParallelError
+
+_LAUNCHERS = {
+    # Its variables for the number of processes and for this one's index, and one that only its launched tasks have.
+    "torchrun": ("WORLD_SIZE", "RANK", "MASTER_ADDR"),
+    "ompi": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    "slurm": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NODELIST"),
+}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    launcher: str
+    """flags, torchrun, ompi, slurm or tpu."""
+    count: int | None = None
+    index: int | None = None
+    """Both None on a TPU pod, where only joining tells."""
+    coordinator: str | None = None
+    """None where JAX derives it from the launcher's variables."""
+    local_device: int | None = None
+
+
+def detect(
+    coordinator: str | None = None,
+    count: int | None = None,
+    index: int | None = None,
+    environment: Mapping[str, str] = os.environ,
+) -> Cluster | None:
+    """From the arguments, or else from a launcher's variables. None for a process on its own. Nothing is contacted."""
+    launcher = next((name for name, keys in _LAUNCHERS.items() if all(key in environment for key in keys)), None)
+    local_device = None
+    if count is not None or index is not None or (coordinator and not launcher):
+        if coordinator is None or count is None or index is None:
+            raise ParallelError("--coordinator, --num-processes and --process-id go together.")
+        launcher = "flags"
+    elif launcher:
+        count, index = (_number(environment, key) for key in _LAUNCHERS[launcher][:2])
+    else:
+        return Cluster("tpu") if _on_tpu(environment) else None
+    if launcher == "torchrun":
+        # torchrun's agent may be listening on MASTER_PORT itself.
+        port = _number(environment, "MASTER_PORT") + (environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
+        coordinator = coordinator or f"{environment['MASTER_ADDR']}:{port}"
+        local_device = _number(environment, "LOCAL_RANK") if environment.get("LOCAL_WORLD_SIZE", "1") != "1" else None
+    if not 0 <= index < count:
+        raise ParallelError(f"Process {index} cannot be one of {count}: they are numbered from 0.")
+    if coordinator is not None and not (all(parts := coordinator.rpartition(":")) and parts[2].isdecimal()):
+        raise ParallelError(f"The coordinator must be HOST:PORT, not {coordinator}.")
+    return Cluster(launcher, count, index, coordinator, local_device) if count > 1 else None
+
+
+def join(cluster: Cluster, patience_seconds: float) -> None:
+    """JAX's own deadlines end a job without naming anybody, so they are set to `patience_seconds`, beyond ours."""
+    # Otherwise equal programs hang when they were traced from different paths, or one came from a cache.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+    # Otherwise JAX takes SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    loopback = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    methods = {"slurm": "slurm", "ompi": "ompi", "tpu": None}
+    try:
+        jax.distributed.initialize(
+            cluster.coordinator,
+            cluster.count,
+            cluster.index,
+            local_device_ids=cluster.local_device,
+            cluster_detection_method=methods.get(cluster.launcher, "deactivate"),
+            coordinator_bind_address=cluster.coordinator if loopback else None,
+            initialization_timeout=int(patience_seconds),
+            heartbeat_timeout_seconds=int(patience_seconds),
+            shutdown_timeout_seconds=30,
+        )
+    except ValueError as error:
+        raise ParallelError(f"Could not join the other processes ({error}). Give --coordinator HOST:PORT.") from None
+
+
+def _number(environment: Mapping[str, str], key: str) -> int:
+    if not environment.get(key, "").isdecimal():
+        raise ParallelError(f"The launcher's {key} should be a number, not {environment.get(key)!r}.")
+    return int(environment[key])
+
+
+def _on_tpu(environment: Mapping[str, str]) -> bool:
+    if environment.get("JAX_PLATFORMS", "tpu").split(",")[0] not in ("tpu", ""):
+        return False
+    if "TPU_WORKER_HOSTNAMES" in environment:
+        return "," in environment["TPU_WORKER_HOSTNAMES"]
+    # A Cloud TPU VM sets no variable. It has the library, and its chips as devices.
+    return bool(
+        importlib.util.find_spec("libtpu") and [*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")]
+    )

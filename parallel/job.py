@@ -1,0 +1,99 @@
+"""One process's part in a job that either goes on or ends with a message."""
+
+import hashlib
+import os
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from parallel import host
+from parallel.blocks import PyTree
+from parallel.cluster import Cluster, join
+from parallel.errors import ParallelError
+from parallel.lifeline import held_open
+from parallel.watchdog import Watchdog
+
+_FOLDER_SECONDS = 10
+
+
+class Job:
+    """Every process makes the same calls in the same order."""
+
+    def __init__(self, watchdog: Watchdog, timeout_seconds: float) -> None:
+        self._watchdog, self._timeout, self._long = watchdog, timeout_seconds, long_seconds(timeout_seconds)
+        self.leads, self.alone = jax.process_index() == 0, jax.process_count() == 1
+
+    def doing(self, phase: str, step: int | None = None, long: bool = False) -> None:
+        self._watchdog.enter(phase, step, self._long if long else self._timeout)
+
+    def meet(self, step: int | None = None) -> None:
+        """Wait for the others after a long phase, so that nobody starts a short deadline on another's account."""
+        host.barrier(self._waiting(step))
+
+    def agree(self, facts: Mapping[str, Any]) -> None:
+        host.agree(facts, self._waiting(None))
+
+    def from_first(self, tree: PyTree | None, like: PyTree) -> PyTree:
+        return host.from_first(tree, like, self._waiting(None))
+
+    def _waiting(self, step: int | None) -> float:
+        # Longer than the phase that the others are in, whose own deadline gives the better message.
+        self._watchdog.enter("waiting for the others", step, self._long + 30)
+        return self._long + 60
+
+
+def long_seconds(timeout_seconds: float) -> float:
+    """The deadline for starting, compiling, saving and validating."""
+    return max(10 * timeout_seconds, 300)
+
+
+@contextmanager
+def running(
+    cluster: Cluster | None, folder: Path, timeout_seconds: float, explained: tuple[type, ...] = ()
+) -> Iterator[Job]:
+    """Join the cluster under a watchdog, which needs a `folder` that all processes share.
+
+    With several processes, an exception ends them all at once. Those in `explained` are shown without a traceback.
+    """
+    patience = 2 * long_seconds(timeout_seconds)
+    if cluster and cluster.index is None:
+        join(cluster, patience)
+    index, count = (cluster.index, cluster.count) if cluster else (None, None)
+    if index is None or count is None:
+        index, count = jax.process_index(), jax.process_count()
+    # Two jobs that were given one folder must not hear each other.
+    identity = [cluster and cluster.coordinator, *map(os.environ.get, ("SLURM_JOB_ID", "PMIX_NAMESPACE"))]
+    watchdog = Watchdog(
+        folder / f".job-{hashlib.sha256(str(identity).encode()).hexdigest()[:12]}", index, count, timeout_seconds
+    )
+    cleanup = ExitStack()
+    cleanup.callback(watchdog.stop)
+    try:
+        if cluster and cluster.index is not None:
+            join(cluster, patience)
+        if count > 1 and index == 0:
+            cleanup.enter_context(held_open(int(host.runtime().coordinator_address.rpartition(":")[2])))
+        watchdog.enter("starting the devices", None, long_seconds(timeout_seconds))
+        job = Job(watchdog, timeout_seconds)
+        for process, unseen in enumerate(host.exchange(watchdog.unseen(_FOLDER_SECONDS), patience)):
+            if unseen:
+                raise ParallelError(
+                    f"process {process} does not share its run folder with {host.name_processes(unseen)}. "
+                    f"All need one folder, on a file system that they all see; here it is {folder.absolute()}."
+                )
+        yield job
+        job.meet()
+    except BaseException as error:
+        if count == 1:
+            raise
+        if isinstance(error, (ParallelError, *explained)):
+            watchdog.end(str(error) if str(error).startswith("process") else f"process {index} failed: {error}")
+        watchdog.blame_others()
+        traceback.print_exc()
+        watchdog.end(f"process {index} failed: {error!r}")
+    finally:
+        cleanup.close()

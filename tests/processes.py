@@ -1,0 +1,128 @@
+"""Real processes on loopback. `python -m tests.processes ROLE ...` is what each of them runs."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Process:
+    def __init__(self, arguments, log, environment):
+        self.log = log
+        with log.open("w") as file:
+            command = [sys.executable, "-m", "tests.processes", *map(str, arguments)]
+            self.popen = subprocess.Popen(
+                command, stdout=file, stderr=file, env=environment, cwd=Path(__file__).parents[1]
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def finish(self, seconds=400):
+        return self.popen.wait(seconds)
+
+
+@contextmanager
+def started(folder, commands, count=None, devices=1, variables=None):
+    """A process for each command, told about the others through torchrun's variables unless `variables` are given."""
+    count, port, processes = count or len(commands), free_port(), []
+    try:
+        for index, command in enumerate(commands):
+            launcher = {"WORLD_SIZE": count, "RANK": index, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+            own = (variables[index] if variables else launcher) | {
+                "JAX_NUM_CPU_DEVICES": devices,
+                "JAX_PLATFORMS": "cpu",
+            }
+            environment = os.environ | {key: str(value) for key, value in own.items()}
+            processes.append(Process(command, folder / f"{port}-{index}.log", environment))
+        yield processes
+    finally:
+        for process in processes:
+            process.popen.kill()
+            process.popen.wait()
+
+
+def _inject(fault, at):
+    """Go wrong while asking for the batch of step `at`."""
+    from codec.data.clips import ClipSampler
+
+    batches = ClipSampler.batches
+
+    def failing(steps, iterator):
+        for step in steps:
+            if step == at:
+                print(f"fault at {time.time()}", flush=True)
+                if fault == "raises":
+                    raise RuntimeError("the loader broke")
+                time.sleep(3600) if fault == "stuck" else os.kill(os.getpid(), getattr(signal, fault))
+            yield next(iterator)
+
+    @contextmanager
+    def patched(self, steps, examples):
+        with batches(self, steps, examples) as iterator:
+            yield failing(steps, iterator)
+
+    ClipSampler.batches = patched
+
+
+def _collectives():
+    import jax
+
+    import parallel
+    from tests import collective_cases
+
+    for name in collective_cases.GROUPS:
+        collective_cases.check(name)
+    parallel.barrier()
+    if jax.process_index() == 0:
+        try:
+            parallel.barrier(1)
+        except parallel.ParallelError as error:
+            print(error)
+    else:
+        time.sleep(3)
+
+
+def _layouts(expected, *layouts):
+    import pickle
+
+    import jax
+
+    import parallel
+    from tests import layouts as comparison
+
+    known = pickle.loads(Path(expected).read_bytes())
+    comparison.on_one_device, comparison._initial = known.__getitem__, lambda: known["initial"]
+    for overrides in layouts:
+        step = comparison.step_for(comparison.config_for(*overrides.split(",")))
+        with jax.enable_x64(step.config.train.precision == "float64"):
+            assert step.compiled
+        parallel.barrier()
+        comparison.assert_same_as_one_device(step)
+        print(f"agrees: {overrides}")
+
+
+if __name__ == "__main__":
+    role, *rest = sys.argv[1:]
+    if role in ("collectives", "layouts"):
+        from parallel import cluster
+
+        cluster.join(cluster.detect(), 600)
+        {"collectives": _collectives, "layouts": _layouts}[role](*rest)
+    else:
+        from codec.cli import main
+
+        if role != "healthy":
+            _inject(role.partition("@")[0], int(role.partition("@")[2]))
+        main(["train", *rest])
