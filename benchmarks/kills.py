@@ -15,7 +15,7 @@ from tests.processes import Process, started
 
 
 def survives(folder: Path, kills: int, settings: Sequence[str] = ("tiny", "train.validate_every=0")) -> bool:
-    options = ["healthy", *settings, f"train.steps={10 * kills + 10}", "train.checkpoint_every=3", "train.log_every=1"]
+    options = ["healthy", *settings, "train.steps=100000", "train.checkpoint_every=3", "train.log_every=1"]
     draw, checkpoints = random.Random(0), folder / "broken" / "checkpoints"
     for kill in range(kills):
         before = steps_in(checkpoints)
@@ -32,6 +32,7 @@ def survives(folder: Path, kills: int, settings: Sequence[str] = ("tiny", "train
             assert processes[1 - victim].finish() != 0
             named = f"process {victim} is behind" in processes[1 - victim].output
         print(f"kill {kill + 1}: process {victim}, in a save: {saving}, named: {named}, {steps_in(checkpoints)}")
+    options.append(f"train.steps={steps_in(checkpoints)[-1] + 5}")
     for name in ("broken", "unbroken"):
         with started(folder, [[*options, "--out", folder / name]] * 2) as processes:
             assert [process.finish(1800) for process in processes] == [0, 0], processes[0].output

@@ -19,7 +19,7 @@ from codec.training.inputs import Inputs
 from codec.training.step import Step
 from parallel.mesh import global_batch
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 def main(arguments: list[str]) -> None:

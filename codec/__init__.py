@@ -6,18 +6,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from codec.coding.encoded import Encoded
     from codec.coding.model import Model
+    from codec.coding.streams import Stream
+    from codec.compression import compress, decompress
     from codec.data.audio import read_audio
     from codec.errors import CodecError
     from codec.loading import load
     from codec.model.quantizer import ResidualQuantizer
 
-__all__ = ["CodecError", "Encoded", "Model", "ResidualQuantizer", "load", "read_audio"]
+__all__ = [
+    "CodecError",
+    "Encoded",
+    "Model",
+    "ResidualQuantizer",
+    "Stream",
+    "compress",
+    "decompress",
+    "load",
+    "read_audio",
+]
 
 _HOMES = {
     "CodecError": "errors",
     "Encoded": "coding.encoded",
     "Model": "coding.model",
     "ResidualQuantizer": "model.quantizer",
+    "Stream": "coding.streams",
+    "compress": "compression",
+    "decompress": "compression",
     "load": "loading",
     "read_audio": "data.audio",
 }

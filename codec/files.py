@@ -1,11 +1,13 @@
-"""Outputs appear by rename, so that a failure leaves either the old content or none."""
+"""Writing safely: outputs appear by rename, so that a failure leaves either the old content or none."""
 
+import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from codec.errors import CodecError
 
@@ -51,7 +53,7 @@ def new_folder(path: Path) -> Iterator[Path]:
 
 def write_text(path: Path, text: str) -> None:
     with new_file(path) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
 def remove_drafts(folder: Path) -> None:
@@ -61,3 +63,30 @@ def remove_drafts(folder: Path) -> None:
             shutil.rmtree(draft)
         else:
             draft.unlink()
+
+
+def read_rows(path: Path) -> list[dict[str, Any]]:
+    """The whole lines of a JSON Lines file that we append to. A process that was killed may have left half of one."""
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.endswith("\n")]
+    except json.JSONDecodeError as error:
+        raise CodecError(f"{path} has a line that is not JSON: {error.doc[:80]!r}. Remove that line.") from None
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system releases the lock however its holder ends."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise CodecError(f"Another job is writing {folder}. Stop it, or choose another folder.") from None
+    with lock:
+        yield

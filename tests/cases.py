@@ -29,6 +29,16 @@ ARCHITECTURES = {
         decoder={"lstm_layers": 0, "norm": "none"},
     ),
 }  # fmt: skip
+
+
+def variant(config, **changes):
+    return ModelConfig(**config.model_dump() | changes)
+
+
+# Meta's rates, hops, codebook sizes and segments, at a width that costs nothing.
+_NARROW = {"filters": 2, "latent_dim": 8, "lstm_layers": 1, "strides": (16, 20), "codebooks": 8}
+LIKE_24KHZ = ModelConfig(**_NARROW, bandwidths=(1.5, 3, 6))
+LIKE_48KHZ = variant(resolve("encodec_48khz").model, **_NARROW, bandwidths=(3, 6, 12))
 JUDGED = resolve("tiny", ["model.channels=2", "data.clip_seconds=0.15", "loss.mel_windows=[64,128,256,512,1024]"])
 """The config of the recorded discriminator, losses and balancer."""
 

@@ -5,8 +5,7 @@ import resource
 import numpy as np
 import pytest
 
-from codec import CodecError
-from codec.training import run_folder
+from codec import CodecError, files
 from codec.training.checkpoints import Checkpoints, steps_in
 from tests.cases import assert_identical
 
@@ -73,6 +72,6 @@ def test_a_failed_write_is_reported_at_once_and_loses_nothing(checkpoints):
 
 
 def test_two_jobs_cannot_write_one_folder(run, tmp_path):
-    with run_folder.locked(tmp_path):
+    with files.locked(tmp_path):
         status, output = run("train", "tiny", "--out", tmp_path)
     assert status == 1 and "Another job is writing" in output and not (tmp_path / "config.yaml").exists()

@@ -12,12 +12,12 @@ import codec
 from codec.cli import main
 from codec.config import resolve
 from codec.evaluation.metrics import si_snr
+from codec.files import read_rows
 from codec.training import layout, state
 from codec.training.checkpoints import Checkpoints, steps_in
 from codec.training.display import Display
 from codec.training.health import Health
 from codec.training.inputs import Inputs
-from codec.training.logs import read_rows
 from tests.cases import SPEECH, assert_close, assert_identical
 
 TINY = [

@@ -1,15 +1,16 @@
 """The `codec` command. Each subcommand imports its work when it runs, so that `--help` is quick."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import typer
 
-from codec.cli import convert, info, train
-from codec.errors import CodecError
+from codec.cli import compress, convert, decompress, info, tokenize, train
+from codec.errors import CodecError, CodecWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (train.train, convert.convert, info.info):
+for _command in (train.train, compress.compress, decompress.decompress, tokenize.tokenize, convert.convert, info.info):
     app.command()(_command)
 
 
@@ -20,7 +21,10 @@ def _about() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="codec")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("default", category=CodecWarning)
+            warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+            app(arguments, prog_name="codec")
     except (CodecError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)

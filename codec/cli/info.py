@@ -1,7 +1,7 @@
 """`codec info`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,9 +12,10 @@ if TYPE_CHECKING:
 
 
 def info(
-    path: Annotated[str, typer.Argument(help="A run, a model, a checkpoint or a hub id.")], preset: Preset = None
+    path: Annotated[str, typer.Argument(help="A run, a model, a checkpoint, a hub id or an .ecdc file.")],
+    preset: Preset = None,
 ) -> None:
-    """Say what a checkpoint, a run or a model is."""
+    """Say what a checkpoint, a run, a model or an .ecdc file is."""
     for key, value in _facts(path, preset).items():
         print(f"{key + ':':14}{value}")
 
@@ -22,6 +23,11 @@ def info(
 def _facts(path: str, preset: str | None) -> dict[str, str]:
     from codec.convert import detect, meta
 
+    if (location := Path(path).expanduser()).is_file():
+        with location.open("rb") as file:
+            if file.read(4) == b"ECDC":
+                file.seek(0)
+                return _file_facts(file, path)
     try:
         imported = detect.read(path, preset)
     except meta.NeedsPreset as unknown:
@@ -37,6 +43,25 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
 
         facts["checkpoints"] = "steps " + ", ".join(map(str, steps_in(Path(path).expanduser() / "checkpoints")))
     return facts
+
+
+def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
+    from codec.coding import ecdc, identity
+    from codec.config import resolve_model
+
+    reader = ecdc.Reader(file, name)
+    header = reader.header
+    rate = header.get("rate") or (resolve_model(header["m"]).sample_rate if header["m"] in identity.META_NAMES else 0)
+    seconds = header["al"] / rate if rate else 0
+    return {
+        "kind": ".ecdc file" + (", entropy coded" if header["lm"] else ""),
+        "model": header["m"] + (f", fingerprint {header['books']}-{header['weights']}" if reader.checked else ""),
+        "length": f"{header['al']:,} samples" + (f" ({seconds:.2f} s at {rate} Hz)" if rate else ""),
+        "codebooks": str(header["nc"]),
+        "size": f"{reader.payload_bytes:,} bytes"
+        + (f" ({reader.payload_bytes / seconds / 125:.2f} kbps)" if rate else ""),
+        "checksum": "matches" if reader.checked else "none; another tool wrote it",
+    }
 
 
 def _model_facts(model: "Model") -> dict[str, str]:
@@ -64,5 +89,6 @@ def _model_facts(model: "Model") -> dict[str, str]:
         "architecture": ", ".join(traits),
         "quantizer": f"{config.codebooks} codebooks of {config.codebook_size} x {config.latent_dim}",
         "bandwidths": ", ".join(f"{bandwidth:g}" for bandwidth in config.bandwidths) + " kbps",
+        "fingerprint": "-".join(model._fingerprint),
         "size": f"{weights:,} parameters and {codes:,} codebook values ({4 * (weights + codes) / 1e6:.1f} MB)",
     }

@@ -10,3 +10,8 @@ Preset = Annotated[
         metavar="NAME", help="The architecture (a preset or a YAML file) of a checkpoint that does not state it."
     ),
 ]
+Bandwidth = Annotated[
+    float | None, typer.Option("--bandwidth", "-b", metavar="KBPS", help="Default: 6, or the model's nearest.")
+]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Overwrite the output.")]
+Rescale = Annotated[bool, typer.Option("--rescale", "-r", help="Lower the volume of audio output that would clip.")]

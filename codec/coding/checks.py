@@ -39,6 +39,14 @@ def code_rows(config: ModelConfig, codes: Any) -> np.ndarray:
     return np.ascontiguousarray((codes if codes.ndim == 3 else codes[None]).swapaxes(1, 2), np.int32)
 
 
+def latent_frames(config: ModelConfig, latents: Any) -> np.ndarray:
+    """[..., frames, dim] from [dim, frames] with an optional batch axis."""
+    latents = np.asarray(latents, np.float32)
+    if latents.ndim not in (2, 3) or latents.shape[-2] != config.latent_dim or not np.isfinite(latents).all():
+        raise CodecError(f"Latents must be finite and [{config.latent_dim}, frames], not {list(latents.shape)}.")
+    return latents.mT
+
+
 def as_encoded(config: ModelConfig, given: Any) -> Encoded:
     """An `Encoded` that fits the model, also from bare codes where those say everything."""
     if not isinstance(given, Encoded):

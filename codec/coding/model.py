@@ -1,5 +1,6 @@
 """A trained codec, ready for audio."""
 
+import io
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
@@ -8,9 +9,11 @@ from typing import Any, overload
 import jax
 import numpy as np
 
-from codec.coding import checks
+from codec.coding import checks, ecdc, identity
 from codec.coding.encoded import Encoded, overlap_add, segment_frames, segments
-from codec.coding.passes import Pass, decoder_pass, encoder_pass
+from codec.coding.engine import Engine
+from codec.coding.passes import Pass
+from codec.coding.streams import Stream
 from codec.config import ModelConfig
 from codec.errors import CodecError
 from codec.model import loudness
@@ -24,8 +27,10 @@ class Model:
     A list of clips, which may differ in length, gives a list of results. Each clip gets the result that it gets alone.
     """
 
-    def __init__(self, config: ModelConfig, variables: Variables) -> None:
+    def __init__(self, config: ModelConfig, variables: Variables, name: str = identity.OWN_NAME) -> None:
         self.config = config
+        self.name = name
+        """What `.ecdc` files call it. Meta's reader accepts only its own two models' names."""
         self.variables = variables
         """The variables of `module`. To use changed ones, make a new `Model(model.config, variables)`."""
 
@@ -61,7 +66,7 @@ class Model:
     def encode(self, audio: np.ndarray | jax.Array, bandwidth: float | None = None) -> Encoded: ...
     def encode(self, audio: Any, bandwidth: float | None = None) -> Encoded | list[Encoded]:
         """Audio to codes. The default bandwidth is the model's nearest to 6 kbps."""
-        results = self._analyse(audio, self._encoder(self.config.codebooks_at(bandwidth)))
+        results = self._analyse(audio, self._engine.encoder(self.config.codebooks_at(bandwidth)))
         return results if _several(audio) else results[0]
 
     @overload
@@ -79,7 +84,7 @@ class Model:
         pieces = [
             piece for batch, ends in zip(rows, cuts, strict=True) for row in batch for piece in np.split(row, ends[:-1])
         ]
-        decoded = iter(self._decoder.clips(pieces))
+        decoded = iter(self._engine.decoder.clips(pieces))
         results = []
         for item, batch, ends in zip(items, rows, cuts, strict=True):
             scales = (
@@ -92,40 +97,73 @@ class Model:
             results.append(audio if np.ndim(item.codes) == 3 else audio[0])
         return results if _several(encoded) else results[0]
 
+    def latents(self, audio: Any) -> Any:
+        """The encoder's output before quantization, [latent_dim, frames], of the audio at its loudness scale."""
+        results = [encoded.codes for encoded in self._analyse(audio, self._engine.encoder(None))]
+        return results if _several(audio) else results[0]
+
+    def quantize(self, latents: Any, bandwidth: float | None = None) -> np.ndarray:
+        """[latent_dim, frames] to [codebooks, frames]."""
+        frames, codebooks = checks.latent_frames(self.config, latents), self.config.codebooks_at(bandwidth)
+        codes = self._engine.quantize(frames.reshape(-1, frames.shape[-1]), codebooks)
+        return codes.reshape(*frames.shape[:-1], codebooks).mT
+
+    def dequantize(self, codes: Any) -> np.ndarray:
+        """[codebooks, frames] to the latents that the decoder is given."""
+        rows, centroids = (
+            checks.code_rows(self.config, codes),
+            np.asarray(self.variables["codebook"]["quantizer"]["centroids"]),
+        )
+        latents = np.zeros((*rows.shape[:2], self.config.latent_dim), np.float32)
+        for stage in range(rows.shape[-1]):
+            latents += centroids[stage, rows[..., stage]]
+        return latents.mT if np.ndim(codes) == 3 else latents[0].T
+
+    def encoder_stream(self, bandwidth: float | None = None) -> Stream:
+        """A new stream from audio to codes."""
+        return self._engine.encoder_stream(self.config.codebooks_at(bandwidth))
+
+    def decoder_stream(self) -> Stream:
+        """A new stream from codes to audio."""
+        return self._engine.decoder_stream()
+
+    def compress(self, audio: Any, bandwidth: float | None = None) -> bytes:
+        """[channels, samples] to the content of an `.ecdc` file."""
+        rows, file = checks.audio_rows(self.config, audio), io.BytesIO()
+        if len(rows) != 1 or rows.size == 0:
+            raise CodecError(f"A file holds one recording of at least one sample, not {list(np.shape(audio))}.")
+        ecdc.write(self, [rows[0]], self.config.codebooks_at(bandwidth), file)
+        return file.getvalue()
+
+    def decompress(self, data: bytes) -> np.ndarray:
+        """The content of an `.ecdc` file to [channels, samples]."""
+        return np.concatenate(list(ecdc.Reader(io.BytesIO(data), "The data").decode(self))).T
+
     def _analyse(self, audio: Any, encoder: Pass) -> list[Encoded]:
         config, items = self.config, audio if _several(audio) else [audio]
         rows = [checks.audio_rows(config, item) for item in items]
         if any(batch.size == 0 for batch in rows):
             raise CodecError("The audio holds no samples.")
-        pieces = [row[span] for batch in rows for row in batch for span in segments(config, len(row))]
-        scales = [
-            np.float32(loudness.scale_of(piece.astype(np.float64)) if config.loudness_scale else 1) for piece in pieces
-        ]
-        outputs = zip(
-            encoder.clips([piece / scale for piece, scale in zip(pieces, scales, strict=True)]), scales, strict=True
-        )
+        pieces = (row[span] for batch in rows for row in batch for span in segments(config, len(row)))
+        scaled = [loudness.normalised(piece, config.loudness_scale) for piece in pieces]
+        outputs = zip(scaled, encoder.clips([piece for _, piece in scaled]), strict=True)
         results = []
         for item, batch in zip(items, rows, strict=True):
             count = sum(1 for _ in segments(config, batch.shape[1]))
             coded = [list(islice(outputs, count)) for _ in batch]
-            codes = np.stack([np.concatenate([values for values, _ in row]).T for row in coded])
-            loudnesses = np.array([[scale for _, scale in row] for row in coded])
+            codes = np.stack([np.concatenate([values for _, values in row]).T for row in coded])
+            scales = np.array([[scale for (scale, _), _ in row] for row in coded])
             unbatch = slice(None) if np.ndim(item) == 3 else 0
-            results.append(
-                Encoded(codes[unbatch], batch.shape[1], loudnesses[unbatch] if config.loudness_scale else None)
-            )
+            results.append(Encoded(codes[unbatch], batch.shape[1], scales[unbatch] if config.loudness_scale else None))
         return results
 
     @cached_property
-    def _on_device(self) -> Variables:
-        return jax.device_put({name: self.variables[name] for name in ("params", "codebook")})
-
-    def _encoder(self, codebooks: int | None) -> Pass:
-        return encoder_pass(self.config, self._on_device, codebooks)
+    def _engine(self) -> Engine:
+        return Engine(self.config, self.variables)
 
     @cached_property
-    def _decoder(self) -> Pass:
-        return decoder_pass(self.config, self._on_device)
+    def _fingerprint(self) -> identity.Fingerprint:
+        return identity.fingerprint(self.config, self.variables)
 
 
 def _several(given: Any) -> bool:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from codec.coding.identity import OWN_NAME, meta_name
 from codec.coding.model import Model
 from codec.config import ModelConfig, preset_names, resolve_model
 from codec.convert import native, tensors
@@ -60,25 +61,30 @@ def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Impo
     from_trainer = "model_state_dict" in file.content
     kind = "encodec-pytorch checkpoint" if from_trainer else "state dict under Meta's names"
     stored = file.read(entries)
-    config = preset_config(preset) if preset else _stated_config(file)
+    header = _header(file)
+    config = (
+        native.config_from(header, file.path) if header else preset_config(preset) if preset else _released(file.path)
+    )
     if config is None:
         raise NeedsPreset(file.path, kind, stored)
-    model = Model(config, tensors.from_torch(config, stored, file.path))
+    name = str(header.get("name") or (not from_trainer and meta_name(config)) or OWN_NAME)
+    model = Model(config, tensors.from_torch(config, stored, file.path), name)
     return Imported(kind, model, partial(_sibling_discriminator, file.path)) if from_trainer else Imported(kind, model)
 
 
-def _stated_config(file: WeightsFile) -> ModelConfig | None:
-    if isinstance(file, SafetensorsFile):
-        if native.FORMAT not in file.metadata:
-            return None
-        try:
-            return native.config_from(dict(json.loads(file.metadata[native.FORMAT])), file.path)
-        except (json.JSONDecodeError, TypeError):
-            raise CodecError(f"{file.path} is damaged: its config is not a JSON object.") from None
+def _header(file: WeightsFile) -> dict[str, Any]:
+    """What our own export says about itself."""
+    try:
+        return dict(json.loads(file.metadata.get(native.FORMAT, "{}"))) if isinstance(file, SafetensorsFile) else {}
+    except (ValueError, TypeError):
+        raise CodecError(f"{file.path} is damaged: its config is not a JSON object.") from None
+
+
+def _released(path: Path) -> ModelConfig | None:
     for digest, name in _RELEASED.items():
-        if file.path.name == f"{name}-{digest}.th":
+        if path.name == f"{name}-{digest}.th":
             return preset_config(name)
-    with file.path.open("rb") as content:
+    with path.open("rb") as content:
         released = _RELEASED.get(hashlib.file_digest(content, "sha256").hexdigest()[:8])
     return preset_config(released) if released else None
 
@@ -103,5 +109,5 @@ def write(model: Model, path: Path) -> None:
         raise CodecError(
             "No PyTorch tool can express this model: `encodec` has no plain_outer_blocks, and AudioCraft no segments."
         )
-    metadata = {"format": "pt", native.FORMAT: json.dumps(native.header_of(config))}
+    metadata = {"format": "pt", native.FORMAT: json.dumps(native.header_of(model))}
     write_safetensors(path, tensors.to_torch(config, model.variables), metadata)

@@ -7,6 +7,7 @@ from typing import Any
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from codec import files
+from codec.coding.identity import OWN_NAME
 from codec.coding.model import Model
 from codec.config import ModelConfig, validate
 from codec.convert import tensors
@@ -17,8 +18,8 @@ from codec.model.encodec import variable_shapes
 FORMAT, VERSION = "encodec-jax", 1
 
 
-def header_of(config: ModelConfig) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, "model": config.model_dump(mode="json")}
+def header_of(model: Model) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, "name": model.name, "model": model.config.model_dump(mode="json")}
 
 
 def config_from(header: dict[str, Any], origin: object) -> ModelConfig:
@@ -31,7 +32,7 @@ def config_from(header: dict[str, Any], origin: object) -> ModelConfig:
 
 def save(model: Model, folder: Path) -> None:
     with files.new_folder(folder) as draft:
-        (draft / "config.json").write_text(json.dumps(header_of(model.config), indent=2) + "\n")
+        (draft / "config.json").write_text(json.dumps(header_of(model), indent=2) + "\n")
         write_safetensors(draft / "model.safetensors", flatten_dict(model.variables, sep="/"))
 
 
@@ -41,4 +42,4 @@ def read(header: dict[str, Any], weights: Path, origin: object) -> Model:
     tensors.check(
         {name: leaf.shape for name, leaf in flatten_dict(variable_shapes(config), sep="/").items()}, stored, origin
     )
-    return Model(config, unflatten_dict(stored, sep="/"))
+    return Model(config, unflatten_dict(stored, sep="/"), str(header.get("name", OWN_NAME)))

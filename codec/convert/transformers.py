@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from codec import files
+from codec.coding.identity import OWN_NAME, meta_name
 from codec.coding.model import Model
 from codec.config import ModelConfig, SEANetConfig, validate
 from codec.convert import tensors
@@ -28,6 +29,7 @@ _TRANSLATED: dict[str, tuple[str, dict[Any, str]]] = {
     "pad_mode": ("padding", PADDINGS),
     "use_conv_shortcut": ("shortcut", {True: "conv", False: "identity"}),
 }
+_NAME_KEY = "ecdc_model_name"
 _HOSTS = {"audio_encoder": "audio_encoder.", "codec_config": "codec_model."}
 """Where MusicGen and Bark keep the codec's config, and its tensors."""
 
@@ -51,7 +53,7 @@ def read(folder: Folder, settings: dict[str, Any]) -> Imported:
     expected = tensors.expected_shapes(config)
     tensors.check({_their_name(name): shape for name, shape in expected.items()}, stored, folder)
     variables = tensors.from_torch(config, {name: stored[_their_name(name)] for name in expected}, folder)
-    return Imported(kind, Model(config, variables))
+    return Imported(kind, Model(config, variables, str(settings.get(_NAME_KEY) or meta_name(config) or OWN_NAME)))
 
 
 def _weight_files(folder: Folder, prefix: str) -> list[Path]:
@@ -104,6 +106,7 @@ def write(model: Model, folder: Path) -> None:
     segments = {"chunk_length_s": config.segment_seconds, "overlap": config.overlap if config.segment_seconds else None}
     settings |= segments | {
         "model_type": "encodec",
+        _NAME_KEY: model.name,
         "architectures": ["EncodecModel"],
         "upsampling_ratios": config.strides[::-1],
         "codebook_dim": config.latent_dim,

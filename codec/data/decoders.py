@@ -1,12 +1,13 @@
 """The two libraries that decode audio files, behind one interface.
 
 libsndfile seeks exactly and quickly, so it gets every file that it reads correctly. FFmpeg gets the rest:
-AAC and video, FLAC of 12 bits or unknown length, streamed WAV, and surround sound, whose layout it knows.
+AAC and video, FLAC of 12 bits or unknown length, streamed WAV, surround sound, whose layout it knows, and MP3, which
+libsndfile garbles at the start of each block that is read.
 """
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -21,10 +22,12 @@ _UNKNOWN_LENGTH = 1 << 60
 
 class Decoder(Protocol):
     sample_rate: int
+    declared_frames: int
+    """Zero if the file does not say."""
 
     @property
     def frames(self) -> int:
-        """The length that the file declares. Lossy formats may end a little earlier."""
+        """The declared length, or else a count, which uses the decoder up. Lossy formats may end a little earlier."""
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
         """Float32 [samples, 1 or 2 channels], from `start` to the end."""
@@ -33,6 +36,7 @@ class Decoder(Protocol):
 class _SoundFile:
     def __init__(self, file: soundfile.SoundFile) -> None:
         self._file, self.sample_rate, self.frames = file, file.samplerate, file.frames
+        self.declared_frames = self.frames
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
         if self._file.seekable():
@@ -47,15 +51,13 @@ class _SoundFile:
 class _FFmpeg:
     def __init__(self, container: Any) -> None:
         self._container, self._stream = container, container.streams.best("audio")
-        self.sample_rate = self._stream.rate
+        self.sample_rate = self._stream.codec_context.sample_rate
+        seconds = (self._stream.duration or 0) * self._stream.time_base or (container.duration or 0) / 1e6
+        self.declared_frames = round(seconds * self.sample_rate)
 
     @property
     def frames(self) -> int:
-        if self._stream.duration:
-            return round(self._stream.duration * self._stream.time_base * self.sample_rate)
-        if self._container.duration:
-            return round(self._container.duration * self.sample_rate / 1e6)
-        return sum(map(len, self.blocks()))
+        return self.declared_frames or sum(map(len, self.blocks()))
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
         stream, origin = self._stream, self._stream.start_time or 0
@@ -73,7 +75,7 @@ class _FFmpeg:
             block = frame.to_ndarray().reshape(frame.samples, -1)[max(0, start - position) :]
             position += frame.samples
             if len(block):
-                yield block if block.shape[1] <= 2 else block @ _stereo_mix([c.name for c in frame.layout.channels])
+                yield block if block.shape[1] <= 2 else block @ _stereo_mix(frame.layout)
 
     def _float_frames(self) -> Iterator[Any]:
         import av
@@ -89,8 +91,14 @@ class _FFmpeg:
         yield from resampler.resample(None) if resampler else ()
 
 
-def _stereo_mix(speakers: list[str]) -> np.ndarray:
+def _stereo_mix(layout: Any) -> np.ndarray:
     """ITU-R BS.775's downmix, scaled so that it cannot clip: centre and surrounds at -3 dB, and no LFE."""
+    import av
+
+    if all(channel.name == "NONE" for channel in layout.channels):
+        # The file does not name its speakers: assume the usual ones for their number, if there are any.
+        with suppress(ValueError):
+            layout = av.AudioLayout(f"{len(layout.channels)}c")
 
     def gains(name: str) -> tuple[float, float]:
         if name.startswith("LFE"):
@@ -99,41 +107,44 @@ def _stereo_mix(speakers: list[str]) -> np.ndarray:
         side = name.removesuffix("C")[-1:]
         return gain * (side != "R"), gain * (side != "L")
 
-    mix = np.array([gains(name) for name in speakers], np.float32)
+    mix = np.array([gains(channel.name) for channel in layout.channels], np.float32)
     return mix / mix.sum(0).max()
 
 
 @contextmanager
-def open_decoder(path: Path) -> Iterator[Decoder]:
+def open_decoder(path: Path, name: str | None = None) -> Iterator[Decoder]:
+    """`name` is what messages call the file."""
+    name = name or str(path)
     if not path.is_file():
-        raise CodecError(f"{path} is a folder, not an audio file." if path.is_dir() else f"{path} does not exist.")
+        raise CodecError(f"{name} is a folder, not an audio file." if path.is_dir() else f"{name} does not exist.")
     try:
         file = soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path)
     except (soundfile.LibsndfileError, TypeError):  # TypeError: the name ends in .raw
         file = None
     if file is not None:
         with file:
-            if 0 < file.frames < _UNKNOWN_LENGTH and file.channels <= 2:
+            if 0 < file.frames < _UNKNOWN_LENGTH and file.channels <= 2 and "MPEG" not in file.subtype:
                 try:
                     yield _SoundFile(file)
                 except soundfile.LibsndfileError as error:
-                    raise CodecError(f"{path} is damaged: {error.error_string}") from None
+                    raise CodecError(f"{name} is damaged: {error.error_string}") from None
                 return
-    with _open_ffmpeg(path) as decoder:
+    with _open_ffmpeg(path, name) as decoder:
         yield decoder
 
 
 @contextmanager
-def _open_ffmpeg(path: Path) -> Iterator[Decoder]:
+def _open_ffmpeg(path: Path, name: str) -> Iterator[Decoder]:
     import av
 
     if path.stat().st_size == 0:
-        raise CodecError(f"{path} is empty.")
+        raise CodecError(f"{name} is empty.")
     try:
         # A playlist must not make FFmpeg open an address.
         with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
-            if not getattr(container.streams.best("audio"), "rate", 0):
-                raise CodecError(f"{path} holds no sound.")
+            stream: Any = container.streams.best("audio")
+            if stream is None or stream.codec_context is None or not stream.codec_context.sample_rate:
+                raise CodecError(f"{name} holds no sound.")
             yield _FFmpeg(container)
     except av.FFmpegError as error:
-        raise CodecError(f"{path} is not audio, or is damaged: {error.strerror}.") from None
+        raise CodecError(f"{name} is not audio, or is damaged: {error.strerror}.") from None

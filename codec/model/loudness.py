@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 
 def energies(audio: Any) -> tuple[Any, Any]:
     """The energy of the mono mix, and the mean energy of a channel. Both add up over chunks."""
@@ -16,3 +18,11 @@ def scale_from(mix: Any, channel: Any, samples: int) -> Any:
 
 def scale_of(audio: Any) -> Any:
     return scale_from(*energies(audio), audio.shape[-2])
+
+
+def normalised(audio: np.ndarray, enabled: bool) -> tuple[np.float32 | None, np.ndarray]:
+    """One segment's scale, summed in float64 so that it does not depend on chunking, and the audio divided by it."""
+    if not enabled:
+        return None, audio
+    scale = np.float32(scale_of(audio.astype(np.float64)))
+    return scale, audio / scale

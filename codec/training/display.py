@@ -11,8 +11,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 
 from codec.config import Config
+from codec.files import read_rows
 from codec.training import validation
-from codec.training.logs import VALIDATION, read_rows
+from codec.training.logs import VALIDATION
 
 _LINE_SECONDS = 20
 

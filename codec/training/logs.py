@@ -16,19 +16,13 @@ from codec.evaluation.pictures import spectrogram_image
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a log. A process that was killed may have left half of one."""
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("\n")]
-
-
 class Logs:
     def __init__(self, folder: Path, resumed_at: int) -> None:
         """Rows of steps that were lost after the checkpoint are dropped, as those steps will run again."""
         self._folder = folder
         for name in (METRICS, VALIDATION):
-            kept = [row for row in read_rows(folder / name) if resumed_at and row["step"] <= resumed_at]
-            files.write_text(folder / name, "".join(json.dumps(row) + "\n" for row in kept))
+            kept = [row for row in files.read_rows(folder / name) if resumed_at and row["step"] <= resumed_at]
+            files.write_rows(folder / name, kept)
         self._board = SummaryWriter(
             str(folder / "tensorboard"), purge_step=resumed_at + 1 if resumed_at else 0, flush_secs=20
         )

@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from codec import files
 from codec.config import Config
 from codec.errors import CodecError
-from codec.training import layout, run_folder, startup
+from codec.training import layout, startup
 from codec.training.chain import Phase
 from codec.training.display import Display
 from codec.training.health import Health
@@ -42,7 +43,7 @@ def train(config: Config, folder: Path, start: Start | None = None, cluster: Clu
         inputs = Inputs(config, display)
         job.agree({"the training data": inputs.fingerprint()})
         if job.leads:
-            enter(run_folder.locked(folder))
+            enter(files.locked(folder))
         done, state = startup.first_state(job, config, folder, inputs, start, display)
 
         job.doing("validating", done, long=True)

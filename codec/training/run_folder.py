@@ -1,10 +1,6 @@
 """The run's folder, and the rule for what a later command may change in it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-
-import filelock
 
 from codec import files
 from codec.config import Config, differences, dump, resolve
@@ -29,20 +25,6 @@ def locate(out: str) -> Path:
     return path
 
 
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock however its holder ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise CodecError(f"Another job is writing {folder}. Stop it, or choose another --out.") from None
-    with lock:
-        for place in (folder, folder / "samples"):
-            files.remove_drafts(place)
-        yield
-
-
 def adopt(folder: Path, config: Config) -> dict[str, tuple[object, object]]:
     """Make `config` the folder's, unless it contradicts the checkpoints there. Returns the keys that changed."""
     changed = {}
@@ -55,6 +37,8 @@ def adopt(folder: Path, config: Config) -> dict[str, tuple[object, object]]:
                 f"{folder} holds a run of another model: {'; '.join(fixed)}. "
                 f"Choose another --out, or go on with `codec train {folder / 'config.yaml'} --out {folder}`."
             )
+    for place in (folder, folder / "samples"):
+        files.remove_drafts(place)
     (folder / "checkpoints").mkdir(parents=True, exist_ok=True)
     files.write_text(folder / "config.yaml", dump(config))
     return changed

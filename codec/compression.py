@@ -1,0 +1,170 @@
+"""`codec.compress` and `codec.decompress`: from file to file, in constant memory, with Meta's defaults."""
+
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import numpy as np
+
+from codec import files
+from codec.coding import ecdc, identity
+from codec.coding.model import Model
+from codec.data import writing
+from codec.data.audio import conform
+from codec.data.decoders import open_decoder
+from codec.errors import CodecError, CodecWarning
+from codec.loading import load
+
+Place = str | os.PathLike[str]
+Progress = Callable[[float, float], None]
+"""Is told the seconds of audio done, and the seconds in all."""
+
+PIPE = Path("-")
+
+
+def compress(
+    source: Place,
+    output: Place | None = None,
+    model: Model | Place | None = None,
+    *,
+    bandwidth: float | None = None,
+    hq: bool = False,
+    force: bool = False,
+    rescale: bool = False,
+    progress: Progress | None = None,
+) -> Path:
+    """Compress an audio file, by default to its own name with `.ecdc`. A WAV or FLAC output makes the round trip.
+
+    Without a model this uses Meta's 24 kHz one from the hub, or with `hq` the 48 kHz one. `-` is standard input or
+    output. Returns the output's path.
+    """
+    source = Path(source).expanduser()
+    if hq and model is not None:
+        raise CodecError("--hq chooses Meta's 48 kHz model, so it cannot go with -m.")
+    with _readable(source) as path:
+        target = _target(source, output, ".ecdc", [".ecdc", *writing.FORMATS], force)
+        with path.open("rb") as file:
+            if file.read(4) == b"ECDC":
+                raise CodecError(f"{source} is compressed already. Use `codec decompress`.")
+        with open_decoder(path, _name(source)) as decoder, _writable(target) as draft:
+            model = _loaded(model or f"facebook/{identity.META_NAMES[hq]}")
+            codebooks, rate = model.config.codebooks_at(bandwidth), decoder.sample_rate
+            blocks = _reported(decoder.blocks(), rate, decoder.declared_frames, progress)
+            audio = conform(blocks, rate, model.sample_rate, model.channels, _name(source))
+            round_trip = target.suffix.lower() in writing.FORMATS
+            with tempfile.TemporaryFile() if round_trip else draft.open("wb") as file:
+                ecdc.write(model, audio, codebooks, file)
+                if round_trip:
+                    file.seek(0)
+                    _decode(ecdc.Reader(file, _name(source)), model, draft, target, rescale, progress)
+    return target
+
+
+def decompress(
+    source: Place,
+    output: Place | None = None,
+    model: Model | Place | None = None,
+    *,
+    force: bool = False,
+    rescale: bool = False,
+    progress: Progress | None = None,
+) -> Path:
+    """Decompress an `.ecdc` file to WAV or FLAC, by default to its own name with `_decompressed.wav`.
+
+    Without a model this uses the one of Meta's that the file names. `rescale` lowers the volume instead of clipping.
+    """
+    source = Path(source).expanduser()
+    with _readable(source) as path, path.open("rb") as file:
+        target = _target(source, output, "_decompressed.wav", list(writing.FORMATS), force)
+        reader = ecdc.Reader(file, _name(source))
+        if model is None and reader.header["m"] not in identity.META_NAMES:
+            raise CodecError(f"{reader.name} was not made with one of Meta's models. Give the model with -m.")
+        with _writable(target) as draft:
+            _decode(reader, _loaded(model or f"facebook/{reader.header['m']}"), draft, target, rescale, progress)
+    return target
+
+
+def _decode(
+    reader: ecdc.Reader, model: Model, draft: Path, target: Path, rescale: bool, progress: Progress | None
+) -> None:
+    length, kind = reader.header["al"], writing.FORMATS.get(target.suffix.lower(), "WAV")
+    blocks = _reported(reader.decode(model), model.sample_rate, length, progress)
+    peak = writing.write_audio(blocks, draft, kind, model.sample_rate, (length, model.channels), rescale)
+    if peak > writing.LIMIT and not rescale:
+        warnings.warn(
+            f"the audio peaks at {peak:.2f} and was clipped. -r (rescale) lowers the volume instead.",
+            CodecWarning,
+            stacklevel=3,
+        )
+
+
+def _loaded(model: Model | Place) -> Model:
+    return model if isinstance(model, Model) else load(model)
+
+
+def _name(source: Path) -> str:
+    return "standard input" if source == PIPE else str(source)
+
+
+def _reported(blocks: Iterable[np.ndarray], rate: int, total: int, progress: Progress | None) -> Iterator[np.ndarray]:
+    done = 0
+    for block in blocks:
+        yield block
+        done += len(block)
+        if progress:
+            progress(done / rate, total / rate)
+
+
+def _target(source: Path, output: Place | None, ending: str, suffixes: list[str], force: bool) -> Path:
+    default = PIPE if source == PIPE else source.with_name(source.stem + ending)
+    target = default if output is None else Path(output).expanduser()
+    if target == PIPE:
+        if sys.stdout.isatty():
+            raise CodecError("Standard output is a terminal. Redirect it, or name an output file.")
+    elif target.is_dir():
+        raise CodecError(f"{target} is a folder. Name the output file.")
+    elif target.suffix.lower() not in suffixes:
+        raise CodecError(f"The output {target} must end in {' or '.join(suffixes)}.")
+    elif target.exists() and not force:
+        raise CodecError(f"{target} exists already. Use -f (force) to overwrite it.")
+    return target
+
+
+@contextmanager
+def _readable(source: Path) -> Iterator[Path]:
+    """A file that can be read more than once: a pipe is copied to one."""
+    if source.is_file() and source != PIPE:
+        yield source
+        return
+    if source != PIPE and (source.is_dir() or not source.exists()):
+        raise CodecError(
+            f"{source} is a folder. `codec tokenize` codes whole folders."
+            if source.is_dir()
+            else f"{source} does not exist."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        with (
+            (copy := Path(folder, "input")).open("wb") as file,
+            nullcontext(sys.stdin.buffer) if source == PIPE else source.open("rb") as pipe,
+        ):
+            shutil.copyfileobj(pipe, file)
+        yield copy
+
+
+@contextmanager
+def _writable(target: Path) -> Iterator[Path]:
+    """A draft that reaches `target` only if it is finished."""
+    if target != PIPE:
+        with files.new_file(target) as draft:
+            yield draft
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield (draft := Path(folder, "output"))
+        with draft.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
