@@ -33,7 +33,7 @@ optimizer:
   warmup_steps: 20
   final_share: 0.05
 train:
-  steps: 2500
+  steps: 2000
   batch_size: 8
   log_every: 50
   checkpoint_every: 500

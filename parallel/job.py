@@ -90,6 +90,8 @@ def running(
     except BaseException as error:
         if count == 1:
             raise
+        if isinstance(error, KeyboardInterrupt):
+            watchdog.end(f"process {index} was interrupted before its first step.")
         if isinstance(error, (ParallelError, *explained)):
             watchdog.end(str(error) if str(error).startswith("process") else f"process {index} failed: {error}")
         watchdog.blame_others()

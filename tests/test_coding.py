@@ -14,6 +14,7 @@ from codec.coding import passes, recordings
 from codec.coding.encoded import segment_frames
 from tests.cases import ARCHITECTURES, LIKE_24KHZ, LIKE_48KHZ, random_model, real_audio, relative_error, variant
 
+slow = pytest.mark.slow
 MODELS = ARCHITECTURES | {
     "reflecting both ways": variant(ARCHITECTURES["causal"], causal=False, residual_layers=2, dilation_base=3),
     "scaled": variant(ARCHITECTURES["causal"], loudness_scale=True, trim_right=0.5),
@@ -41,7 +42,7 @@ def in_one_pass(model, length):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize("length", [20_011, pytest.param(47, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [20_011, pytest.param(47, marks=slow)])
 def test_windows_and_masks_give_the_result_of_one_pass(name, length):
     model = random_model(MODELS[name])
     audio, codes, decoded = in_one_pass(model, length)
@@ -54,7 +55,7 @@ def test_windows_and_masks_give_the_result_of_one_pass(name, length):
     )
 
 
-@pytest.mark.parametrize("name", ["causal", "plain", "reflecting both ways"])
+@pytest.mark.parametrize("name", ["reflecting both ways", *(pytest.param(n, marks=slow) for n in ("causal", "plain"))])
 @given(length=st.integers(1, 9000), cuts=st.lists(st.integers(0, 9000), max_size=5))
 def test_any_length_in_any_blocks_has_the_latents_of_one_window(name, length, cuts):
     model = random_model(MODELS[name])

@@ -114,6 +114,15 @@ def test_sigterm_to_one_process_makes_all_save_one_step(tmp_path, unbroken):
 
 
 @slow
+def test_two_processes_fine_tune_a_run(tmp_path):
+    finish(tmp_path)
+    tuning = ["healthy", "--init", tmp_path / "run", "--out", tmp_path / "tuned", "discriminator.start_step=null"]
+    with started(tmp_path, [tuning] * 2) as processes:
+        assert [process.finish() for process in processes] == [0, 0], processes[0].output + processes[1].output
+    assert "Fine-tuning" in processes[0].output and steps_in(tmp_path / "tuned" / "checkpoints")[-1] == 12
+
+
+@slow
 def test_a_process_that_never_joins_is_named(tmp_path):
     with started(
         tmp_path, [command("healthy", tmp_path, f"mesh.timeout_seconds={DEADLINE}")] * 2, count=3

@@ -26,6 +26,7 @@ def compress(
     from codec.cli.progress import progress_bar
 
     runtime.cache_compilations()
+    runtime.unwind_on_sigterm()
     with progress_bar("Compressing") as progress:
         compression.compress(
             source, output, model, bandwidth=bandwidth, hq=hq, force=force, rescale=rescale, progress=progress

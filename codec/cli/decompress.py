@@ -23,5 +23,6 @@ def decompress(
     from codec.cli.progress import progress_bar
 
     runtime.cache_compilations()
+    runtime.unwind_on_sigterm()
     with progress_bar("Decompressing") as progress:
         compression.decompress(source, output, model, force=force, rescale=rescale, progress=progress)

@@ -1,6 +1,10 @@
 """Process-wide settings that suit a command, and that a library must not impose."""
 
+import ctypes
 import os
+import platform
+import signal
+import sys
 from pathlib import Path
 
 
@@ -23,3 +27,16 @@ def allow_slow_collectives() -> None:
         if (flag := f"--xla_cpu_collective_{name}_seconds") not in flags:
             flags += f" {flag}=1000000"
     os.environ["XLA_FLAGS"] = flags.strip()
+
+
+def unwind_on_sigterm() -> None:
+    """So that a command which is told to end still removes its unfinished output."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def keep_freed_memory() -> None:
+    """XLA allocates a step's buffers afresh each time. If glibc returns them to the system, every page faults again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for parameter, value in ((trim_threshold, 1 << 30), (top_pad, 1 << 26), (mmap_threshold, 1 << 25)):
+            ctypes.CDLL(None).mallopt(parameter, value)

@@ -24,6 +24,7 @@ def tokenize(
     from codec.loading import load
 
     runtime.cache_compilations()
+    runtime.unwind_on_sigterm()
     loaded = load(model)
     loaded.config.codebooks_at(bandwidth)
     found = corpus.index(source)

@@ -34,28 +34,31 @@ def train(
     overrides = list(arguments or [])
     name = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file()) else None
     flags: dict[str, Any] = {"data": {key: value for key, value in (("sources", data), ("valid", valid)) if value}}
-    if init:
-        from codec.training import finetune
-
-        config, start = finetune.configure(init, preset, name, overrides, flags)
-    elif preset:
+    if preset and not init:
         raise CodecError(f"--preset describes the model given with --init. To train a preset: codec train {preset}")
-    else:
-        config, start = resolve(name or "demo", overrides, flags), None
+    # Reading a model starts JAX, which has to wait until the processes have joined. Till then only the mesh matters.
+    config = resolve(name or "demo", [item for item in overrides if not init or item.startswith("mesh.")], flags)
 
     from codec.cli import runtime
     from codec.training import dry_run as plans
-    from codec.training import loop, run_folder
+    from codec.training import finetune, loop, run_folder
     from parallel import ParallelError, cluster
+    from parallel.job import running
 
     runtime.cache_compilations()
+    runtime.keep_freed_memory()
     runtime.allow_slow_collectives()
     default = f"{Path(init).stem}-finetuned" if init else Path(name or "demo").stem
     try:
-        if dry_run:
-            return plans.report(config, print)
-        others = cluster.detect(coordinator, num_processes, process_id)
-        if signal := loop.train(config, run_folder.locate(out or f"runs/{default}"), start, others):
-            raise typer.Exit(128 + signal)
+        others = None if dry_run else cluster.detect(coordinator, num_processes, process_id)
+        folder, start = run_folder.locate(out or f"runs/{default}"), None
+        with running(others, folder, config.mesh.timeout_seconds, explained=(CodecError, OSError)) as job:
+            job.doing("reading the model and planning", long=True)
+            if init:
+                config, start = finetune.configure(init, preset, name, overrides, flags)
+            if dry_run:
+                return plans.report(config, print)
+            signal = loop.train(job, config, folder, start)
     except ParallelError as error:
         raise CodecError(str(error)) from None
+    raise typer.Exit(128 + signal if signal else 0)

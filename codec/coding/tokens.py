@@ -55,7 +55,8 @@ def tokenize(
 
 def _stamp(item: Recording) -> list[int]:
     """Changes when the recording does, and not when it is only moved."""
-    return [item.frames, item.sample_rate, Path(item.path).stat().st_size]
+    status = Path(item.path).stat()
+    return [status.st_size, int(status.st_mtime)]
 
 
 def _claim(model: Model, folder: Path, bandwidth: float | None) -> None:

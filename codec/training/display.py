@@ -66,9 +66,13 @@ class Display:
             table = Table("kbps", "SI-SNR in dB (higher is better)", "mel distance (lower is better)", box=None)
             for bandwidth in bandwidths:
                 keys = (validation.key(score, bandwidth) for score in ("si_snr", "mel_distance"))
-                table.add_row(f"{bandwidth:g}", *(f"{rows[0][key]:.2f} -> {rows[-1][key]:.2f}" for key in keys))
+                table.add_row(f"{bandwidth:g}", *(f"{_score(rows[0], key)} -> {_score(rows[-1], key)}" for key in keys))
             self.say(f"Validation scores, step {rows[0]['step']} -> step {rows[-1]['step']}:")
             self._console.print(table)
             self.say(f"Original:       {folder / 'samples' / '0_original.wav'}")
             self.say(f"Reconstruction: {folder / 'samples' / f'0_{bandwidths[-1]:g}kbps.wav'}")
         self.say(f'The model:      codec.load("{folder}")')
+
+
+def _score(row: Mapping[str, float | None], key: str) -> str:
+    return "NaN" if row[key] is None else f"{row[key]:.2f}"

@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from codec import files
 from codec.config import Config
-from codec.errors import CodecError
 from codec.training import layout, startup
 from codec.training.chain import Phase
 from codec.training.display import Display
@@ -20,19 +19,18 @@ from codec.training.health import Health
 from codec.training.inputs import Inputs
 from codec.training.recorder import Recorder, due
 from codec.training.state import Start, TrainState
-from codec.training.step import Metrics, Step
-from parallel.cluster import Cluster
-from parallel.job import Job, running
+from codec.training.step import Step
+from codec.training.update import Metrics
+from parallel.job import Job
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.signals import stop_requests
 
 
-def train(config: Config, folder: Path, start: Start | None = None, cluster: Cluster | None = None) -> int:
+def train(job: Job, config: Config, folder: Path, start: Start | None) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(jax.enable_x64(config.train.precision == "float64"))
-        job = enter(running(cluster, folder, config.mesh.timeout_seconds, explained=(CodecError, OSError)))
         display = Display(quiet=not job.leads)
         job.agree(startup.setup_facts(config))
         mesh = layout.mesh_for(config)

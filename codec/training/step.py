@@ -1,37 +1,21 @@
 """One training step: draw, run the chain over the mesh, then update everything at once."""
 
-from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax.sharding import Mesh
 from jaxtyping import Array
 
 from codec.config import Config
-from codec.model.encodec import quantizer_of
-from codec.model.quantizer import Variables
-from codec.training import balancer, chain, optimizers
+from codec.training import balancer, chain
 from codec.training.chain import Batch, Phase, Shared
-from codec.training.state import Average, TrainState, float_dtype, shapes
+from codec.training.state import TrainState, float_dtype, shapes
+from codec.training.update import Measured, Metrics, update
 from parallel import Pipeline
 from parallel.mesh import by_device, by_example, put, replicated, sliced
-
-Metrics = dict[str, Array]
-
-
-class Measured(NamedTuple):
-    """What the chain gives for a global batch, whatever the layout."""
-
-    generator: Variables
-    discriminator: Variables | None
-    losses: dict[str, Array]
-    norms: dict[str, Array]
-    ema: Variables
-    candidates: Array
 
 
 class Step:
@@ -125,107 +109,5 @@ class Step:
 
     def _step(self, state: TrainState, audio: Array, step: Array, signals: Array) -> tuple[TrainState, Metrics]:
         shared = self.draw(state, step)
-        state, metrics = self.update(state, self.measure(state, audio, shared), shared, step)
+        state, metrics = update(self.config, state, self.measure(state, audio, shared), shared, step)
         return state, metrics | {"signal": signals.max()}
-
-    def update(self, state: TrainState, measured: Measured, shared: Shared, step: Array) -> tuple[TrainState, Metrics]:
-        config = self.config
-        gradient_norm = optax.tree.norm(measured.generator)
-        finite = jnp.isfinite(gradient_norm + optax.tree.norm(measured._replace(generator={})))
-        # An update from an empty norm would wreck Adam's moments for hundreds of steps, so that step only measures.
-        primed = jnp.stack([state.balancer[name].known for name in self.shares]).all()
-        rate = config.optimizer.learning_rate * optimizers.schedule(config, step)
-        norms = balancer.update(state.balancer, measured.norms, config.loss.balancer_decay)
-
-        def discard() -> tuple[TrainState, Array, Array]:
-            first = {name: _choose(finite & ~old.known, norms[name], old) for name, old in state.balancer.items()}
-            return (
-                state._replace(balancer=first, skipped=state.skipped + ~finite),
-                jnp.zeros_like(gradient_norm),
-                jnp.int32(0),
-            )
-
-        def apply() -> tuple[TrainState, Array, Array]:
-            generator, moments, change = _descend(
-                optimizers.for_generator(config), state.generator, state.generator_optimizer, measured.generator, rate
-            )
-            if config.train.freeze == "encoder":
-                # Zero gradients are not enough for a run that had moments before it was frozen.
-                generator["encoder"] = state.generator["encoder"]
-            quantizer, dead = self._update_codebooks(state.quantizer, measured, shared.active)
-            centroids = quantizer["codebook"]["centroids"]
-            average = _average(state.average, generator, centroids, dead, config.optimizer.average_decay)
-            new = state._replace(
-                generator=generator, generator_optimizer=moments, quantizer=quantizer, balancer=norms, average=average
-            )
-            if measured.discriminator is not None:
-                new = self._update_discriminator(new, measured.discriminator, shared.update_discriminator, step)
-            return new, change, dead.sum(dtype=jnp.int32)
-
-        new, change, replaced = jax.lax.cond(primed & finite, apply, discard)
-        return new, {
-            **{f"loss/{name}": value for name, value in measured.losses.items()},
-            **{f"balancer/{name}_norm": value for name, value in measured.norms.items()},
-            **_codebook_metrics(
-                new.quantizer["ema"]["usage"][: config.model.codebooks_at(config.model.bandwidths[-1])]
-            ),
-            "codebook/replaced": replaced,
-            "codebook/active": shared.active,
-            "train/learning_rate": rate,
-            "train/gradient_norm": gradient_norm,
-            "train/update_norm": change,
-            "train/discriminator_updated": shared.update_discriminator & (measured.discriminator is not None),
-            "train/skipped": new.skipped,
-        }
-
-    def _update_codebooks(self, old: Variables, measured: Measured, active: Array) -> tuple[Variables, Array]:
-        if self.config.train.freeze != "nothing":
-            return old, jnp.zeros(old["ema"]["usage"].shape, bool)
-        # Averaging equal copies can change their last bit, and a dropped stage must not move at all.
-        on = jnp.arange(self.config.model.codebooks) < active
-        ema = jax.tree.map(lambda new, old: jax.vmap(jnp.where)(on, new, old), measured.ema, old["ema"])
-        quantizer = quantizer_of(self.config.model)
-        return quantizer.refresh(old | {"ema": ema}, measured.candidates, self.config.quantizer.replace_below, active)
-
-    def _update_discriminator(self, state: TrainState, grads: Variables, wanted: Array, step: Array) -> TrainState:
-        config = self.config
-        rate = config.optimizer.discriminator_learning_rate * optimizers.schedule(
-            config, step, config.discriminator.start_step or 1
-        )
-        old = state.discriminator, state.discriminator_optimizer
-        weights, moments = jax.lax.cond(
-            wanted, lambda: _descend(optimizers.for_discriminator(config), *old, grads, rate)[:2], lambda: old
-        )
-        return state._replace(discriminator=weights, discriminator_optimizer=moments)
-
-
-def _choose(condition: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
-
-
-def _descend(
-    optimizer: optax.GradientTransformation, params: Any, moments: Any, grads: Any, rate: Array
-) -> tuple[Any, Any, Array]:
-    """New parameters and moments, and the norm of the change."""
-    direction, moments = optimizer.update(grads, moments, params)
-    change = optax.tree.scale(rate, direction)
-    return optax.apply_updates(params, change), moments, optax.tree.norm(change)
-
-
-def _average(old: Average, generator: Variables, centroids: Array, replaced: Array, decay: float) -> Average:
-    weight = decay * old.weight + 1
-    generator, blended = jax.tree.map(
-        lambda a, b: a + (b - a) / weight, (old.generator, old.centroids), (generator, centroids)
-    )
-    # Halfway between a dead code and its replacement there is no data.
-    return Average(generator, jnp.where(replaced[..., None], centroids, blended), weight)
-
-
-def _codebook_metrics(usage: Array) -> Mapping[str, Array]:
-    shares = usage / usage.sum(-1, keepdims=True)
-    perplexity = jnp.exp(jax.scipy.special.entr(shares).sum(-1))
-    return {
-        "codebook/usage": jnp.mean(shares * usage.shape[1] >= 0.25),
-        "codebook/perplexity": perplexity.mean(),
-        "codebook/lowest_perplexity": perplexity.min(),
-    }
