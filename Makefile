@@ -4,7 +4,7 @@ VENV ?= .venv
 EXTRA ?=
 BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed$(if $(EXTRA),-$(EXTRA))
-PYTEST = -m pytest -n 2 --dist loadfile
+PYTEST = -m pytest -n 2 --durations 10
 
 .PHONY: install demo test test-slow test-reference lint
 
@@ -21,10 +21,10 @@ demo: install
 	$(BIN)/codec train demo
 
 test: install
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) --dist loadfile
 
 test-slow: install
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) --dist worksteal -m slow
 
 # The PyTorch packages get an environment of their own. Three of them pin old versions of things that the
 # comparisons never use, and the compiled part of torchaudio does not load beside this torch.
@@ -37,7 +37,7 @@ $(REFERENCE)/.ready: pyproject.toml tests/reference/requirements.txt
 	touch $@
 
 test-reference: $(REFERENCE)/.ready
-	$(REFERENCE)/bin/python -m pytest -n 2 -m reference -rs tests/reference
+	$(REFERENCE)/bin/python $(PYTEST) -m reference -rs tests/reference
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,7 +13,7 @@ from pystoi import stoi
 
 import codec
 from codec.config import resolve
-from codec.data import corpus
+from codec.data import sources
 from codec.evaluation.metrics import mel_distance, si_snr
 from codec.training import state
 from codec.training.display import Display
@@ -25,7 +25,7 @@ CLIPS = 20
 def main(run: str, *folders: str) -> None:
     config = resolve(Path(run) / "config.yaml")
     untrained = state.averaged_model(config, state.initial(config, Inputs(config, Display(quiet=True)).sampler))
-    pools = [[item for item in corpus.index(folder).recordings if 3 <= item.seconds <= 12] for folder in folders]
+    pools = [[item for item in sources.index(folder).recordings if 3 <= item.seconds <= 12] for folder in folders]
     random = np.random.default_rng(0)
     paths = [random.choice([item.path for item in pools[index % len(pools)]]) for index in range(CLIPS)]
     clips = [codec.read_audio(path, config.model.sample_rate, 1) for path in paths]

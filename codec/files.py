@@ -12,6 +12,10 @@ from typing import Any
 from codec.errors import CodecError
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "encodec-jax"
+
+
 def _draft_of(path: Path) -> Path:
     if not path.parent.is_dir():
         raise CodecError(f"Cannot write {path}: the folder {path.parent} does not exist.")

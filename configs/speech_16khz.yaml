@@ -7,6 +7,8 @@ model:
   shortcut: identity
   codebooks: 12
   bandwidths: [1.5, 3, 6]
+data:
+  mix: [0, 0]
 discriminator:
   windows: [512, 1024, 256, 128]
 optimizer:

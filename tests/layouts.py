@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from codec.config import resolve
-from codec.data import SAMPLE, corpus
+from codec.data import SAMPLE, sources
 from codec.data.clips import ClipSampler
 from codec.training import layout, state
 from codec.training.chain import Phase
@@ -30,7 +30,7 @@ def config_for(*overrides):
 
 @cache
 def sampler():
-    return ClipSampler(corpus.index(str(SAMPLE)).recordings, config_for())
+    return ClipSampler(sources.index(str(SAMPLE)).recordings, config_for())
 
 
 @cache

@@ -10,7 +10,7 @@ import pytest
 import soundfile
 
 from codec import read_audio
-from codec.data import corpus
+from codec.data import sources
 from codec.data.clips import read_clip
 from tests.cases import relative_error
 
@@ -58,7 +58,7 @@ def test_files_from_ffmpeg_whole_and_in_part(tmp_path, name, encoder, video):
     with_ffmpeg(tmp_path / name, encoder, TONE[None], "mono", video)
     audio = read_audio(tmp_path / name, RATE, 1)[0]
     assert len(TONE) <= len(audio) <= len(TONE) + 1024 and relative_error(audio[: len(TONE)], TONE) < 0.1
-    (recording,) = corpus.index(str(tmp_path)).recordings
+    (recording,) = sources.index(str(tmp_path)).recordings
     clip = read_clip(recording, 2 * RATE, 4000, RATE, 1)[:, 0]
     # WebM's timestamps are whole milliseconds.
     assert min(relative_error(clip, TONE[2 * RATE + shift :][:4000]) for shift in range(-48, 49)) < 0.1

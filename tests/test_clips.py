@@ -6,8 +6,8 @@ import soundfile
 
 from codec import CodecError, read_audio
 from codec.config import resolve
-from codec.data import SAMPLE, corpus
-from codec.data.clips import ClipSampler, fixed_clips, read_clip
+from codec.data import SAMPLE, corpus, sources
+from codec.data.clips import ClipSampler, read_clip, spread
 from tests.cases import MUSIC, relative_error
 
 
@@ -16,7 +16,7 @@ def constant(path, level, seconds, rate=8000):
 
 
 def sampler(folder, *overrides):
-    return ClipSampler(corpus.index(str(folder)).recordings, resolve("tiny", overrides))
+    return ClipSampler(sources.index(str(folder)).recordings, resolve("tiny", overrides))
 
 
 def test_a_clip_depends_only_on_seed_step_and_example():
@@ -28,7 +28,7 @@ def test_a_clip_depends_only_on_seed_step_and_example():
 
 
 def test_a_resampled_clip_is_that_part_of_the_resampled_file():
-    (recording,) = corpus.index(str(MUSIC)).recordings
+    (recording,) = sources.index(str(MUSIC)).recordings
     clip = read_clip(recording, 44100, 4000, 16000, 1)
     assert relative_error(clip[:, 0], read_audio(MUSIC, 16000, 1)[0, 16000:20000]) < 1e-3
 
@@ -55,16 +55,16 @@ def test_bad_files_are_left_out_or_drawn_again(tmp_path):
     (tmp_path / "empty.wav").touch()
     (tmp_path / "text.flac").write_text("not audio")
     (tmp_path / "notes.txt").write_text("not looked at")
-    assert len(corpus.index(str(tmp_path)).left_out) == 2
+    assert len(sources.index(str(tmp_path)).left_out) == 2
     assert (sampler(tmp_path).batch(1, range(30)) == 0.5).all()
 
 
 def test_a_mostly_unreadable_or_empty_folder_is_an_error(tmp_path):
     with pytest.raises(CodecError, match="holds no audio files"):
-        corpus.index(str(tmp_path))
+        sources.index(str(tmp_path))
     (tmp_path / "empty.wav").touch()
     with pytest.raises(CodecError, match=r"1 of the 1 files .* cannot be read"):
-        corpus.index(str(tmp_path))
+        sources.index(str(tmp_path))
 
 
 def test_the_split_is_by_file_and_holds_as_the_corpus_grows():
@@ -79,6 +79,6 @@ def test_the_split_is_by_file_and_holds_as_the_corpus_grows():
 def test_fixed_clips_cover_all_files_or_spread_over_them(tmp_path):
     for number in range(5):
         constant(tmp_path / f"{number}.wav", number / 8, 2)
-    recordings = corpus.index(str(tmp_path)).recordings
-    assert [8 * clip[0, 0] for clip in fixed_clips(recordings, 1, 64, 8000, 1)] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
-    assert [8 * clip[0, 0] for clip in fixed_clips(recordings, 1, 3, 8000, 1)] == [0, 2, 4]
+    recordings = sources.index(str(tmp_path)).recordings
+    assert [8 * clip.read(8000, 1)[0, 0] for clip in spread(recordings, 1, 64)] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+    assert [8 * clip.read(8000, 1)[0, 0] for clip in spread(recordings, 1, 3)] == [0, 2, 4]

@@ -1,6 +1,6 @@
 """What users stored with any release still opens. The archives in tests/stored are never rewritten.
 
-Each holds a run of two steps, a clip of the bundled sample, and that clip compressed, decompressed and tokenized.
+Each holds a run of two steps, a clip of the bundled sample, and that clip compressed, decompressed, tokenized and prepared.
 """
 
 import tarfile
@@ -12,6 +12,7 @@ import soundfile
 
 import codec
 from codec.config import resolve
+from codec.data import sources
 from codec.files import read_rows
 from codec.training import state
 from codec.training.checkpoints import Checkpoints
@@ -42,3 +43,10 @@ def test_the_checkpoint_holds_the_runs_model(stored):
     step, restored = Checkpoints(stored / "run" / "checkpoints").read_newest(state.shapes(config))
     assert step == restored.generator_optimizer[0].count == restored.discriminator_optimizer[0].count == 2
     assert_identical(state.averaged_model(config, restored).variables, codec.load(stored / "run").variables)
+
+
+def test_the_prepared_dataset_holds_the_clip(stored):
+    (recording,) = sources.index(str(stored / "prepared")).recordings
+    expected, rate = soundfile.read(stored / "audio" / "clip.flac", always_2d=True)
+    assert (recording.name, recording.sample_rate) == ("clip.flac", rate)
+    np.testing.assert_array_equal(np.concatenate(list(recording.blocks())), expected)

@@ -1,17 +1,27 @@
 """The `codec` command. Each subcommand imports its work when it runs, so that `--help` is quick."""
 
+import io
 import sys
 import warnings
 from collections.abc import Sequence
 
 import typer
 
-from codec.cli import compress, convert, decompress, info, tokenize, train
+from codec.cli import compress, convert, decompress, evaluate, info, prepare, tokenize, train
 from codec.errors import CodecError, CodecWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _command in (train.train, compress.compress, decompress.decompress, tokenize.tokenize, convert.convert, info.info):
+for _command in (
+    train.train,
+    compress.compress,
+    decompress.decompress,
+    tokenize.tokenize,
+    prepare.prepare,
+    convert.convert,
+    info.info,
+):
     app.command()(_command)
+app.command("eval")(evaluate.evaluate)
 
 
 @app.callback()
@@ -20,6 +30,9 @@ def _about() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file name that the terminal cannot show must not end a command.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("default", category=CodecWarning)

@@ -15,3 +15,4 @@ Bandwidth = Annotated[
 ]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Overwrite the output.")]
 Rescale = Annotated[bool, typer.Option("--rescale", "-r", help="Lower the volume of audio output that would clip.")]
+Source = Annotated[str, typer.Argument(help="An audio file, a folder, a file list, or a TFDS dataset (tfds:NAME).")]

@@ -1,4 +1,4 @@
-"""A progress bar on standard error, for work that is measured in seconds of audio."""
+"""A progress bar on standard error."""
 
 import sys
 import time
@@ -9,8 +9,8 @@ _LINE_SECONDS = 30
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[float, float], None]]:
-    """Yields a function of the seconds done and in all. Without a terminal, it prints a line now and then."""
+def progress_bar(description: str, unit: str = "s") -> Iterator[Callable[[float, float], None]]:
+    """Yields a function of the amount done and in all. Without a terminal, it prints a line now and then."""
     if not sys.stderr.isatty():
         last = time.monotonic()
 
@@ -18,7 +18,7 @@ def progress_bar(description: str) -> Iterator[Callable[[float, float], None]]:
             nonlocal last
             if time.monotonic() - last > _LINE_SECONDS:
                 last = time.monotonic()
-                print(f"{description}: {done:,.0f} s" + (f" of {total:,.0f} s" if total else ""), file=sys.stderr)
+                print(f"{description}: {done:,.0f}{f' of {total:,.0f}' if total else ''} {unit}", file=sys.stderr)
 
         yield line
         return

@@ -5,7 +5,8 @@ import os
 import platform
 import signal
 import sys
-from pathlib import Path
+
+from codec.files import cache_folder
 
 
 def cache_compilations() -> None:
@@ -13,8 +14,7 @@ def cache_compilations() -> None:
     import jax
 
     if jax.config.jax_compilation_cache_dir is None:
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "encodec-jax" / "xla"
-        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     # Source locations would make a cached program depend on who called it.
     jax.config.update("jax_traceback_in_locations_limit", 0)

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from codec.cli.options import Bandwidth
+from codec.cli.options import Bandwidth, Source
 
 _FAILURES_SHOWN = 10
 
 
 def tokenize(
-    source: Annotated[str, typer.Argument(help="An audio file or a folder of them.")],
+    source: Source,
     outdir: Annotated[Path, typer.Argument(help="Where the code arrays and their index go.")],
     model: Annotated[str, typer.Option("--model", "-m", metavar="MODEL", help="Anything that codec.load takes.")],
     bandwidth: Bandwidth = None,
@@ -20,14 +20,14 @@ def tokenize(
     from codec.cli import runtime
     from codec.cli.progress import progress_bar
     from codec.coding import tokens
-    from codec.data import corpus
+    from codec.data import sources
     from codec.loading import load
 
     runtime.cache_compilations()
     runtime.unwind_on_sigterm()
     loaded = load(model)
     loaded.config.codebooks_at(bandwidth)
-    found = corpus.index(source)
+    found = sources.index(source)
     with progress_bar("Tokenizing") as progress:
         coded, kept, failures = tokens.tokenize(loaded, found, outdir, bandwidth, progress)
     print(f"{coded} recordings coded and {kept} there already, listed in {outdir / tokens.INDEX}.")

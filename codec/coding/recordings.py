@@ -10,6 +10,7 @@ import numpy as np
 from codec.coding.encoded import overlap_add
 from codec.coding.engine import Engine
 from codec.coding.passes import ROWS
+from codec.data.audio import cut
 from codec.data.decoders import BLOCK
 from codec.model import loudness
 
@@ -39,7 +40,7 @@ class Counted:
 def encode(engine: Engine, blocks: Iterable[np.ndarray], codebooks: int) -> Iterator[Segment]:
     config, encoder = engine.config, engine.encoder(codebooks)
     if config.segment_length and config.segment_stride:
-        for group in _groups(_cut(blocks, config.segment_length, config.segment_stride)):
+        for group in _groups(cut(blocks, config.segment_length, config.segment_stride)):
             scales, scaled = zip(*(loudness.normalised(piece, config.loudness_scale) for piece in group), strict=True)
             yield from (Segment(scale, [codes]) for scale, codes in zip(scales, encoder.clips(scaled), strict=True))
     elif config.loudness_scale:
@@ -79,14 +80,3 @@ def _decoded(engine: Engine, segments: Iterable[Segment]) -> Iterator[np.ndarray
 
 def _groups(items: Iterator[Item]) -> Iterator[list[Item]]:
     return iter(lambda: list(islice(items, ROWS)), [])
-
-
-def _cut(blocks: Iterable[np.ndarray], length: int, stride: int) -> Iterator[np.ndarray]:
-    held = None
-    for block in blocks:
-        held = block if held is None else np.concatenate([held, block])
-        while len(held) >= length:
-            yield held[:length]
-            held = held[stride:]
-    if held is not None:
-        yield from (held[start:] for start in range(0, len(held), stride))

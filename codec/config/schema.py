@@ -13,10 +13,12 @@ Window = Annotated[int, Field(ge=16, le=16384, multiple_of=8)]
 class DataConfig(Section):
     sources: tuple[str, ...] = ()
     """Audio to train on (`--data`). Empty means the bundled sample."""
+    weights: tuple[PositiveFloat, ...] = ()
+    """Each source's relative share of the clips. Empty means by duration."""
     valid: str | None = None
     """Audio to validate on (`--valid`). Without it, files are held out of the sources."""
     valid_share: float = Field(default=0.02, ge=0, le=0.5)
-    """The share of files held out: at least one, unless this is 0 or there is only one file."""
+    """The share of each source's files held out: at least one, unless this is 0 or there is only one file."""
     valid_clips: int = Field(default=64, ge=1, le=4096)
     """Validation uses at most this many clips, spread evenly over its files."""
     valid_clip_seconds: float = Field(default=4.0, ge=0.1, le=60)
@@ -25,11 +27,19 @@ class DataConfig(Section):
     """Length of a training clip."""
     gain_db: tuple[float, float] = (0.0, 0.0)
     """Each clip gets a random gain in this range, lowered where it would clip."""
+    mix: tuple[NonNegativeFloat, NonNegativeFloat] = (0.0, 0.0)
+    """The chances that a clip is the sum of two draws, and of three."""
     threads: int = Field(default=4, ge=1, le=256)
     """Threads that read clips, in each process."""
 
     @model_validator(mode="after")
-    def _check_gain(self) -> Self:
+    def _check_data(self) -> Self:
+        if self.weights and len(self.weights) != len(self.sources):
+            raise ValueError(
+                f"weights={list(self.weights)} needs one weight for each of the {len(self.sources)} sources"
+            )
+        if sum(self.mix) > 1:
+            raise ValueError(f"the chances in mix={list(self.mix)} add up to more than 1")
         if self.gain_db[0] > self.gain_db[1]:
             raise ValueError(f"gain_db={list(self.gain_db)} must be [lowest, highest]")
         return self

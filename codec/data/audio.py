@@ -59,3 +59,20 @@ def fit(block: np.ndarray, length: int) -> np.ndarray:
     if len(block) >= length:
         return block[:length]
     return np.concatenate([block, np.zeros((length - len(block), *block.shape[1:]), block.dtype)])
+
+
+def cut(blocks: Iterable[np.ndarray], length: int, stride: int) -> Iterator[np.ndarray]:
+    """Pieces of `length` that start every `stride` samples. The last ones are shorter."""
+    held = None
+    for block in blocks:
+        held = block if held is None else np.concatenate([held, block])
+        while len(held) >= length:
+            yield held[:length]
+            held = held[stride:]
+    if held is not None:
+        yield from (held[start:] for start in range(0, len(held), stride))
+
+
+def resample(audio: np.ndarray, source_rate: int, sample_rate: int, channels: int) -> np.ndarray:
+    """[channels, samples] at another rate and channel count."""
+    return np.concatenate(list(conform([audio.T], source_rate, sample_rate, channels, "The audio"))).T

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, 
             if (left := left - len(block)) <= 0:
                 return
 
-    with closing(recording.blocks(start - lead, wanted)) as blocks:  # type: ignore[type-var]
+    with closing(recording.blocks(start - lead, wanted)) as blocks:
         audio = conform(needed(blocks, wanted), recording.sample_rate, sample_rate, channels, recording.name)
         return np.concatenate(list(audio))[round(lead / ratio) :][:samples]
 
@@ -37,9 +38,10 @@ def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, 
 class ClipSampler:
     """A clip depends on the seed, the step and its index in the global batch, and on nothing else."""
 
-    def __init__(self, recordings: Sequence[Recording], config: Config) -> None:
+    def __init__(self, recordings: Sequence[Recording], config: Config, shares: Sequence[float] | None = None) -> None:
+        """`shares` are the recordings' relative chances; by default their durations."""
         self._recordings, self._config = recordings, config
-        self._ends = np.cumsum([recording.seconds for recording in recordings])
+        self._ends = np.cumsum(shares or [recording.seconds for recording in recordings])
 
     def batch(self, step: int, examples: Sequence[int]) -> np.ndarray:
         """[examples, samples, channels]"""
@@ -47,9 +49,13 @@ class ClipSampler:
 
     def clip(self, step: int, example: int) -> np.ndarray:
         random = np.random.default_rng([self._config.train.seed, step, example])
-        clip = self._draw(random)
-        gain = 10 ** (random.uniform(*self._config.data.gain_db) / 20)
-        return clip * np.float32(min(gain, max(1, 1 / (np.abs(clip).max() + 1e-9))))
+        clip, (two, three), chance = self._with_gain(random), self._config.data.mix, random.random()
+        if chance < two + three:
+            clip = _amplify(clip + sum(self._with_gain(random) for _ in range(1 + (chance < three))), 1, 0)
+        return clip
+
+    def _with_gain(self, random: np.random.Generator) -> np.ndarray:
+        return _amplify(self._draw(random), 10 ** (random.uniform(*self._config.data.gain_db) / 20), 1)
 
     def _draw(self, random: np.random.Generator) -> np.ndarray:
         model, samples = self._config.model, self._config.clip_samples
@@ -75,19 +81,29 @@ class ClipSampler:
             yield iterator
 
 
-def fixed_clips(
-    recordings: Sequence[Recording], seconds: float, limit: int, sample_rate: int, channels: int
-) -> list[np.ndarray]:
+def _amplify(clip: np.ndarray, gain: float, least: float) -> np.ndarray:
+    """By `gain`, or by as much less as keeps it from clipping, but never for that reason by less than `least`."""
+    return clip * np.float32(min(gain, max(least, 1 / (np.abs(clip).max() + 1e-9))))
+
+
+class Excerpt(NamedTuple):
+    recording: Recording
+    start: float
+    seconds: float
+
+    def read(self, sample_rate: int, channels: int) -> np.ndarray:
+        start = int(self.start * self.recording.sample_rate)
+        return read_clip(self.recording, start, round(self.seconds * sample_rate), sample_rate, channels)
+
+    def __str__(self) -> str:
+        return self.recording.name + (f" from {self.start:g} s" if self.start else "")
+
+
+def spread(recordings: Sequence[Recording], seconds: float, limit: int) -> list[Excerpt]:
     """The recordings cut into consecutive clips; if those are more than `limit`, an even spread of them."""
     counts = np.array([max(1, round(recording.seconds / seconds)) for recording in recordings])
     ends = np.cumsum(counts)
-    clips = []
-    for position in np.unique(np.linspace(0, ends[-1] - 1, limit).round().astype(int)):
-        which = int(np.searchsorted(ends, position, side="right"))
-        recording = recordings[which]
-        start = int((position - ends[which] + counts[which]) * seconds * recording.sample_rate)
-        try:
-            clips.append(read_clip(recording, start, round(seconds * sample_rate), sample_rate, channels))
-        except CodecError:
-            continue
-    return clips
+    positions = np.linspace(0, ends[-1] - 1, min(limit, ends[-1])).round().astype(int)
+    files = np.searchsorted(ends, positions, side="right")
+    starts = (positions - ends[files] + counts[files]) * seconds
+    return [Excerpt(recordings[file], float(start), seconds) for file, start in zip(files, starts, strict=True)]

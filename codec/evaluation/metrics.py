@@ -34,6 +34,14 @@ def mel_distance(reference: np.ndarray, estimate: np.ndarray, sample_rate: int) 
     return float(np.abs(log_mel(reference, sample_rate) - log_mel(estimate, sample_rate)).mean())
 
 
+def stft_distance(reference: np.ndarray, estimate: np.ndarray) -> float:
+    """The mean absolute difference of log10 magnitudes, floored at 1e-5, over two window sizes. Lower is better."""
+    pairs = (
+        [np.log10(np.maximum(magnitudes(x, window), 1e-5)) for x in (reference, estimate)] for window in (512, 2048)
+    )
+    return float(np.mean([np.abs(a - b).mean() for a, b in pairs]))
+
+
 def entropy_bits(counts: np.ndarray) -> np.ndarray:
     """The entropy of each row of counts or shares."""
     shares = counts / np.maximum(counts.sum(-1, keepdims=True), 1e-30)

@@ -1,0 +1,193 @@
+"""Prepared TensorFlow Datasets as recordings.
+
+TFDS cannot construct its Audio feature without TensorFlow, so this reads the dataset's description and records itself.
+"""
+
+import glob
+import io
+import json
+import os
+import re
+import zlib
+from collections import defaultdict
+from collections.abc import Generator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from codec.data import index_cache, records
+from codec.data.corpus import Corpus, Recording
+from codec.data.decoders import BLOCK
+from codec.errors import CodecError
+
+PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.0.0"
+_FULL_SCALES = (2**15, 2**23, 2**31)
+_FLOAT_PEAK = 16
+"""A float feature that goes beyond this holds raw PCM values, as TFDS stores a WAV file in one."""
+
+
+@dataclass(frozen=True)
+class Feature:
+    """How a record holds its audio."""
+
+    key: str
+    dtype: str
+    encoding: str
+    """none (a list of numbers), bytes, zlib, or file."""
+    channels: int = 1
+    sample_rate: int = 0
+    """Zero if each record has its own, and its own channel count."""
+    full_scale: float = 1
+
+    def decode(self, record: Any, path: str) -> tuple[np.ndarray, int]:
+        """[samples, channels] as stored, and their rate."""
+        try:
+            stored = record[self.key]
+            if self.encoding == "file":
+                return soundfile.read(io.BytesIO(stored.bytes_list.value[0]), dtype="float32", always_2d=True)
+            if self.encoding == "none":
+                values = np.array((stored.float_list if "float" in self.dtype else stored.int64_list).value)
+            else:
+                data = stored.bytes_list.value[0]
+                values = np.frombuffer(zlib.decompress(data) if self.encoding == "zlib" else data, self.dtype)
+            if self.sample_rate:
+                return values.reshape(-1, self.channels), self.sample_rate
+            return values.reshape(-1, _number(record, "channels")), _number(record, "sample_rate")
+        except (ValueError, IndexError, zlib.error, soundfile.LibsndfileError) as error:
+            raise CodecError(f"{path} has a record whose audio cannot be read: {error}") from None
+
+
+@dataclass(frozen=True, slots=True)
+class Stored(Recording):
+    feature: Feature
+    parts: tuple[tuple[str, int, int], ...]
+    """The shard, place and length of each consecutive record."""
+
+    def blocks(self, start: int = 0, size: int = BLOCK) -> Generator[np.ndarray, None, None]:
+        for shard, place, frames in self.parts:
+            if start < frames:
+                audio = self.feature.decode(records.read(shard, place), shard)[0]
+                for offset in range(max(0, start), frames, size):
+                    yield (audio[offset : offset + size] / np.float32(self.feature.full_scale)).astype(np.float32)
+            start -= frames
+
+
+def versions_in(folder: Path) -> list[Path]:
+    """The dataset folders at or below `folder`, which TFDS lays out as NAME[/CONFIG]/VERSION."""
+    found = [path.parent for depth in range(4) for path in folder.glob("*/" * depth + "features.json")]
+    found = [
+        path for path in found if (path / "dataset_info.json").is_file() and not path.name.startswith("incomplete")
+    ]
+    return sorted(found, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
+
+
+def index(source: str) -> Corpus:
+    """`source` is `tfds:NAME` or a folder, then optionally `@SPLIT`."""
+    name, _, split = (
+        (source, "", "") if Path(source).expanduser().exists() or "@" not in source else source.rpartition("@")
+    )
+    folder = _locate(name)
+    try:
+        info, features = (json.loads((folder / file).read_bytes()) for file in ("dataset_info.json", "features.json"))
+        feature = _feature_of(info, features, folder)
+        shards = _shards(folder, info, split)
+    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
+        raise CodecError(f"Cannot read the description of the dataset in {folder}: {error!r}.") from None
+    scanned = dict(zip(shards, index_cache.probe_all(folder / split, shards, partial(_scan, feature)), strict=True))
+    rows: list[Any] = [(shard, *row) for shard, found in scanned.items() if not isinstance(found, str) for row in found]
+    peak = max((row[-1] for row in rows), default=0)
+    if feature.encoding != "file" and ("int" in feature.dtype or peak > _FLOAT_PEAK):
+        # The dtype does not give the scale: LibriTTS keeps 16-bit samples in int64.
+        feature = replace(feature, full_scale=next((scale for scale in _FULL_SCALES if peak <= scale), peak))
+    parts, rates = defaultdict(list), {}
+    for shard, place, file, rate, frames, _ in rows:
+        parts[file].append((shard, place, frames))
+        rates[file] = rate
+    every = [
+        Stored(file, own[0][0], rates[file], sum(part[2] for part in own), feature, tuple(own))
+        for file, own in parts.items()
+    ]
+    left_out = [found for found in scanned.values() if isinstance(found, str)]
+    left_out += [f"{item.name} in {folder} holds no samples." for item in every if not item.frames]
+    return Corpus([item for item in every if item.frames], left_out)
+
+
+def _locate(name: str) -> Path:
+    if name.startswith("tfds:"):
+        home = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+        folder = home / name.removeprefix("tfds:").replace(":", "/")
+        advice = f"is not prepared in {home} (TFDS_DATA_DIR). Prepare it with `tfds build`, which needs TensorFlow"
+    else:
+        folder, advice = Path(name).expanduser(), "is not a TFDS dataset's folder"
+    if not (versions := versions_in(folder)):
+        raise CodecError(f"{name} {advice}.")
+    if len(configs := sorted({str(path.parent.relative_to(folder.parent)) for path in versions})) > 1:
+        raise CodecError(f"{name} holds several datasets: {', '.join(configs)}. Name one.")
+    return versions[-1]
+
+
+def _feature_of(info: dict[str, Any], features: dict[str, Any], folder: Path) -> Feature:
+    if info["name"] == PREPARED_NAME:
+        if info["version"] != PREPARED_VERSION:
+            raise CodecError(f"{folder} has format version {info['version']}; this release reads {PREPARED_VERSION}.")
+        return Feature("audio", "int16", "bytes")
+    audio = {
+        key: value["audio"]
+        for key, value in features.get("featuresDict", {}).get("features", {}).items()
+        if "audio" in value
+    }
+    keys = list(audio) if len(audio) == 1 else [key for key in ("audio", "speech") if key in audio]
+    if not keys:
+        raise CodecError(
+            f"The dataset in {folder} needs one Audio feature, or one called audio or speech; it has {list(audio)}."
+        )
+    described = audio[keys[0]]
+    channels = [*map(int, described["shape"]["dimensions"]), 1][1]
+    if not int(described.get("sampleRate", 0)) or channels not in (1, 2):
+        raise CodecError(f"The Audio feature in {folder} must state its sample rate, and have one or two channels.")
+    encoding = "file" if described.get("lazyDecode") else described.get("encoding", "none").lower()
+    return Feature(keys[0], described["dtype"], encoding, channels, int(described["sampleRate"]))
+
+
+def _shards(folder: Path, info: dict[str, Any], wanted: str) -> list[str]:
+    """Of the named split; by default of the training splits, or of all if there are none."""
+    if (kind := info.get("fileFormat", "tfrecord")) not in ("tfrecord", "array_record"):
+        raise CodecError(f"The dataset in {folder} is in {kind} files. Prepare it as array_record or tfrecord.")
+    splits = {split["name"]: len(split["shardLengths"]) for split in info["splits"]}
+    if wanted and wanted not in splits:
+        raise CodecError(f"The dataset in {folder} has no split {wanted}. Choose from {', '.join(splits)}.")
+    shards = []
+    for name in [wanted] if wanted else [name for name in splits if name.startswith("train")] or splits:
+        found = sorted(map(str, folder.glob(glob.escape(f"{info['name']}-{name}.{kind}-") + "*[0-9]")))
+        if len(found) != splits[name]:
+            raise CodecError(f"The split {name} in {folder} should have {splits[name]} shards, not {len(found)}.")
+        shards += found
+    return shards
+
+
+def _scan(feature: Feature, shard: str) -> list[list[Any]]:
+    """The place, file, rate, length and peak of each record."""
+    rows = []
+    for number, place in enumerate(records.places(shard)):
+        record = records.read(shard, place)
+        audio, rate = feature.decode(record, shard)
+        file = f"{os.path.basename(shard)}/{number}" if feature.sample_rate else _file_of(record, shard)
+        peak = max(-float(audio.min(initial=0)), float(audio.max(initial=0)))
+        rows.append([place, file, rate, len(audio), peak if np.isfinite(peak) else 0])
+    return rows
+
+
+def _file_of(record: Any, shard: str) -> str:
+    """`codec tokenize` makes a path of it, which must stay inside its folder."""
+    name = os.fsdecode(b"".join(record["file"].bytes_list.value))
+    if not name or os.path.isabs(name) or ".." in Path(name).parts:
+        raise CodecError(f"{shard} has a record with the impossible file name {name!r}.")
+    return name
+
+
+def _number(record: Any, key: str) -> int:
+    return record[key].int64_list.value[0]

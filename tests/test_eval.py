@@ -1,0 +1,64 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import soundfile
+
+import codec
+from codec.convert import native
+from codec.evaluation import metrics, opus, perceptual
+from tests.cases import LIKE_24KHZ, SPEECH, random_model, variant
+
+SPOKEN = codec.read_audio(SPEECH, 16000, 1)
+
+
+def test_metrics_on_known_signals():
+    noise = np.random.default_rng(0).standard_normal((2, 1, 100_000))
+    assert metrics.si_snr(noise[0], 3 * (noise[0] + 0.1 * noise[1]) + 5) == pytest.approx(20, abs=0.1)
+    assert metrics.mel_distance(noise[0], 10 * noise[0], 16000) == pytest.approx(2)
+    assert metrics.stft_distance(noise[0], 10 * noise[0]) == pytest.approx(1, abs=1e-3)
+    assert metrics.entropy_bits(np.array([[5, 5, 5, 5], [9, 0, 0, 0]])).tolist() == [2, 0]
+
+
+@pytest.mark.parametrize(("rate", "channels"), [(16000, 1), (22050, 2), (48000, 1)])
+def test_opus_comes_back_aligned_and_near_its_rate(rate, channels):
+    audio = codec.read_audio(SPEECH, rate, channels)
+    decoded, size = opus.round_trip(audio, rate, 48)
+    assert 8 * size / (audio.shape[1] / rate) == pytest.approx(48000, rel=0.25)
+    shifts = {shift: metrics.si_snr(audio, np.roll(decoded, shift, -1)) for shift in range(-8, 9)}
+    assert abs(max(shifts, key=shifts.get)) <= rate // 8000 and shifts[0] > 0
+
+
+@pytest.mark.parametrize("name", ["stoi", "pesq", pytest.param("visqol", marks=pytest.mark.slow)])
+def test_a_perceptual_score_prefers_the_cleaner_and_declines_a_blip(name):
+    pytest.importorskip({"stoi": "pystoi"}.get(name, name))
+    metric, noise = perceptual.available(name == "visqol")[name], np.random.default_rng(0).standard_normal(SPOKEN.shape)
+    assert metric(SPOKEN, SPOKEN + 0.001 * noise, 16000) > 1.1 * metric(SPOKEN, SPOKEN + 0.1 * noise, 16000)
+    assert metric(SPOKEN[:, 9000:10000], SPOKEN[:, 9000:10000], 16000) is None
+
+
+def test_two_models_beside_opus(run, tmp_path):
+    (audio := tmp_path / "audio").mkdir()
+    shutil.copy(SPEECH, audio / '<img src=x onerror="alert(1)">.flac')
+    soundfile.write(audio / "silent.wav", np.zeros(9000), 8000)
+    soundfile.write(audio / "short.wav", SPOKEN[0, 9000:10000], 16000)
+    native.save(model := random_model(LIKE_24KHZ), tmp_path / "<b>")
+    native.save(random_model(variant(LIKE_24KHZ, sample_rate=48000, bandwidths=[3], lstm_layers=0)), tmp_path / "other")
+    status, output = run("eval", audio, "-m", tmp_path / "<b>", tmp_path / "other", "--out", tmp_path / "out")
+    assert status == 0 and "Means over 2 clips at 24000 Hz" in output and "silent.wav is silent" in output
+
+    rows = json.loads((tmp_path / "out" / "scores.json").read_text())["results"]
+    systems = [(row["codec"].rpartition("/")[2], row["bandwidth"]) for row in rows]
+    assert systems == [("<b>", 1.5), ("<b>", 3), ("<b>", 6), ("other", 3), ("Opus", 1.5), ("Opus", 3), ("Opus", 6)]
+    clips = [codec.read_audio(path, 24000, 1) for path in (SPEECH, audio / "short.wav")]
+    expected = np.mean([metrics.mel_distance(clip, model.decode(model.encode(clip, 3)), 24000) for clip in clips])
+    assert rows[1]["mel_distance"] == pytest.approx(expected, rel=1e-3) and rows[1]["kbps"] == pytest.approx(
+        3, rel=0.01
+    )
+    assert rows[-1]["stoi"] == rows[-1]["clips"][0]["stoi"] > 0.8 and rows[-1]["clips"][1]["stoi"] is None
+    assert 0 < rows[0]["entropy_bits"] < 10
+
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert "<img src=x" not in page and "&lt;img src=x" in page and "<b>" not in page
+    assert page.count("<audio") == 16 and page.count('src="') == page.count('src="data:') == 32
