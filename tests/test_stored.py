@@ -1,6 +1,7 @@
 """What users stored with any release still opens. The archives in tests/stored are never rewritten.
 
-Each holds a run of two steps, a clip of the bundled sample, and that clip compressed, decompressed, tokenized and prepared.
+Each holds a run of two steps, and a clip of the bundled sample: as it is, compressed, decompressed, tokenized and
+prepared.
 """
 
 import tarfile

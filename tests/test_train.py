@@ -192,9 +192,9 @@ def test_somebody_elses_folder_is_not_overwritten(run, tmp_path):
 def test_collapse_is_reported_once_and_endless_nan_ends_the_run():
     warnings = []
     health = Health(resolve("tiny"), 0, warnings.append)
-    for step, perplexity in enumerate([30, 2, 2]):
+    for step, perplexity in enumerate([2, 30, 2, 2], 199):
         health.check(step, {"train/skipped": 0, "codebook/lowest_perplexity": perplexity})
-    assert len(warnings) == 1 and "collapsed at step 1" in warnings[0]
+    assert len(warnings) == 1 and "collapsed at step 201" in warnings[0]
     with pytest.raises(codec.CodecError, match="50 steps up to 50 all gave NaN"):
         for step in range(1, 60):
             health.check(step, {"train/skipped": step, "codebook/lowest_perplexity": 30})

@@ -12,6 +12,8 @@ COLLAPSED_SHARE = 0.1
 class Health:
     def __init__(self, config: Config, skipped: int, warn: Callable[[str], None]) -> None:
         self._size, self._warn = config.model.codebook_size, warn
+        # Until then the usage mostly reflects k-means, whose later stages see few distinct residuals.
+        self._settled = round(2 / (1 - config.quantizer.decay))
         self._skipped, self._in_a_row, self._collapsed = skipped, 0, False
 
     def check(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -25,7 +27,7 @@ class Health:
                 "check the data's scale, then run again: it resumes from the last checkpoint."
             )
         perplexity = metrics["codebook/lowest_perplexity"]
-        if perplexity < COLLAPSED_SHARE * self._size and not self._collapsed:
+        if perplexity < COLLAPSED_SHARE * self._size and not self._collapsed and step >= self._settled:
             self._collapsed = True
             self._warn(
                 f"a codebook has collapsed at step {step}: its perplexity is {perplexity:.1f} of {self._size} codes. "
