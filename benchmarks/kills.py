@@ -1,6 +1,6 @@
 """Kill one of two training processes at random moments, then finish, and compare with an unbroken run.
 
-python -m benchmarks.kills [KILLS]
+python -m benchmarks.kills KILLS CONFIG [key=value]...
 """
 
 import random
@@ -14,8 +14,9 @@ from codec.training.checkpoints import steps_in
 from tests.processes import Process, started
 
 
-def survives(folder: Path, kills: int, settings: Sequence[str] = ("tiny", "train.validate_every=0")) -> bool:
+def survives(folder: Path, kills: int, settings: Sequence[str]) -> bool:
     options = ["healthy", *settings, "train.steps=100000", "train.checkpoint_every=3", "train.log_every=1"]
+    options += ["train.validate_every=0", "mesh.timeout_seconds=8"]
     draw, checkpoints = random.Random(0), folder / "broken" / "checkpoints"
     for kill in range(kills):
         before = steps_in(checkpoints)
@@ -30,8 +31,8 @@ def survives(folder: Path, kills: int, settings: Sequence[str] = ("tiny", "train
             processes[victim].popen.kill()
             saving = any(checkpoints.glob("*-tmp"))
             assert processes[1 - victim].finish() != 0
-            named = f"process {victim} is behind" in processes[1 - victim].output
-        print(f"kill {kill + 1}: process {victim}, in a save: {saving}, named: {named}, {steps_in(checkpoints)}")
+            assert f"process {victim} is behind" in processes[1 - victim].output, processes[1 - victim].output
+        print(f"kill {kill + 1}: process {victim}, in a save: {saving}, {steps_in(checkpoints)}")
     options.append(f"train.steps={steps_in(checkpoints)[-1] + 5}")
     for name in ("broken", "unbroken"):
         with started(folder, [[*options, "--out", folder / name]] * 2) as processes:
@@ -48,6 +49,6 @@ def wait_until(condition: Callable[[], bool], process: Process) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        same = survives(Path(scratch), int(sys.argv[1]) if sys.argv[1:] else 20)
+        same = survives(Path(scratch), int(sys.argv[1]), sys.argv[2:])
     print("The weights are the unbroken run's, bit for bit." if same else "The weights differ.")
     sys.exit(not same)

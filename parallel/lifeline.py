@@ -11,7 +11,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-_LINGER_SECONDS = 30
+from parallel.watchdog import MAX_SILENT_SECONDS
+
+_LINGER_SECONDS = MAX_SILENT_SECONDS + 30
 
 
 @contextlib.contextmanager

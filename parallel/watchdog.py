@@ -20,6 +20,8 @@ from parallel.host import name_processes
 BEAT_SECONDS = 0.5
 SILENT_SECONDS = 4
 """Once something is wrong, a process whose beat is older than this is taken for dead or stopped."""
+MAX_SILENT_SECONDS = 60
+"""Silence alone ends the job after this, or after the deadline if that is shorter. File systems stall at times."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ class Watchdog:
             for status, _ in self._heard.values():
                 if status.verdict:
                     self.end(status.verdict, stacks=" is behind" in status.verdict)
-            if self._clock > self._current[1] or any(self._silent(peer, self._timeout) for peer in self._heard):
+            gone = any(self._silent(peer, min(self._timeout, MAX_SILENT_SECONDS)) for peer in self._heard)
+            if gone or self._clock > self._current[1]:
                 self.end(self._absent(min(SILENT_SECONDS, self._timeout)) or self._slowest(), stacks=True)
             self._stopped.wait(BEAT_SECONDS)
             now = time.monotonic()

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from benchmarks.kills import survives, wait_until
 from codec.config import resolve
 from codec.data import SAMPLE
 from codec.training import state
@@ -150,6 +151,12 @@ def test_a_difference_between_processes_is_named(tmp_path, difference, message):
 
 @slow
 def test_kills_at_random_moments_lose_nothing(tmp_path):
-    from benchmarks.kills import survives
-
     assert survives(tmp_path, kills=3, settings=SMALL)
+
+
+@slow
+def test_process_0_killed_while_the_others_wait_at_a_barrier_is_named_whatever_the_deadline(tmp_path):
+    with started(tmp_path, [command("healthy", tmp_path, "train.steps=100000")] * 2) as processes:
+        wait_until(lambda: any((tmp_path / "run" / "checkpoints").glob("*-tmp")), processes[0])
+        processes[0].popen.kill()
+        assert processes[1].finish(120) == 1 and "process 0 is behind" in processes[1].output
