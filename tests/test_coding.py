@@ -41,7 +41,7 @@ def in_one_pass(model, length):
     )
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name in ARCHITECTURES else slow) for name in MODELS])
 @pytest.mark.parametrize("length", [20_011, pytest.param(47, marks=slow)])
 def test_windows_and_masks_give_the_result_of_one_pass(name, length):
     model = random_model(MODELS[name])
@@ -67,7 +67,9 @@ def test_any_length_in_any_blocks_has_the_latents_of_one_window(name, length, cu
 
 
 @pytest.mark.parametrize(
-    "config", [MODELS["causal"], MODELS["stereo"], LIKE_48KHZ], ids=["causal", "group norm", "segments"]
+    "config",
+    [MODELS["causal"], pytest.param(MODELS["stereo"], marks=slow), LIKE_48KHZ],
+    ids=["causal", "group norm", "segments"],
 )
 @settings(max_examples=6)
 @given(lengths=st.lists(st.integers(1, 700), min_size=5, max_size=9))

@@ -16,7 +16,7 @@ slow = pytest.mark.slow
     ("data", "microbatches", "precision"),
     [
         (4, 1, "float32"),
-        (2, 2, "float64"),
+        pytest.param(2, 2, "float64", marks=slow),
         pytest.param(4, 1, "float64", marks=slow),
         pytest.param(2, 2, "float32", marks=slow),
     ],

@@ -74,16 +74,17 @@ def test_two_processes_of_two_devices_take_the_step_of_one_device(tmp_path, prec
     assert all(process.output.count("agrees") == 3 for process in processes)
 
 
+@slow
 @pytest.mark.parametrize(
     ("fault", "culprit", "message"),
     [
         ("stuck", 1, "process 1 is behind: step 7, loading data"),
-        pytest.param("SIGKILL", 1, r"process 1 is behind: .*silent", marks=slow),
-        pytest.param("SIGKILL", 0, r"process 0 is behind: .*silent", marks=slow),
-        pytest.param("SIGSTOP", 1, r"process 1 is behind: .*silent", marks=slow),
-        pytest.param("SIGSTOP", 0, r"process 0 is behind: .*silent", marks=slow),
-        pytest.param("raises", 1, "process 1 failed: .*the loader broke", marks=slow),
-        pytest.param("raises", 0, "process 0 failed: .*the loader broke", marks=slow),
+        ("SIGKILL", 1, r"process 1 is behind: .*silent"),
+        ("SIGKILL", 0, r"process 0 is behind: .*silent"),
+        ("SIGSTOP", 1, r"process 1 is behind: .*silent"),
+        ("SIGSTOP", 0, r"process 0 is behind: .*silent"),
+        ("raises", 1, "process 1 failed: .*the loader broke"),
+        ("raises", 0, "process 0 failed: .*the loader broke"),
     ],
 )
 def test_the_rest_name_a_failed_process_and_the_command_goes_on(tmp_path, unbroken, fault, culprit, message):

@@ -19,6 +19,7 @@ def step():
     return step_for(config_for())
 
 
+@pytest.mark.slow
 @jax.enable_x64(True)
 def test_the_step_equals_two_plain_gradients():
     step = step_for(config_for("train.precision=float64"))
