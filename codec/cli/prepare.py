@@ -16,7 +16,7 @@ def prepare(
     ] = None,
     channels: Annotated[int | None, typer.Option(metavar="N", min=1, max=2, help="Default: each file's.")] = None,
 ) -> None:
-    """Turn a corpus into a sharded TFDS dataset that is quick to train from."""
+    """Turn a corpus into a TFDS dataset that loads quickly."""
     from codec.cli import runtime
     from codec.cli.progress import progress_bar
     from codec.data import corpus, preparing, sources

@@ -53,7 +53,7 @@ class Display:
     def advance(self, step: int, metrics: Mapping[str, float]) -> None:
         task = self._bar.tasks[0]
         losses = "  ".join(f"{key[5:]} {value:.3g}" for key, value in metrics.items() if key.startswith("loss/"))
-        self._bar.update(task.id, completed=step, description=losses)
+        self._bar.update(task.id, completed=step, description=f"mel loss {metrics['loss/mel']:.3g}")
         self._last_line = self._last_line or time.monotonic()
         if self._bar.disable and time.monotonic() - self._last_line > _LINE_SECONDS and task.time_remaining:
             self.say(f"step {step}/{task.total}, {timedelta(seconds=task.time_remaining)} left: {losses}")
