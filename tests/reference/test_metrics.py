@@ -18,7 +18,7 @@ def test_scores_of_opus_on_speech_and_music():
     estimate = opus.round_trip(reference, 48000, 24)[0]
     a, b = (torch.from_numpy(np.array(x)).double() for x in (reference, estimate))
     assert metrics.si_snr(reference, estimate) == pytest.approx(
-        scale_invariant_signal_noise_ratio(b, a).mean(), rel=1e-5
+        scale_invariant_signal_noise_ratio(b, a).mean().item(), rel=1e-5
     )
 
     def distance(transform):
