@@ -34,14 +34,15 @@ def compress(
     *,
     bandwidth: float | None = None,
     hq: bool = False,
+    lm: bool = False,
     force: bool = False,
     rescale: bool = False,
     progress: Progress | None = None,
 ) -> Path:
     """Compress an audio file, by default to its own name with `.ecdc`. A WAV or FLAC output makes the round trip.
 
-    Without a model this uses Meta's 24 kHz one from the hub, or with `hq` the 48 kHz one. `-` is standard input or
-    output. Returns the output's path.
+    Without a model this uses Meta's 24 kHz one from the hub, or with `hq` the 48 kHz one. `lm` entropy codes with the
+    model's language model, if that is smaller. `-` is standard input or output. Returns the output's path.
     """
     source = Path(source).expanduser()
     if hq and model is not None:
@@ -58,7 +59,7 @@ def compress(
             audio = conform(blocks, rate, model.sample_rate, model.channels, _name(source))
             round_trip = target.suffix.lower() in writing.FORMATS
             with tempfile.TemporaryFile() if round_trip else draft.open("wb") as file:
-                ecdc.write(model, audio, codebooks, file)
+                ecdc.write(model, audio, codebooks, file, lm)
                 if round_trip:
                     file.seek(0)
                     _decode(ecdc.Reader(file, _name(source)), model, draft, target, rescale, progress)

@@ -60,6 +60,11 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", errors="surrogateescape")
 
 
+def write_bytes(path: Path, data: bytes) -> None:
+    with new_file(path) as draft:
+        draft.write_bytes(data)
+
+
 def remove_drafts(folder: Path) -> None:
     """What a killed writer left behind. Only for a folder that nobody else is writing."""
     for draft in folder.glob(f".{'[0-9a-f]' * 12}.partial"):

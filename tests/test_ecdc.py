@@ -14,7 +14,7 @@ import pytest
 import soundfile
 
 import codec
-from codec.coding import ecdc
+from codec.coding import payloads
 from codec.coding.recordings import Segment
 from codec.convert import native
 from tests.cases import LIKE_24KHZ, LIKE_48KHZ, SPEECH, random_model, real_audio, relative_error
@@ -52,10 +52,15 @@ def folder(tmp_path, model, monkeypatch):
     return tmp_path
 
 
+def packed(segments, config):
+    payloads.write(segments, payload := payloads.Plain(io.BytesIO(), config, 0))
+    return payload.file.getvalue()
+
+
 def test_bits_are_packed_lowest_first_across_blocks():
     segments = [Segment(np.float32(1), [np.array([[1, 1023]]), np.array([[2, 512]])]), Segment(None, [np.array([[5]])])]
     codes = (1 | 1023 << 10 | 2 << 20 | 512 << 30).to_bytes(5, "little")
-    assert b"".join(ecdc.pack(segments, 10)) == b"\x3f\x80\0\0" + codes + b"\5\0"
+    assert packed(segments, LIKE_24KHZ) == b"\x3f\x80\0\0" + codes + b"\5\0"
 
 
 def test_53760_samples_take_1680_bytes(data):

@@ -1,7 +1,7 @@
 """What users stored with any release still opens. The archives in tests/stored are never rewritten.
 
-Each holds a run of two steps, and a clip of the bundled sample: as it is, compressed, decompressed, tokenized and
-prepared.
+Each `version-*` holds a run of two steps, and a clip of the bundled sample: as it is, compressed, decompressed,
+tokenized and prepared. test_entropy.py reads `entropy-1`.
 """
 
 import tarfile
@@ -19,7 +19,7 @@ from codec.training import state
 from codec.training.checkpoints import Checkpoints
 from tests.cases import assert_identical
 
-ARCHIVES = sorted((Path(__file__).parent / "stored").glob("*.tar.gz"))
+ARCHIVES = sorted((Path(__file__).parent / "stored").glob("version-*.tar.gz"))
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)

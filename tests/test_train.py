@@ -16,7 +16,7 @@ from codec.files import read_rows
 from codec.training import layout, state
 from codec.training.checkpoints import Checkpoints, steps_in
 from codec.training.display import Display
-from codec.training.health import Health
+from codec.training.health import CodecHealth
 from codec.training.inputs import Inputs
 from tests.cases import SPEECH, assert_close, assert_identical
 
@@ -191,7 +191,7 @@ def test_somebody_elses_folder_is_not_overwritten(run, tmp_path):
 
 def test_collapse_is_reported_once_and_endless_nan_ends_the_run():
     warnings = []
-    health = Health(resolve("tiny"), 0, warnings.append)
+    health = CodecHealth(resolve("tiny"), 0, warnings.append)
     for step, perplexity in enumerate([2, 30, 2, 2], 199):
         health.check(step, {"train/skipped": 0, "codebook/lowest_perplexity": perplexity})
     assert len(warnings) == 1 and "collapsed at step 201" in warnings[0]

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 import typer
 
-from codec.cli import compress, convert, decompress, evaluate, info, prepare, tokenize, train
+from codec.cli import compress, convert, decompress, evaluate, info, prepare, tokenize, train, train_lm
 from codec.errors import CodecError, CodecWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
     train.train,
+    train_lm.train_lm,
     compress.compress,
     decompress.decompress,
     tokenize.tokenize,

@@ -17,6 +17,7 @@ def compress(
     ] = None,
     bandwidth: Bandwidth = None,
     hq: Annotated[bool, typer.Option("--hq", "-q", help="Use Meta's 48 kHz stereo model.")] = False,
+    lm: Annotated[bool, typer.Option("--lm", "-l", help="Entropy code, after `codec train-lm`.")] = False,
     force: Force = False,
     rescale: Rescale = False,
 ) -> None:
@@ -29,5 +30,5 @@ def compress(
     runtime.unwind_on_sigterm()
     with progress_bar("Compressing") as progress:
         compression.compress(
-            source, output, model, bandwidth=bandwidth, hq=hq, force=force, rescale=rescale, progress=progress
+            source, output, model, bandwidth=bandwidth, hq=hq, lm=lm, force=force, rescale=rescale, progress=progress
         )

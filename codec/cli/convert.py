@@ -35,3 +35,5 @@ def convert(
         imported.model, dest
     )
     print(f"Wrote {dest} ({to}) from {source} ({imported.kind}).")
+    if to is not Target.native and imported.model._languages.paths():
+        print(f"Its language model was left out: only a native folder can hold one. Keep {source} for --lm files.")

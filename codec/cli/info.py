@@ -38,6 +38,9 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
             "size": f"{unknown.values:,} values",
         }
     facts = {"kind": imported.kind} | _model_facts(imported.model)
+    if language := imported.model._languages.newest:
+        stale = language.books != imported.model._fingerprint.codebooks
+        facts["for --lm"] = f"language model {language.fingerprint}" + ", trained for other codebooks" * stale
     if imported.kind == "run":
         from codec.training.checkpoints import steps_in
 
@@ -53,8 +56,9 @@ def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
     header = reader.header
     rate = header.get("rate") or (resolve_model(header["m"]).sample_rate if header["m"] in identity.META_NAMES else 0)
     seconds = header["al"] / rate if rate else 0
+    language = f"language model {header['model']}" if header["lm"] and reader.checked else "Meta's language model"
     return {
-        "kind": ".ecdc file" + (", entropy coded" if header["lm"] else ""),
+        "kind": ".ecdc file" + (f", entropy coded with {language}" if header["lm"] else ""),
         "model": header["m"] + (f", fingerprint {header['books']}-{header['weights']}" if reader.checked else ""),
         "length": f"{header['al']:,} samples" + (f" ({seconds:.2f} s at {rate} Hz)" if rate else ""),
         "codebooks": str(header["nc"]),

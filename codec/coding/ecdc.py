@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import struct
 import tempfile
@@ -12,61 +13,54 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from codec.coding import identity, recordings
+from codec.coding import identity, payloads, recordings
 from codec.coding.encoded import segment_frames
+from codec.coding.entropy import SCHEME
 from codec.coding.recordings import Counted, Segment
-from codec.config import ModelConfig
 from codec.errors import CodecError, CodecWarning
 
 if TYPE_CHECKING:
     from codec.coding.model import Model
 
 VERSION = 1
-"""Of our keys. The container's own version byte stays 0."""
+"""Of our keys."""
 MAX_HEADER_BYTES = 1 << 16
 MAX_SAMPLES = 1 << 40
 _START = struct.Struct("!4sBI")
-_SCALE = struct.Struct("!f")
+_PLAIN, _ENTROPY_CODED = 0, 128
+"""The container's version byte. The PyTorch tools refuse all but 0."""
 _THEIRS = {"m": str, "al": int, "nc": int, "lm": bool}
 _OURS = {"jax": int, "rate": int, "bytes": int, "books": str, "weights": str, "crc": int}
-_FRAMES_AT_ONCE = 4096
-"""A multiple of 8, so that blocks of codes end on bytes."""
+_CODED = {"scheme": str, "model": str, "codes": int}
 
 
-def write(model: "Model", blocks: Iterable[np.ndarray], codebooks: int, file: IO[bytes]) -> None:
+def write(model: "Model", blocks: Iterable[np.ndarray], codebooks: int, file: IO[bytes], lm: bool = False) -> None:
     """Encode [samples, channels] blocks. The header needs their length and checksum, so the payload waits on disk."""
-    config, counted = model.config, Counted(blocks)
-    with tempfile.SpooledTemporaryFile(1 << 20) as payload:
-        for data in pack(recordings.encode(model._engine, counted, codebooks), config.bits):
-            payload.write(data)
+    config, counted, (books, weights) = model.config, Counted(blocks), model._fingerprint
+    language = model._languages.for_codebooks(books) if lm else None
+    with tempfile.SpooledTemporaryFile(1 << 20) as packed, tempfile.SpooledTemporaryFile(1 << 20) as ranged:
+        plain = payloads.Plain(packed, config, codebooks)
+        coded = [payloads.EntropyCoded(ranged, config, codebooks, language)] if language else []
+        payloads.write(recordings.encode(model._engine, counted, codebooks), plain, *coded)
         header = {"m": model.name, "al": counted.length, "nc": codebooks, "lm": False}
         header["fr"] = next(segment_frames(config, counted.length))  # encodec-pytorch's reader needs it.
-        header |= {
-            "jax": VERSION,
-            "rate": config.sample_rate,
-            "bytes": payload.tell(),
-            "books": model._fingerprint.codebooks,
-            "weights": model._fingerprint.weights,
-        }
-        payload.seek(0)
-        text = json.dumps(header | {"crc": _checksum(header, payload)}, separators=(",", ":")).encode()
-        file.write(_START.pack(b"ECDC", 0, len(text)) + text)
+        header |= {"jax": VERSION, "rate": config.sample_rate, "bytes": 0, "books": books, "weights": weights}
+        forms = [(_start(_PLAIN, header, packed), packed)]
+        if language:
+            header |= {"lm": True, "scheme": SCHEME, "model": language.fingerprint, "codes": coded[0].checksum}
+            forms.append((_start(_ENTROPY_CODED, header, ranged), ranged))
+        start, payload = min(forms, key=lambda form: len(form[0]) + form[1].tell())
+        file.write(start)
         payload.seek(0)
         shutil.copyfileobj(payload, file)
 
 
-def pack(segments: Iterable[Segment], bits: int) -> Iterator[bytes]:
-    """Each segment is its scale, then its codes frame by frame, least significant bit first, padded to a byte."""
-    for scale, blocks in segments:
-        if scale is not None:
-            yield _SCALE.pack(scale)
-        left = np.zeros(0, np.uint8)
-        for codes in blocks:
-            left = np.concatenate([left, (codes.reshape(-1, 1) >> np.arange(bits) & 1).astype(np.uint8).ravel()])
-            whole = len(left) // 8 * 8
-            yield np.packbits(left[:whole], bitorder="little").tobytes()
-            left = left[whole:]
-        yield np.packbits(left, bitorder="little").tobytes()
+def _start(version: int, header: dict[str, Any], payload: IO[bytes]) -> bytes:
+    """All that comes before the payload."""
+    header = header | {"bytes": payload.tell()}
+    payload.seek(0)
+    text = json.dumps(header | {"crc": _checksum(header, payload)}, separators=(",", ":")).encode()
+    return _START.pack(b"ECDC", version, len(text)) + text
 
 
 class Reader:
@@ -85,32 +79,35 @@ class Reader:
                 raise CodecError(f"{name} is damaged: its checksum does not match.")
 
     def decode(self, model: "Model") -> Iterator[np.ndarray]:
-        """[samples, channels] blocks. Everything is checked before the first."""
+        """[samples, channels] blocks. They count only if no error follows the last."""
+        return recordings.decode(model._engine, self.segments(model), self.header["al"])
+
+    def segments(self, model: "Model") -> Iterator[Segment]:
+        """Everything is checked before the first, but for the checksum of entropy-coded codes."""
+        header, config = self.header, model.config
         self._check_model(model)
-        return recordings.decode(model._engine, self.segments(model.config), self.header["al"])
-
-    def segments(self, config: ModelConfig) -> Iterator[Segment]:
         self._file.seek(self._start)
-        for frames in segment_frames(config, self.header["al"]):
-            scale = np.float32(*_SCALE.unpack(self._file.read(_SCALE.size))) if config.loudness_scale else None
-            if scale is not None and not 0 <= scale < 1e12:
-                raise CodecError(f"{self.name} is damaged: it has a loudness scale of {scale}.")
-            yield Segment(scale, self._codes(frames, config.bits))
-
-    def _codes(self, frames: int, bits: int) -> Iterator[np.ndarray]:
-        for start in range(0, frames, _FRAMES_AT_ONCE):
-            count = min(_FRAMES_AT_ONCE, frames - start) * self.header["nc"] * bits
-            flat = np.unpackbits(
-                np.frombuffer(self._file.read(-(-count // 8)), np.uint8), count=count, bitorder="little"
+        if not header["lm"]:
+            return payloads.Plain(self._file, config, header["nc"]).segments(header["al"], self.name)
+        language = model._languages.named(header["model"])
+        if language is None or language.books != header["books"] or language.codebooks < header["nc"]:
+            raise CodecError(
+                f"{self.name} needs the language model {header['model']}, which this model lacks. "
+                "Use the model folder that compressed it, with its lm*.safetensors files."
             )
-            yield (flat.reshape(-1, self.header["nc"], bits) @ (1 << np.arange(bits))).astype(np.int32)
+        return self._verified(payloads.EntropyCoded(self._file, config, header["nc"], language))
+
+    def _verified(self, payload: payloads.EntropyCoded) -> Iterator[Segment]:
+        yield from payload.segments(self.header["al"], self.name)
+        if payload.checksum != self.header["codes"]:
+            raise CodecError(f"{self.name} decodes to other codes than were compressed: their checksum does not match.")
 
     def _read_header(self) -> dict[str, Any]:
         name, start = self.name, self._file.read(_START.size)
         if not start or not b"ECDC".startswith(start[:4]):
             raise CodecError(f"{name} is not an .ecdc file." if start else f"{name} is empty.")
         _, version, size = _START.unpack(start.ljust(_START.size, b"\0"))
-        if version != 0:
+        if version not in (_PLAIN, _ENTROPY_CODED):
             raise CodecError(f"{name} is damaged, or of the unknown .ecdc version {version}.")
         if size > MAX_HEADER_BYTES:
             raise CodecError(
@@ -129,11 +126,16 @@ class Reader:
                 f"{name} has format version {header['jax']}; this release reads {VERSION}. Upgrade encodec-jax."
             )
         # One of our keys demands all, so that damage to a key's name cannot switch the checks off.
-        for key, kind in (_THEIRS | (_OURS if header.keys() & _OURS else {})).items():
+        coded = version == _ENTROPY_CODED
+        for key, kind in (_THEIRS | (_OURS | _CODED if coded else _OURS if header.keys() & _OURS else {})).items():
             if type(header.get(key)) is not kind:
                 raise CodecError(f"{name} is damaged: its header has no valid {key!r}.")
+        if coded and not re.fullmatch("[0-9a-f]{16}", header["model"]):
+            raise CodecError(f"{name} is damaged: its header has no valid 'model'.")
         if not (0 < header["al"] <= MAX_SAMPLES and 0 < header["nc"] <= 256):
             raise CodecError(f"{name} is damaged: it claims {header['al']} samples in {header['nc']} codebooks.")
+        if "crc" in header and header["lm"] != coded:
+            raise CodecError(f"{name} is damaged: its version byte contradicts its header.")
         return header
 
     def _check_size(self, expected: int, doubt: str) -> None:
@@ -143,11 +145,13 @@ class Reader:
 
     def _check_model(self, model: "Model") -> None:
         header, config = self.header, model.config
-        if header["lm"]:
+        if header["lm"] and not self.checked:
             raise CodecError(
                 f"{self.name} was entropy coded with Meta's float language model, which decodes reliably only on the "
                 "software and hardware that wrote it. Decompress it there with `encodec`, and compress it without --lm."
             )
+        if header["lm"] and header["scheme"] != SCHEME:
+            raise CodecError(f"{self.name} has the entropy coding {header['scheme']!r}. Upgrade encodec-jax.")
         if self.checked:
             wrong = header["books"] != model._fingerprint.codebooks
         else:
@@ -159,24 +163,15 @@ class Reader:
         ):
             made = f"{header['m']}, with codebooks {header['books']}" if self.checked else header["m"]
             raise CodecError(f"{self.name} was made with another model ({made}). Give that one with -m.")
-        self._check_size(_payload_bytes(config, header["al"], header["nc"]), ", or was made with another model")
+        if not header["lm"]:
+            expected = payloads.plain_size(config, header["al"], header["nc"])
+            self._check_size(expected, ", or was made with another model")
         if self.checked and header["weights"] != model._fingerprint.weights:
             warnings.warn(
                 f"{self.name} was made with these codebooks but other weights, as after fine-tuning.",
                 CodecWarning,
                 stacklevel=2,
             )
-
-
-def _payload_bytes(config: ModelConfig, length: int, codebooks: int) -> int:
-    """Without a loop over segments, since `length` may be absurd."""
-    size, stride = config.segment_length or length, config.segment_stride or length
-
-    def one(samples: int) -> int:
-        return _SCALE.size * config.loudness_scale + -(-config.frames(samples) * codebooks * config.bits // 8)
-
-    whole = max(0, (length - size) // stride + 1)
-    return whole * one(size) + sum(one(length - start) for start in range(whole * stride, length, stride))
 
 
 def _checksum(header: dict[str, Any], payload: IO[bytes]) -> int:

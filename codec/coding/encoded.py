@@ -28,6 +28,11 @@ def segment_frames(config: ModelConfig, length: int) -> Iterator[int]:
     return (config.frames(span.stop - span.start) for span in segments(config, length))
 
 
+def split_codes(config: ModelConfig, encoded: Encoded) -> list[np.ndarray]:
+    """One recording's [frames, codebooks] codes, a segment at a time."""
+    return np.split(encoded.codes.T, np.cumsum(list(segment_frames(config, encoded.length)))[:-1])
+
+
 def overlap_add(config: ModelConfig, decoded: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
     """Cross-fade consecutive [samples, channels] segments under triangular weights, yielding what is final."""
     stride = config.segment_stride

@@ -12,6 +12,7 @@ import numpy as np
 from codec.coding import checks, ecdc, identity
 from codec.coding.encoded import Encoded, overlap_add, segment_frames, segments
 from codec.coding.engine import Engine
+from codec.coding.language import Shelf
 from codec.coding.passes import Pass
 from codec.coding.streams import Stream
 from codec.config import ModelConfig
@@ -33,6 +34,7 @@ class Model:
         """What `.ecdc` files call it. Meta's reader accepts only its own two models' names."""
         self.variables = variables
         """The variables of `module`. To use changed ones, make a new `Model(model.config, variables)`."""
+        self._languages = Shelf()
 
     @property
     def module(self) -> EnCodec:
@@ -127,12 +129,12 @@ class Model:
         """A new stream from codes to audio."""
         return self._engine.decoder_stream()
 
-    def compress(self, audio: Any, bandwidth: float | None = None) -> bytes:
-        """[channels, samples] to the content of an `.ecdc` file."""
+    def compress(self, audio: Any, bandwidth: float | None = None, *, lm: bool = False) -> bytes:
+        """[channels, samples] to the content of an `.ecdc` file; with `lm`, entropy coded if that is smaller."""
         rows, file = checks.audio_rows(self.config, audio), io.BytesIO()
         if len(rows) != 1 or rows.size == 0:
             raise CodecError(f"A file holds one recording of at least one sample, not {list(np.shape(audio))}.")
-        ecdc.write(self, [rows[0]], self.config.codebooks_at(bandwidth), file)
+        ecdc.write(self, [rows[0]], self.config.codebooks_at(bandwidth), file, lm)
         return file.getvalue()
 
     def decompress(self, data: bytes) -> np.ndarray:

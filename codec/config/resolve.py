@@ -24,15 +24,24 @@ def preset_names() -> list[str]:
 
 def resolve(name: str | Path, overrides: Iterable[str] = (), *layers: Mapping[str, Any]) -> Config:
     """Read a preset or a YAML file, merge `layers` into it, and then `key=value` overrides."""
-    values = _read(name, ())
+    return layered(Config, overrides, read_values(name), *layers)
+
+
+def read_values(name: str | Path) -> dict[str, Any]:
+    """What a preset or a YAML file says, unchecked."""
+    return _read(name, ())
+
+
+def layered(schema: type[Schema], overrides: Iterable[str], *layers: Mapping[str, Any]) -> Schema:
+    values: dict[str, Any] = {}
     for layer in (*layers, *map(parse_override, overrides)):
         values = _merge(values, layer)
-    return validate(Config, values)
+    return validate(schema, values)
 
 
 def resolve_model(name: str | Path) -> ModelConfig:
     """The `model` section alone of a preset or a YAML file."""
-    return validate(ModelConfig, _read(name, ()).get("model", {}), f"{name}, under model")
+    return validate(ModelConfig, read_values(name).get("model", {}), f"{name}, under model")
 
 
 def validate(schema: type[Schema], values: Any, origin: str = "") -> Schema:

@@ -45,6 +45,14 @@ def run_of(path: Path) -> Path | None:
     return next((run for run in candidates if (run / "checkpoints").is_dir() and (run / "config.yaml").is_file()), None)
 
 
+def native_folder(source: str) -> Path | None:
+    """The local native model that `source` names, if it names one."""
+    path = Path(source).expanduser()
+    path = path.parent if path.name in ("config.json", "model.safetensors") else path
+    path = path / "model" if run_of(path) == path else path
+    return path if (folders.local(path).json("config.json") or {}).get("format") == native.FORMAT else None
+
+
 def _read_directory(path: Path, preset: str | None) -> Imported:
     if run_of(path) == path:
         if not (path / "model").is_dir():
@@ -61,7 +69,7 @@ def _read_directory(path: Path, preset: str | None) -> Imported:
 def _read_folder(folder: folders.Folder, preset: str | None) -> Imported:
     if (settings := folder.json("config.json")) is not None:
         if settings.get("format") == native.FORMAT:
-            return Imported("native model", native.read(settings, folder.need("model.safetensors"), folder))
+            return Imported("native model", native.read(settings, folder))
         return transformers.read(folder, settings)
     for name in ("compression_state_dict.bin", "checkpoint.th"):
         if path := folder.find(name):

@@ -1,6 +1,7 @@
-"""The native model: a folder with `config.json` and `model.safetensors`."""
+"""The native model: a folder with `config.json` and `model.safetensors`, and any language models."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from codec import files
 from codec.coding.identity import OWN_NAME
+from codec.coding.language import Shelf
 from codec.coding.model import Model
 from codec.config import ModelConfig, validate
 from codec.convert import tensors
+from codec.convert.folders import Folder
 from codec.convert.weights import open_weights, state_dict, write_safetensors
 from codec.errors import CodecError
 from codec.model.encodec import variable_shapes
@@ -34,12 +37,16 @@ def save(model: Model, folder: Path) -> None:
     with files.new_folder(folder) as draft:
         (draft / "config.json").write_text(json.dumps(header_of(model), indent=2) + "\n")
         write_safetensors(draft / "model.safetensors", flatten_dict(model.variables, sep="/"))
+        for path in model._languages.paths():
+            shutil.copyfile(path, draft / path.name)
 
 
-def read(header: dict[str, Any], weights: Path, origin: object) -> Model:
-    config, file = config_from(header, origin), open_weights(weights)
+def read(header: dict[str, Any], origin: Folder) -> Model:
+    config, file = config_from(header, origin), open_weights(origin.need("model.safetensors"))
     stored = file.read(state_dict(file, file.content))
     tensors.check(
         {name: leaf.shape for name, leaf in flatten_dict(variable_shapes(config), sep="/").items()}, stored, origin
     )
-    return Model(config, unflatten_dict(stored, sep="/"), str(header.get("name", OWN_NAME)))
+    model = Model(config, unflatten_dict(stored, sep="/"), str(header.get("name", OWN_NAME)))
+    model._languages = Shelf(origin.find)
+    return model

@@ -84,5 +84,4 @@ def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | N
     data = safetensors.numpy.save(
         {name: np.ascontiguousarray(value, np.float32) for name, value in tensors.items()}, metadata
     )
-    with files.new_file(path) as draft:
-        draft.write_bytes(data)
+    files.write_bytes(path, data)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codec.config import Config
+from codec.config.run import RunConfig
 from codec.data.audio import conform, fit
 from codec.data.corpus import Recording
 from codec.errors import CodecError
@@ -38,7 +38,9 @@ def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, 
 class ClipSampler:
     """A clip depends on the seed, the step and its index in the global batch, and on nothing else."""
 
-    def __init__(self, recordings: Sequence[Recording], config: Config, shares: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, recordings: Sequence[Recording], config: RunConfig, shares: Sequence[float] | None = None
+    ) -> None:
         """`shares` are the recordings' relative chances; by default their durations."""
         self._recordings, self._config = recordings, config
         self._ends = np.cumsum(shares or [recording.seconds for recording in recordings])

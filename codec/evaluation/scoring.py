@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from codec.coding import payloads
 from codec.coding.model import Model
 from codec.data.audio import fit, resample
 from codec.data.clips import Excerpt
@@ -16,7 +17,8 @@ from codec.evaluation.perceptual import Metric
 OPUS = "Opus"
 EXAMPLES = 3
 LABELS = {
-    "kbps": "actual kbps", "si_snr": "SI-SNR ↑", "mel_distance": "mel ↓", "stft_distance": "STFT ↓", "stoi": "STOI ↑",
+    "kbps": "actual kbps", "coded_kbps": "with --lm",
+    "si_snr": "SI-SNR ↑", "mel_distance": "mel ↓", "stft_distance": "STFT ↓", "stoi": "STOI ↑",
     "pesq": "PESQ ↑", "visqol": "ViSQOL ↑", "codebook_usage": "codes used", "entropy_bits": "bits a code",
 }  # fmt: skip
 _SPECTRAL: dict[str, Metric] = {
@@ -33,6 +35,8 @@ class System:
     name: str
     bandwidth: float
     bits: float = 0
+    coded_bits: float = 0
+    """If the model has a language model."""
     counts: np.ndarray | None = None
     """[codebooks, codes]"""
     clips: list[dict[str, float | None]] = field(default_factory=list)
@@ -67,6 +71,8 @@ class Evaluation:
                 key: float(np.mean([system.clips[i][key] or 0 for i in kept])) if kept else None
                 for key, kept in scorable.items()
             }
+            if system.coded_bits:
+                row["coded_kbps"] = system.coded_bits / self.seconds / 1000
             if system.counts is not None:
                 row |= {
                     "codebook_usage": float(np.mean(system.counts > 0)),
@@ -119,11 +125,13 @@ def _versions(
         return result.systems.setdefault((name, bandwidth), System(name, bandwidth))
 
     for name, model in models.items():
-        config = model.config
+        config, language = model.config, model._languages.newest
         finest = model.encode(excerpt.read(model.sample_rate, model.channels).T, model.bandwidths[-1])
         for bandwidth in model.bandwidths:
             system, codes = system_of(name, bandwidth), finest.codes[: config.codebooks_at(bandwidth)]
             system.bits += codes.size * config.bits + 32 * np.size(() if finest.scales is None else finest.scales)
+            if language and language.books == model._fingerprint.codebooks:
+                system.coded_bits += 8 * payloads.coded_size(config, replace(finest, codes=codes), language)
             counts = np.stack([np.bincount(row, minlength=config.codebook_size) for row in codes])
             system.counts = counts if system.counts is None else system.counts + counts
             decoded = resample(

@@ -10,11 +10,8 @@ COLLAPSED_SHARE = 0.1
 
 
 class Health:
-    def __init__(self, config: Config, skipped: int, warn: Callable[[str], None]) -> None:
-        self._size, self._warn = config.model.codebook_size, warn
-        # Until then the usage mostly reflects k-means, whose later stages see few distinct residuals.
-        self._settled = round(2 / (1 - config.quantizer.decay))
-        self._skipped, self._in_a_row, self._collapsed = skipped, 0, False
+    def __init__(self, skipped: int, warn: Callable[[str], None]) -> None:
+        self._skipped, self._in_a_row, self._warn = skipped, 0, warn
 
     def check(self, step: int, metrics: Mapping[str, float]) -> None:
         self._in_a_row = self._in_a_row + 1 if metrics["train/skipped"] > self._skipped else 0
@@ -26,6 +23,17 @@ class Health:
                 f"The {self._in_a_row} steps up to {step} all gave NaN or infinity. Lower optimizer.learning_rate or "
                 "check the data's scale, then run again: it resumes from the last checkpoint."
             )
+
+
+class CodecHealth(Health):
+    def __init__(self, config: Config, skipped: int, warn: Callable[[str], None]) -> None:
+        super().__init__(skipped, warn)
+        self._size, self._collapsed = config.model.codebook_size, False
+        # Until then the usage mostly reflects k-means, whose later stages see few distinct residuals.
+        self._settled = round(2 / (1 - config.quantizer.decay))
+
+    def check(self, step: int, metrics: Mapping[str, float]) -> None:
+        super().check(step, metrics)
         perplexity = metrics["codebook/lowest_perplexity"]
         if perplexity < COLLAPSED_SHARE * self._size and not self._collapsed and step >= self._settled:
             self._collapsed = True

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from codec.config import Config
+from codec.config.run import RunConfig
 from codec.data import SAMPLE, corpus, sources
 from codec.data.clips import ClipSampler, spread
 from codec.errors import CodecError
@@ -13,7 +13,7 @@ from codec.training.display import Display
 
 
 class Inputs:
-    def __init__(self, config: Config, display: Display) -> None:
+    def __init__(self, config: RunConfig, display: Display) -> None:
         self._config, self._display = config, display
         settings, shares = config.data, []
         self.training: list[corpus.Recording] = []

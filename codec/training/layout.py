@@ -4,12 +4,14 @@ import math
 import os
 import shutil
 import subprocess
+from collections.abc import Sequence
 from itertools import product
 
 import jax
 from jax.sharding import Mesh
 
 from codec.config import Config
+from codec.config.run import RunConfig
 from codec.errors import CodecError
 from codec.training import chain
 from codec.training.chain import Phase
@@ -20,9 +22,14 @@ GPU_INSTALL = "make demo EXTRA=cuda12"
 
 
 def mesh_for(config: Config) -> Mesh:
+    names = {phase: [block.name for block in chain.build(config, phase)] for phase in Phase.starts(config)}
+    return checked_mesh(config, [(names[phase], chain.cuts_for(config, phase)) for phase in names])
+
+
+def checked_mesh(config: RunConfig, chains: Sequence[tuple[list[str], tuple[str, ...] | None]]) -> Mesh:
+    """For chains with these blocks and these cuts."""
     settings, batch, devices = config.mesh, config.train.batch_size, jax.device_count()
-    names = [[block.name for block in chain.build(config, phase)] for phase in Phase.starts(config)]
-    blocks, shards = min(map(len, names)), settings.data or max(1, devices // settings.stages)
+    blocks, shards = min(len(names) for names, _ in chains), settings.data or max(1, devices // settings.stages)
     problem = None
     if settings.stages > blocks:
         problem = f"mesh.stages={settings.stages} exceeds the {blocks} blocks of this step."
@@ -41,9 +48,9 @@ def mesh_for(config: Config) -> Mesh:
         choices = "; ".join(f"mesh.data={d} mesh.stages={s} mesh.microbatches={m}" for d, s, m in nearest)
         raise CodecError(f"{problem} The nearest layouts that work as things are: {choices}.")
     try:
-        for phase, chained in zip(Phase.starts(config), names, strict=True):
-            if (cuts := chain.cuts_for(config, phase)) is not None:
-                partition.at_cuts(chained, cuts, settings.stages)
+        for names, cuts in chains:
+            if cuts is not None:
+                partition.at_cuts(names, cuts, settings.stages)
     except ParallelError as error:
         raise CodecError(f"mesh.cuts: {error}") from None
     mesh = make_mesh(shards, settings.stages)
@@ -67,7 +74,7 @@ def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int
     ]
 
 
-def describe(config: Config, mesh: Mesh) -> str:
+def describe(config: RunConfig, mesh: Mesh) -> str:
     counts = {"data shard": mesh.shape[DATA], "stage": config.mesh.stages, "microbatch": config.mesh.microbatches}
     plural = {"microbatch": "microbatches"}
     parts = (f"{count} {name if count == 1 else plural.get(name, name + 's')}" for name, count in counts.items())

@@ -11,29 +11,27 @@ import numpy as np
 from jax.sharding import Mesh
 
 from codec import files
-from codec.config import Config
 from codec.training import layout, startup
-from codec.training.chain import Phase
 from codec.training.display import Display
 from codec.training.health import Health
 from codec.training.inputs import Inputs
+from codec.training.mesh_step import MeshStep, Metrics, State
 from codec.training.recorder import Recorder, due
-from codec.training.state import Start, TrainState
-from codec.training.step import Step
-from codec.training.update import Metrics
+from codec.training.task import Task
 from parallel.job import Job
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.signals import stop_requests
 
 
-def train(job: Job, config: Config, folder: Path, start: Start | None) -> int:
+def train(job: Job, task: Task, folder: Path) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
+    config = task.config
     with ExitStack() as stack:
         enter = stack.enter_context
-        enter(jax.enable_x64(config.train.precision == "float64"))
+        enter(jax.enable_x64(task.float64))
         display = Display(quiet=not job.leads)
         job.agree(startup.setup_facts(config))
-        mesh = layout.mesh_for(config)
+        mesh = task.mesh()
         if advice := layout.idle_gpu_advice():
             display.warn(advice)
 
@@ -42,34 +40,35 @@ def train(job: Job, config: Config, folder: Path, start: Start | None) -> int:
         job.agree({"the training data": inputs.fingerprint()})
         if job.leads:
             enter(files.locked(folder))
-        done, state = startup.first_state(job, config, folder, inputs, start, display)
+        done, state = startup.first_state(job, task, folder, inputs, display)
 
         job.doing("validating", done, long=True)
-        recorder = enter(closing(Recorder(config, folder, inputs, done, state))) if job.leads else None
+        recorder = enter(closing(Recorder(task, folder, inputs, done, state))) if job.leads else None
         job.meet(done)
         steps = range(done + 1, config.train.steps + 1)
         if not steps:
             display.say(f"The run is already at step {done}. Raise train.steps to go on.")
         batches = enter(inputs.sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
-        health = Health(config, int(state.skipped), display.warn)
-        signal = _Loop(config, mesh, job, display, health, recorder).run(state, steps, batches)
+        health = task.health(int(state.skipped), display.warn)
+        signal = _Loop(task, mesh, job, display, health, recorder).run(state, steps, batches)
         if job.leads and not signal:
-            display.summary(config, folder)
+            task.summarise(folder, display)
     return signal
 
 
 @dataclass
 class _Loop:
-    config: Config
+    task: Task
     mesh: Mesh
     job: Job
     display: Display
     health: Health
     recorder: Recorder | None
 
-    def run(self, state: TrainState, steps: range, batches: Iterator[np.ndarray]) -> int:
-        config, job, settings = self.config, self.job, self.config.train
-        step: Step | None = None
+    def run(self, state: State, steps: range, batches: Iterator[np.ndarray]) -> int:
+        config, job, settings = self.task.config, self.job, self.task.config.train
+        phases = self.task.phases
+        step: MeshStep | None = None
         pending: tuple[int, Metrics, float] | None = None
         with stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
             for number in steps:
@@ -77,7 +76,7 @@ class _Loop:
                 asked = time.monotonic()
                 audio = global_batch(self.mesh, next(batches), settings.batch_size)
                 waited = time.monotonic() - asked
-                if step is None or step.phase is not Phase.at(config, number):
+                if step is None or number in phases:
                     step, state = self._prepare(state, audio, number)
                 job.doing("computing", number)
                 state, metrics = step(state, audio, number, stop.signal)
@@ -95,10 +94,11 @@ class _Loop:
                     return signal
         return 0
 
-    def _prepare(self, state: TrainState, audio: jax.Array, number: int) -> tuple[Step, TrainState]:
+    def _prepare(self, state: State, audio: jax.Array, number: int) -> tuple[MeshStep, State]:
         self.job.doing("compiling", number, long=True)
-        step = Step(self.config, self.mesh, Phase.at(self.config, number))
-        self.display.say(f"Compiling step {number} for {layout.describe(self.config, self.mesh)}: {step.phase.value}.")
+        step, phases = self.task.step(self.mesh, number), self.task.phases
+        phase = phases[max(first for first in phases if first <= number)]
+        self.display.say(f"Compiling step {number} for {layout.describe(self.task.config, self.mesh)}: {phase}.")
         state = step.place(state)
         step.compiled  # noqa: B018
         # A first collective fails if a peer is 30 s late, so everybody has a batch and a program before it.
@@ -118,12 +118,12 @@ class _Loop:
             self.recorder.step(number, values, waited)
         return signal
 
-    def _keep(self, step: Step, state: TrainState, number: int, saving: bool) -> None:
+    def _keep(self, step: MeshStep, state: State, number: int, saving: bool) -> None:
         self.job.doing("gathering the state", number, long=True)
         whole = step.gather(state)
         host = to_host(whole) if self.recorder else whole
         self.job.doing("validating", number, long=True)
-        if self.recorder and due(self.config, number, self.config.train.validate_every):
+        if self.recorder and due(self.task.config, number, self.task.config.train.validate_every):
             self.recorder.validate(number, host)
         self.job.doing("saving", number, long=True)
         if self.recorder and saving:

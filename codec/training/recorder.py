@@ -4,26 +4,25 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from codec.config import Config
-from codec.convert import native
+from codec.config.run import RunConfig
 from codec.training.checkpoints import Checkpoints
 from codec.training.inputs import Inputs
 from codec.training.logs import METRICS, Logs
-from codec.training.state import TrainState, averaged_model
-from codec.training.validation import validate
+from codec.training.mesh_step import State
+from codec.training.task import Task
 
 
-def due(config: Config, number: int, every: int) -> bool:
+def due(config: RunConfig, number: int, every: int) -> bool:
     return every > 0 and (number % every == 0 or number == config.train.steps)
 
 
 class Recorder:
-    def __init__(self, config: Config, folder: Path, inputs: Inputs, done: int, state: TrainState) -> None:
-        self._config, self._folder, self._logs = config, folder, Logs(folder, done)
-        self._clips = inputs.validation_clips() if config.train.validate_every else []
+    def __init__(self, task: Task, folder: Path, inputs: Inputs, done: int, state: State) -> None:
+        self._task, self._config, self._folder, self._logs = task, task.config, folder, Logs(folder, done)
+        self._clips = inputs.validation_clips() if task.config.train.validate_every else []
         if done:
             # The last command may have died between the checkpoint and the model.
-            self._export(state)
+            task.export(state, done, folder)
         else:
             self.validate(0, state)
         self._logged_step, self._logged_time, self._waited = done, time.monotonic(), 0.0
@@ -39,16 +38,13 @@ class Recorder:
             self._logs.scalars(METRICS, number, {**values, **pace})
             self._logged_step, self._logged_time, self._waited = number, self._logged_time + seconds, 0.0
 
-    def validate(self, number: int, state: TrainState) -> None:
+    def validate(self, number: int, state: State) -> None:
         if self._clips:
-            validate(averaged_model(self._config, state), self._clips, self._logs, number)
+            self._task.validate(state, self._clips, self._logs, number)
 
-    def save(self, number: int, state: TrainState) -> None:
+    def save(self, number: int, state: State) -> None:
         Checkpoints(self._folder / "checkpoints").save(number, state, self._config.train.keep_checkpoints)
-        self._export(state)
+        self._task.export(state, number, self._folder)
 
     def close(self) -> None:
         self._logs.close()
-
-    def _export(self, state: TrainState) -> None:
-        native.save(averaged_model(self._config, state), self._folder / "model")

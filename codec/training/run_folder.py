@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from codec import files
-from codec.config import Config, differences, dump, resolve
+from codec.config import differences, dump, validate
+from codec.config.resolve import read_values
+from codec.config.run import RunConfig
 from codec.errors import CodecError
 from codec.training.checkpoints import steps_in
-
-_FIXED = ("model.", "discriminator.windows", "discriminator.filters", "optimizer.name")
-"""Keys that give the checkpoint its shapes or its meaning."""
 
 
 def locate(out: str) -> Path:
@@ -25,17 +24,21 @@ def locate(out: str) -> Path:
     return path
 
 
-def adopt(folder: Path, config: Config) -> dict[str, tuple[object, object]]:
+def adopt(folder: Path, config: RunConfig, fixed_keys: tuple[str, ...]) -> dict[str, tuple[object, object]]:
     """Make `config` the folder's, unless it contradicts the checkpoints there. Returns the keys that changed."""
     changed = {}
     if steps_in(folder / "checkpoints"):
-        changed = differences(resolve(folder / "config.yaml"), config)
+        stored = read_values(path := folder / "config.yaml")
+        if ("lm" in stored) != hasattr(config, "lm"):
+            kind = "language model" if "lm" in stored else "codec"
+            raise CodecError(f"{folder} holds the run of a {kind}. Choose another --out.")
+        changed = differences(validate(type(config), stored, str(path)), config)
         if fixed := [
-            f"{key} ({old} there, {new} here)" for key, (old, new) in changed.items() if key.startswith(_FIXED)
+            f"{key} ({old} there, {new} here)" for key, (old, new) in changed.items() if key.startswith(fixed_keys)
         ]:
+            resume = "" if "lm" in stored else f", or go on with `codec train {path} --out {folder}`"
             raise CodecError(
-                f"{folder} holds a run of another model: {'; '.join(fixed)}. "
-                f"Choose another --out, or go on with `codec train {folder / 'config.yaml'} --out {folder}`."
+                f"{folder} holds a run of another model: {'; '.join(fixed)}. Choose another --out{resume}."
             )
     for place in (folder, folder / "samples"):
         files.remove_drafts(place)

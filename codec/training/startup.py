@@ -11,15 +11,14 @@ import numpy as np
 
 import codec
 import parallel
-from codec.config import Config
 from codec.config.resolve import flatten
-from codec.errors import CodecError
+from codec.config.run import RunConfig
 from codec.training import run_folder
-from codec.training import state as states
 from codec.training.checkpoints import Checkpoints
 from codec.training.display import Display
 from codec.training.inputs import Inputs
-from codec.training.state import Start, TrainState
+from codec.training.mesh_step import State
+from codec.training.task import Task
 from parallel.job import Job
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "soxr", "soundfile", "av")
@@ -27,7 +26,7 @@ _LOCAL_KEYS = ("data.sources", "data.valid", "data.threads")
 """Each machine may keep the data in a place of its own. What is found there is compared instead."""
 
 
-def setup_facts(config: Config) -> dict[str, Any]:
+def setup_facts(config: RunConfig) -> dict[str, Any]:
     """What all processes must have in common. Programs that differ hang, or give wrong numbers in silence."""
     sources = sorted(path for package in (codec, parallel) for path in Path(package.__path__[0]).rglob("*.py"))
     return {
@@ -39,39 +38,21 @@ def setup_facts(config: Config) -> dict[str, Any]:
     }
 
 
-def first_state(
-    job: Job, config: Config, folder: Path, inputs: Inputs, start: Start | None, display: Display
-) -> tuple[int, TrainState]:
+def first_state(job: Job, task: Task, folder: Path, inputs: Inputs, display: Display) -> tuple[int, State]:
     """The steps done so far, and the state after them. Process 0 reads or makes it, and the others get a copy."""
     job.doing("preparing the first state", long=True)
     found = None
     if job.leads:
-        done, state = _resume(config, folder, display) or (0, _begin(config, inputs, start, display))
+        done, state = _resume(task, folder, display) or (0, task.begin(inputs, display))
         found = np.int32(done), state
-    done, state = job.from_first(found, (np.int32(0), states.shapes(config)))
+    done, state = job.from_first(found, (np.int32(0), task.shapes()))
     return int(done), state
 
 
-def _resume(config: Config, folder: Path, display: Display) -> tuple[int, TrainState] | None:
-    changed, checkpoints = run_folder.adopt(folder, config), Checkpoints(folder / "checkpoints")
-    if restored := checkpoints.read_newest(states.shapes(config), display.warn):
+def _resume(task: Task, folder: Path, display: Display) -> tuple[int, State] | None:
+    changed, checkpoints = run_folder.adopt(folder, task.config, task.fixed_keys), Checkpoints(folder / "checkpoints")
+    if restored := checkpoints.read_newest(task.shapes(), display.warn):
         checkpoints.set_aside_after(restored[0])
-        display.say(
-            f"Resuming from step {restored[0]}"
-            + "".join(f"; {key} was {old}" for key, (old, _) in changed.items())
-            + "."
-        )
+        changes = "".join(f"; {key} was {old}" for key, (old, _) in changed.items())
+        display.say(f"Resuming from step {restored[0]}{changes}.")
     return restored
-
-
-def _begin(config: Config, inputs: Inputs, start: Start | None, display: Display) -> TrainState:
-    settings = config.discriminator
-    if start is None:
-        if config.train.freeze != "nothing":
-            raise CodecError(f"train.freeze={config.train.freeze} needs trained weights. Give them with --init.")
-        display.say("Drawing the first weights and fitting the codebooks.")
-    elif start.discriminator or settings.start_step is None:
-        display.say(f"Fine-tuning, with {'the imported' if start.discriminator else 'no'} discriminator.")
-    else:
-        display.say(f"Fine-tuning, with a new discriminator that first learns alone for {settings.warmup_steps} steps.")
-    return states.initial(config, inputs.sampler, start)

@@ -1,41 +1,29 @@
-"""One training step: draw, run the chain over the mesh, then update everything at once."""
+"""The codec's training step: draw, run the chain over the mesh, then update everything at once."""
 
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
 from codec.config import Config
 from codec.training import balancer, chain
 from codec.training.chain import Batch, Phase, Shared
+from codec.training.mesh_step import MeshStep, Metrics
 from codec.training.state import TrainState, float_dtype, shapes
-from codec.training.update import Measured, Metrics, update
+from codec.training.update import Measured, update
 from parallel import Pipeline
-from parallel.mesh import by_device, by_example, put, replicated, sliced
 
 
-class Step:
-    """The step of one phase on one mesh. Steps are numbered from 1."""
+class Step(MeshStep):
+    """The step of one phase on one mesh."""
 
     def __init__(self, config: Config, mesh: Mesh, phase: Phase) -> None:
-        self.config, self.mesh, self.phase = config, mesh, phase
+        super().__init__(config, mesh, shapes(config))
+        self.config, self.phase = config, phase
         self.shares = balancer.weights(config.loss, phase is Phase.ADVERSARIAL)
-        self.audio_shape = jax.ShapeDtypeStruct(
-            (config.train.batch_size, config.clip_samples, config.model.channels), jnp.float32
-        )
-
-    @cached_property
-    def shardings(self) -> TrainState:
-        state = shapes(self.config)
-        shardings = jax.tree.map(lambda _: replicated(self.mesh), state)
-        if self.config.mesh.shard_optimizer:
-            moments = {name: getattr(state, name) for name in ("generator_optimizer", "discriminator_optimizer")}
-            shardings = shardings._replace(**jax.tree.map(lambda leaf: sliced(self.mesh, leaf.shape), moments))
-        return shardings
 
     @cached_property
     def pipeline(self) -> Pipeline:
@@ -47,30 +35,6 @@ class Step:
         return Pipeline(
             chain.build(config, self.phase), self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings
         )
-
-    @cached_property
-    def lowered(self) -> Any:
-        mesh, everywhere = self.mesh, replicated(self.mesh)
-        given = self.shardings, by_example(mesh), everywhere, by_device(mesh)
-        step = jax.jit(self._step, in_shardings=given, out_shardings=(self.shardings, everywhere), donate_argnums=0)
-        integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (mesh.size,)))
-        return step.lower(shapes(self.config), self.audio_shape, *integers)
-
-    @cached_property
-    def compiled(self) -> Any:
-        return self.lowered.compile()
-
-    def __call__(self, state: TrainState, audio: Array, step: int, signal: int = 0) -> tuple[TrainState, Metrics]:
-        """The `signal` metric is the highest that any process gave, so that all can stop at the same step."""
-        number = put(np.int32(step), replicated(self.mesh))
-        return self.compiled(state, audio, number, put(np.full(self.mesh.size, signal, np.int32), by_device(self.mesh)))
-
-    def place(self, state: TrainState) -> TrainState:
-        return put(state, self.shardings)
-
-    def gather(self, state: TrainState) -> TrainState:
-        """A whole copy on every device. All processes must call this."""
-        return jax.device_put(state, replicated(self.mesh)) if self.config.mesh.shard_optimizer else state
 
     def needs_priming(self, state: TrainState) -> bool:
         """Whether the next call will only measure a norm that the balancer lacks, and change nothing else."""
@@ -107,7 +71,6 @@ class Step:
             grads, discriminator, losses, reports["balancer"]["norms"], quantizer["ema"], quantizer["candidates"]
         )
 
-    def _step(self, state: TrainState, audio: Array, step: Array, signals: Array) -> tuple[TrainState, Metrics]:
+    def advance(self, state: TrainState, audio: Array, step: Array, *_: Any) -> tuple[TrainState, Metrics]:
         shared = self.draw(state, step)
-        state, metrics = update(self.config, state, self.measure(state, audio, shared), shared, step)
-        return state, metrics | {"signal": signals.max()}
+        return update(self.config, state, self.measure(state, audio, shared), shared, step)

@@ -13,9 +13,8 @@ from codec.model.encodec import quantizer_of
 from codec.model.quantizer import Variables
 from codec.training import balancer, optimizers
 from codec.training.chain import Shared
+from codec.training.mesh_step import Metrics
 from codec.training.state import Average, TrainState
-
-Metrics = dict[str, Array]
 
 
 class Measured(NamedTuple):
@@ -70,7 +69,7 @@ def update(
 
 def _update_generator(config: Config, state: TrainState, grads: Variables, rate: Array) -> tuple[TrainState, Array]:
     """Also gives the norm of the change."""
-    direction, moments = optimizers.for_generator(config).update(grads, state.generator_optimizer, state.generator)
+    direction, moments = optimizers.chosen(config).update(grads, state.generator_optimizer, state.generator)
     change: Any = optax.tree.scale(rate, direction)
     if config.train.freeze == "encoder":
         # Zero gradients are not enough for a run that had moments before it was frozen.
@@ -98,7 +97,7 @@ def _update_discriminator(
     share = optimizers.schedule(config, step, config.discriminator.start_step or 1)
 
     def learn(weights: Variables, moments: Any) -> tuple[Any, Any]:
-        direction, moments = optimizers.for_discriminator(config).update(grads, moments, weights)
+        direction, moments = optimizers.adam(config).update(grads, moments, weights)
         change = optax.tree.scale(share * config.optimizer.discriminator_learning_rate, direction)
         return optax.apply_updates(weights, change), moments
 

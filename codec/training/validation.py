@@ -1,12 +1,15 @@
 """Scores of the averaged weights on held-out clips, at each bandwidth."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from codec.coding.model import Model
 from codec.evaluation import metrics
+from codec.files import read_rows
+from codec.training.display import Display
 from codec.training.logs import VALIDATION, Logs
 
 SAMPLES = 2
@@ -34,3 +37,16 @@ def validate(model: Model, clips: Sequence[np.ndarray], logs: Logs, step: int) -
 
 def key(score: str, bandwidth: float) -> str:
     return f"valid/{score}/{bandwidth:g}kbps"
+
+
+def show(folder: Path, bandwidths: Sequence[float], headings: Mapping[str, str], display: Display) -> bool:
+    """The first and the last value of each score, if there are any."""
+    if rows := read_rows(folder / VALIDATION):
+
+        def change(key: str) -> str:
+            return " -> ".join("NaN" if row[key] is None else f"{row[key]:.2f}" for row in (rows[0], rows[-1]))
+
+        display.say(f"Validation scores, step {rows[0]['step']} -> step {rows[-1]['step']}:")
+        cells = ([f"{bandwidth:g}", *(change(key(score, bandwidth)) for score in headings)] for bandwidth in bandwidths)
+        display.table(["kbps", *headings.values()], cells)
+    return bool(rows)

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import codec
-from codec.coding import ecdc
 from codec.coding.recordings import Segment
 from codec.config import resolve
 from tests.cases import real_audio, relative_error
 from tests.reference import peers
 from tests.reference.parity import PEER_WARNINGS
-from tests.test_ecdc import split
+from tests.test_ecdc import packed, split
+from tests.test_entropy import saved
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(PEER_WARNINGS)]
 meta = importlib.import_module("encodec.compress")
@@ -39,10 +39,17 @@ def test_each_decodes_the_others_files(tmp_path, monkeypatch, name, lengths):
             assert relative_error(model.decompress(data), meta.decompress(data)[0]) < 1e-4
         frames = peer.encode(torch.from_numpy(audio)[None])
         segments = [Segment(scale and scale.item(), [codes[0].T.numpy()]) for codes, scale in frames]
-        assert b"".join(ecdc.pack(segments, config.bits)) == split(theirs)[1]
+        assert packed(segments, config) == split(theirs)[1]
         np.testing.assert_array_equal(model.encode(audio).codes, torch.cat([codes[0] for codes, _ in frames], -1))
         assert config.loudness_scale or split(ours)[1] == split(theirs)[1]
 
     trained_here = codec.Model(config, model.variables)
     with pytest.raises(ValueError, match="unsupported model encodec_jax"):
         meta.decompress(trained_here.compress(audio))
+
+
+def test_meta_refuses_an_entropy_coded_file(tmp_path):
+    model = saved(tmp_path / "model")
+    model.name = "encodec_24khz"
+    with pytest.raises(ValueError, match="Version not supported"):
+        meta.decompress(model.compress(real_audio(model.config, 24000)[0], lm=True))

@@ -1,0 +1,31 @@
+"""Starting the processes of a training command."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from codec.cli import runtime
+from codec.errors import CodecError
+from codec.training import run_folder
+from parallel import ParallelError, cluster
+from parallel.job import Job, running
+
+
+@contextmanager
+def job(
+    out: str, timeout_seconds: float, flags: tuple[str | None, int | None, int | None] | None
+) -> Iterator[tuple[Job, Path]]:
+    """`flags` are the coordinator, the number of processes and this one's index; None for no cluster at all.
+
+    Reading a model starts JAX, which has to wait until the processes have joined: do it inside.
+    """
+    runtime.cache_compilations()
+    runtime.keep_freed_memory()
+    runtime.allow_slow_collectives()
+    try:
+        others, folder = flags and cluster.detect(*flags), run_folder.locate(out)
+        with running(others, folder, timeout_seconds, explained=(CodecError, OSError)) as joined:
+            joined.doing("reading the model and planning", long=True)
+            yield joined, folder
+    except ParallelError as error:
+        raise CodecError(str(error)) from None

@@ -1,0 +1,1 @@
+"""Training the language model that entropy codes a codec's codes."""

@@ -1,0 +1,98 @@
+"""Training a language model, as a task for the loop."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from codec.coding import entropy, language, predictor
+from codec.coding.encoded import split_codes
+from codec.coding.model import Model
+from codec.config.language import LanguageRun
+from codec.convert import native
+from codec.data.audio import fit
+from codec.training import layout, validation
+from codec.training.display import Display
+from codec.training.health import Health
+from codec.training.inputs import Inputs
+from codec.training.language import state as states
+from codec.training.language.state import LanguageState
+from codec.training.language.step import LanguageStep, bits, chain
+from codec.training.logs import VALIDATION, Logs
+
+
+@dataclass(frozen=True)
+class LanguageTask:
+    config: LanguageRun
+    codec: Model
+    home: Path
+    """The native model folder that gets the result. It is made if there is none."""
+    fixed_keys = ("model.", "lm.", "books", "optimizer.name")
+    float64 = False
+
+    @property
+    def phases(self) -> dict[int, str]:
+        return {1: "a language model over the codec's codes"}
+
+    def mesh(self) -> Mesh:
+        return layout.checked_mesh(self.config, [([block.name for block in chain(self.config)], self.config.mesh.cuts)])
+
+    def shapes(self) -> LanguageState:
+        return states.shapes(self.config)
+
+    def begin(self, inputs: Inputs, display: Display) -> LanguageState:
+        return states.initial(self.config, self.codec.variables["codebook"]["quantizer"]["centroids"])
+
+    def step(self, mesh: Mesh, number: int) -> LanguageStep:
+        return LanguageStep(self.config, mesh, self.codec.variables)
+
+    def health(self, skipped: int, warn: Callable[[str], None]) -> Health:
+        return Health(skipped, warn)
+
+    def validate(self, state: LanguageState, clips: Sequence[np.ndarray], logs: Logs, number: int) -> None:
+        model, scores = self.config.model, {}
+        encoded = self.codec.encode(list(clips), model.bandwidths[-1])
+        segments = [codes for item in encoded for codes in split_codes(model, item)]
+        for bandwidth in model.bandwidths:
+            costs = bits_a_code(self.config, state.params, segments, model.codebooks_at(bandwidth))
+            scores |= {validation.key(name, bandwidth): cost for name, cost in costs.items()}
+        logs.scalars(VALIDATION, number, scores)
+
+    def export(self, state: LanguageState, number: int, folder: Path) -> None:
+        """Only a finished one, since the folder keeps every one that may have written a file."""
+        if number >= self.config.train.steps:
+            if not (self.home / "model.safetensors").exists():
+                native.save(self.codec, self.home)
+            language.store(_in_integers(self.config, state.params), self.home)
+
+    def summarise(self, folder: Path, display: Display) -> None:
+        scores = {"bits": f"bits a code (plain: {self.config.model.bits})", "float_bits": "before rounding to integers"}
+        validation.show(folder, self.config.model.bandwidths, scores, display)
+        display.say(f"Use it with: codec compress INPUT --lm -m {self.home}")
+
+
+def bits_a_code(config: LanguageRun, params: Any, segments: Sequence[np.ndarray], used: int) -> dict[str, float]:
+    """The mean cost of the first `used` codebooks of [frames, codebooks] segments, in integers and in floats."""
+    integers, longest = _in_integers(config, params), max(map(len, segments))
+    exact = sum(entropy.Coder(integers, used).bits(codes[:, :used]) for codes in segments)
+    padded = (_float_bits(config, params, fit(codes, longest)[None], np.array([used])) for codes in segments)
+    floats = sum(np.asarray(cost)[0, : len(codes), :used].sum() for cost, codes in zip(padded, segments, strict=True))
+    count = used * sum(map(len, segments))
+    return {"bits": exact / count, "float_bits": floats / count}
+
+
+def _in_integers(config: LanguageRun, params: Any) -> language.LanguageModel:
+    return language.LanguageModel(config.lm, config.books, predictor.to_integers(params))
+
+
+@partial(jax.jit, static_argnums=0)
+def _float_bits(config: LanguageRun, params: Any, codes: Any, used: Any) -> Any:
+    summariser, guesser = states.networks(config)
+    summary: Any = summariser.apply({"params": params["summariser"]}, codes, used)
+    logits: Any = guesser.apply({"params": params["guesser"]}, *summary)
+    return bits(logits, codes)

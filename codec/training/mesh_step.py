@@ -1,0 +1,80 @@
+"""A training step compiled for a mesh, whatever it trains."""
+
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array
+
+from codec.config.run import RunConfig
+from parallel import Pipeline
+from parallel.mesh import by_device, by_example, put, replicated, sliced
+
+Metrics = dict[str, Array]
+State = Any
+"""A named tuple of pytrees. The fields whose names end in `optimizer` hold moments."""
+
+
+class MeshStep(ABC):
+    """Steps are numbered from 1."""
+
+    def __init__(self, config: RunConfig, mesh: Mesh, shapes: State) -> None:
+        self.mesh, self._shapes, self._sharded = mesh, shapes, config.mesh.shard_optimizer
+        self.audio_shape = jax.ShapeDtypeStruct(
+            (config.train.batch_size, config.clip_samples, config.model.channels), jnp.float32
+        )
+        self._constants: tuple[Any, ...] = ()
+        """Further arguments of `advance`: arrays on every device, which no step changes."""
+
+    @property
+    @abstractmethod
+    def pipeline(self) -> Pipeline: ...
+
+    @abstractmethod
+    def advance(self, state: State, audio: Array, step: Array, *constants: Any) -> tuple[State, Metrics]:
+        """The pure function that is compiled."""
+
+    def needs_priming(self, state: State) -> bool:
+        """Whether the next call will only measure something, so that the step has to be taken again."""
+        return False
+
+    @cached_property
+    def shardings(self) -> State:
+        shardings = jax.tree.map(lambda _: replicated(self.mesh), self._shapes)
+        if self._sharded:
+            moments = {name: value for name, value in self._shapes._asdict().items() if name.endswith("optimizer")}
+            shardings = shardings._replace(**jax.tree.map(lambda leaf: sliced(self.mesh, leaf.shape), moments))
+        return shardings
+
+    @cached_property
+    def traced(self) -> Any:
+        mesh, everywhere = self.mesh, replicated(self.mesh)
+        given = self.shardings, by_example(mesh), everywhere, by_device(mesh), everywhere
+        step = jax.jit(self._step, in_shardings=given, out_shardings=(self.shardings, everywhere), donate_argnums=0)
+        integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (mesh.size,)))
+        return step.trace(self._shapes, self.audio_shape, *integers, self._constants)
+
+    @cached_property
+    def compiled(self) -> Any:
+        return self.traced.lower().compile()
+
+    def __call__(self, state: State, audio: Array, step: int, signal: int = 0) -> tuple[State, Metrics]:
+        """The `signal` metric is the highest that any process gave, so that all can stop at the same step."""
+        number = put(np.int32(step), replicated(self.mesh))
+        signals = put(np.full(self.mesh.size, signal, np.int32), by_device(self.mesh))
+        return self.compiled(state, audio, number, signals, self._constants)
+
+    def place(self, state: State) -> State:
+        return put(state, self.shardings)
+
+    def gather(self, state: State) -> State:
+        """A whole copy on every device. All processes must call this."""
+        return jax.device_put(state, replicated(self.mesh)) if self._sharded else state
+
+    def _step(self, state: State, audio: Array, step: Array, signals: Array, constants: Any) -> tuple[State, Metrics]:
+        state, metrics = self.advance(state, audio, step, *constants)
+        return state, metrics | {"signal": signals.max()}

@@ -1,0 +1,51 @@
+"""What the training loop needs to know about the thing that it trains."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from jax.sharding import Mesh
+
+from codec.config.run import RunConfig
+from codec.training.display import Display
+from codec.training.health import Health
+from codec.training.inputs import Inputs
+from codec.training.logs import Logs
+from codec.training.mesh_step import MeshStep, State
+
+
+class Task(Protocol):
+    """The states that it is given are on the host."""
+
+    @property
+    def config(self) -> RunConfig: ...
+
+    @property
+    def fixed_keys(self) -> tuple[str, ...]:
+        """Prefixes of the keys that give a checkpoint its shapes or its meaning."""
+
+    @property
+    def float64(self) -> bool: ...
+
+    @property
+    def phases(self) -> Mapping[int, str]:
+        """The first step of each program that the run needs, with a few words on it."""
+
+    def mesh(self) -> Mesh: ...
+
+    def shapes(self) -> State: ...
+
+    def begin(self, inputs: Inputs, display: Display) -> State:
+        """The state before step 1. Its `skipped` counts the steps that were not finite."""
+
+    def step(self, mesh: Mesh, number: int) -> MeshStep: ...
+
+    def health(self, skipped: int, warn: Callable[[str], None]) -> Health: ...
+
+    def validate(self, state: State, clips: Sequence[np.ndarray], logs: Logs, number: int) -> None: ...
+
+    def export(self, state: State, number: int, folder: Path) -> None:
+        """Write what users load, after a checkpoint."""
+
+    def summarise(self, folder: Path, display: Display) -> None: ...
