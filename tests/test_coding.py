@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import codec
-from codec.coding import passes, recordings
+from codec.coding import recordings, windows
 from codec.coding.encoded import segment_frames
 from tests.cases import ARCHITECTURES, LIKE_24KHZ, LIKE_48KHZ, random_model, real_audio, relative_error, variant
 
@@ -153,7 +153,7 @@ def test_200_lengths_cause_at_most_12_compilations(caplog):
 
 def test_a_norm_over_the_whole_input_has_a_stated_limit():
     with pytest.raises(codec.CodecError, match="limited to 873 s"):
-        random_model(MODELS["stereo"]).encode(np.zeros((2, passes.MAX_WHOLE_SAMPLES + 12), np.float32))
+        random_model(MODELS["stereo"]).encode(np.zeros((2, windows.MAX_WHOLE_SAMPLES + 12), np.float32))
 
 
 SILENCE = np.zeros((1, 700), np.float32)

@@ -24,10 +24,14 @@ def normal(*shape):
         (15, 3, Geometry(1, (1, 3))),
     ],
 )
-def test_convolution(width, taps, geometry):
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 4), (3, 7), (1, 4)])
+def test_convolution(width, taps, geometry, rows, outputs):
+    if rows == 1:
+        geometry = geometry._replace(padding=((0, 0), geometry.padding[1]))
+
     def gradients(function):
         return jax.jit(jax.grad(lambda *operands: jnp.sin(function(*operands, geometry)).sum(), (0, 1)))(
-            normal(2, 5, width, 3), 0.2 * normal(3, taps, 3, 4)
+            normal(2, 5, width, 3), 0.2 * normal(rows, taps, 3, outputs)
         )
 
     assert_close(gradients(convolution.conv2d), gradients(convolution._plain), 1e-5)

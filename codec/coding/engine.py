@@ -8,7 +8,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from codec.coding import streams
-from codec.coding.passes import Pass, decoder_pass, encoder_pass
+from codec.coding.passes import Inner, Outer, Pass
 from codec.config import ModelConfig
 from codec.data.audio import fit
 from codec.model.encodec import quantizer_of
@@ -31,13 +31,15 @@ class Engine:
         self._variables = jax.device_put(
             {"params": unflatten_dict(params), "codebook": jax.device_get(variables["codebook"])}
         )
+        self._outer_encoder = Outer(self.config, True, self._variables)
 
     def encoder(self, codebooks: int | None) -> Pass:
-        return encoder_pass(self.config, self._variables, codebooks)
+        """From audio to codes, or to latents if `codebooks` is None."""
+        return Pass(self._outer_encoder, Inner(self.config, True, self._variables, codebooks))
 
     @cached_property
     def decoder(self) -> Pass:
-        return decoder_pass(self.config, self._variables)
+        return Pass(Inner(self.config, False, self._variables), Outer(self.config, False, self._variables))
 
     def encoder_stream(self, codebooks: int) -> streams.Stream:
         return streams.encoder_stream(self.config, self._variables, codebooks, self.encoder(codebooks))

@@ -1,169 +1,149 @@
-"""The encoder or the decoder over any length, in bounded memory and with a few compiled shapes.
+"""The encoder or the decoder over clips of any length, as two parts with opposite needs.
 
-Long input goes through in overlapping windows. Convolutions reach only a few frames, so a window's middle is
-exact, and the LSTM's state is handed from one window to the next. The result is that of a single pass.
+The outer part, from the sample rate to the frame rate, has large activations and no state: its windows go one row
+at a time, which fits a cache, and on several threads. The inner part has the LSTM, which reads all its weights for
+every frame: its rows go together, while the threads work on the outer part.
 """
 
-import math
+import os
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from fractions import Fraction
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import jax
 import numpy as np
 
+from codec.coding.windows import Window, Windows
 from codec.config import ModelConfig, SEANetConfig
 from codec.data.audio import fit
-from codec.errors import CodecError
 from codec.model.encodec import quantizer_of
 from codec.model.layers import Layer
-from codec.model.lstm import LSTM
 from codec.model.quantizer import Variables
-from codec.model.seanet import Decoder, Encoder, decoder_layers, encoder_layers
+from codec.model.seanet import decoder_layers, encoder_layers, finish
 
-WINDOW_FRAMES = (48, 128, 384)
 ROWS = 8
 """Clips are coded this many at a time, or alone."""
-MAX_WHOLE_SAMPLES = 1 << 23
-"""The limit for a model whose group norm spans the whole input. It takes about 5 GB at Meta's width."""
+_INNER_FRAMES, _OUTER_FRAMES = 192, (128, 384)
+_CACHED_VALUES = 1 << 21
+"""A CPU is faster with the shorter windows than with activations larger than this."""
+_THREADS = min(4, os.cpu_count() or 1)
+_POOL = ThreadPoolExecutor(_THREADS, "codec")
+
+
+class Outer:
+    def __init__(self, config: ModelConfig, encoding: bool, variables: Variables) -> None:
+        network, layers, _ = _parts(config, encoding)
+        large = _OUTER_FRAMES[1] * config.hop * network.filters > _CACHED_VALUES and jax.default_backend() == "cpu"
+        self._windows = Windows(config, network, layers, config.hop if encoding else 1, _OUTER_FRAMES[not large])
+        self._function, self._compiled = partial(_outer, config, encoding, variables), set[int]()
+
+    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return self._ahead(self._windows.over(chunk[None] for chunk in chunks))
+
+    def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        windows = [list(self._windows.over([clip[None]])) for clip in clips]
+        outputs = self._ahead(window for own in windows for window in own)
+        return [np.concatenate(list(islice(outputs, len(own)))) for own in windows]
+
+    def _ahead(self, windows: Iterable[Window]) -> Iterator[np.ndarray]:
+        """In order, with a few under way."""
+        device, pending = jax.config.jax_default_device, deque[Future]()
+
+        def work(window: Window) -> np.ndarray:
+            with jax.default_device(device):
+                return np.asarray(self._function(window.x, window.lengths))[0, window.kept]
+
+        for window in windows:
+            pending.append(_POOL.submit(work, window))
+            # Two threads would both compile a new shape, and two whole recordings may not fit in memory.
+            if window.x.shape[1] not in self._compiled or self._windows.unbounded:
+                pending[-1].result()
+                self._compiled.add(window.x.shape[1])
+            if len(pending) > _THREADS:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+class Inner:
+    def __init__(self, config: ModelConfig, encoding: bool, variables: Variables, codebooks: int | None = None) -> None:
+        self._network, _, layers = _parts(config, encoding)
+        self._windows = Windows(config, self._network, layers, 1, _INNER_FRAMES)
+        self._function: Callable = partial(_inner, config, encoding, codebooks, variables)
+
+    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return (y[0] for y in self._in_turn(self._windows.over(chunk[None] for chunk in chunks), 1))
+
+    def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """At most `ROWS`."""
+        lengths = np.array([len(clip) for clip in clips] + [1] * (ROWS - len(clips)))
+        x = fit(np.stack([fit(clip, lengths.max()) for clip in clips]), ROWS)
+        y = np.concatenate(list(self._in_turn(self._windows.over([x], lengths), ROWS)), axis=1)
+        return [row[: len(clip)] for row, clip in zip(y, clips, strict=False)]
+
+    def _in_turn(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
+        network = self._network
+        zeros = jax.device_put(np.zeros((rows, network.filters << len(network.strides)), np.float32))
+        carry = {f"layer_{index}": (zeros, zeros) for index in range(network.lstm_layers)}
+        for window in windows:
+            y, carry = self._function(window.x, window.lengths, {"carry": carry, "window": {"span": window.span}})
+            yield np.asarray(y)[:, window.kept]
 
 
 class Pass:
-    """`function(x, lengths, state)` on inputs with `steps_in` steps a frame and outputs with `steps_out`."""
+    def __init__(self, first: Outer | Inner, second: Outer | Inner) -> None:
+        self._first, self._second = first, second
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        network: SEANetConfig,
-        layers: list[Layer],
-        function: Callable,
-        steps_in: int,
-        steps_out: int,
-    ) -> None:
-        self._config, self._network, self._function = config, network, function
-        self._in, self._out = steps_in, steps_out
-        split = next((index for index, layer in enumerate(layers) if isinstance(layer, LSTM)), len(layers))
-        self._before_lstm = _reach(layers[:split], steps_in)[0]
-        left, right = _reach(layers[split:], 1)
-        self._left, self._right = self._before_lstm + left, _reach(layers[:split], steps_in)[1] + right
-        self._whole = network.norm == "group" or config.segment_length is not None
-        stretch = math.ceil(2 * (self._left + self._right) / WINDOW_FRAMES[0])
-        self._sizes = [size * stretch for size in WINDOW_FRAMES]
+    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """The output for one recording that arrives in [steps, features] chunks."""
+        return self._second.chunks(self._first.chunks(chunks))
 
     def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The output for each [steps, features] clip, which is the one that it gets alone."""
         order = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
         outputs: dict[int, np.ndarray] = {}
-        while order:
-            longest = len(clips[order[0]])
-            alone = len(order) <= ROWS // 2 or (self._whole and longest * self._out * ROWS > MAX_WHOLE_SAMPLES)
-            rows = 1 if alone else ROWS
-            group, order = order[:rows], order[rows:]
-            x = fit(np.stack([fit(clips[index], longest) for index in group]), rows)
-            lengths = np.array([len(clips[index]) for index in group] + [1] * (rows - len(group)))
-            y = np.concatenate(list(self._run([x], lengths)), axis=1)
-            outputs |= {index: y[row, : self._frames(lengths[row]) * self._out] for row, index in enumerate(group)}
+        while len(order) > ROWS // 2:
+            group, order = order[:ROWS], order[ROWS:]
+            outputs |= zip(group, self._second.clips(self._first.clips([clips[index] for index in group])), strict=True)
+        outputs |= {index: np.concatenate(list(self.chunks([clips[index]]))) for index in order}
         return [outputs[index] for index in range(len(clips))]
 
-    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """The output for one recording that arrives in [steps, features] chunks."""
-        return (y[0] for y in self._run((chunk[None] for chunk in chunks), None))
 
-    def _frames(self, steps: int) -> int:
-        return -(-steps // self._in)
-
-    def _run(self, chunks: Iterable[np.ndarray], lengths: np.ndarray | None) -> Iterator[np.ndarray]:
-        return self._in_one_piece(chunks, lengths) if self._whole else self._in_windows(iter(chunks), lengths)
-
-    def _in_one_piece(self, chunks: Iterable[np.ndarray], lengths: np.ndarray | None) -> Iterator[np.ndarray]:
-        held, steps, config = [], 0, self._config
-        for chunk in chunks:
-            held.append(chunk)
-            steps += chunk.shape[1]
-            if config.segment_length is None and self._frames(steps) > config.frames(MAX_WHOLE_SAMPLES):
-                raise CodecError(
-                    f"This model's group norm spans its whole input, which is therefore limited to "
-                    f"{MAX_WHOLE_SAMPLES // config.sample_rate} s. Cut the recording, or use a model with segments."
-                )
-        frames = self._frames(steps)
-        size = (
-            config.frames(config.segment_length) if config.segment_length else max(64, 1 << (frames - 1).bit_length())
-        )
-        x = np.concatenate(held, axis=1)
-        yield self._call(x, lengths, size, self._zero_carry(len(x)), (0, 1))[0][:, : frames * self._out]
-
-    def _in_windows(self, chunks: Iterator[np.ndarray], lengths: np.ndarray | None) -> Iterator[np.ndarray]:
-        x = next(chunks)
-        carry, skip, resume = self._zero_carry(len(x)), 0, 0
-        while True:
-            held, steps = [x], x.shape[1]
-            while self._frames(steps) <= self._sizes[-1] and (chunk := next(chunks, None)) is not None:
-                held.append(chunk)
-                steps += chunk.shape[1]
-            x = np.concatenate(held, axis=1) if len(held) > 1 else x
-            frames = self._frames(steps)
-            size = self._window_for(frames)
-            advance = size - self._left - self._right
-            y, carry = self._call(x, lengths, size, carry, (resume, advance + self._before_lstm))
-            yield y[:, skip * self._out : (frames if frames <= size else size - self._right) * self._out]
-            if frames <= size:
-                return
-            x, skip, resume = x[:, advance * self._in :], self._left, self._before_lstm
-            lengths = None if lengths is None else lengths - advance * self._in
-
-    def _window_for(self, frames: int) -> int:
-        """The largest window that is mostly filled."""
-        return next((size for size in reversed(self._sizes) if frames > 0.8 * size), self._sizes[0])
-
-    def _call(
-        self, x: np.ndarray, lengths: np.ndarray | None, size: int, carry: Any, span: tuple[int, int]
-    ) -> tuple[np.ndarray, Any]:
-        steps = size * self._in
-        lengths = np.clip(np.full(len(x), x.shape[1]) if lengths is None else lengths, 1, steps).astype(np.int32)
-        x = np.stack([fit(row, steps) for row in x])
-        y, carry = self._function(x, lengths, {"carry": carry, "window": {"lstm": {"span": np.array(span, np.int32)}}})
-        return np.asarray(y), carry
-
-    def _zero_carry(self, rows: int) -> dict[str, Any]:
-        network = self._network
-        zeros = jax.device_put(np.zeros((rows, network.filters << len(network.strides)), np.float32))
-        return {"lstm": {f"layer_{index}": (zeros, zeros) for index in range(network.lstm_layers)}}
+def _parts(config: ModelConfig, encoding: bool) -> tuple[SEANetConfig, list[Layer], list[Layer]]:
+    """The network, its outer layers and its inner ones."""
+    network = config if encoding else config.decoder_network
+    layers, inner = (encoder_layers if encoding else decoder_layers)(config), 1 + bool(network.lstm_layers)
+    return (network, layers[:-inner], layers[-inner:]) if encoding else (network, layers[inner:], layers[:inner])
 
 
-def _reach(layers: Sequence[Layer], steps: int) -> tuple[int, int]:
-    """Frames at each end of a window that its padding can affect. One more covers a reflected end."""
-    left = right = Fraction(1)
+def _run(layers: list[Layer], params: Variables, x: Any, lengths: Any, state: Variables) -> tuple[Any, Any]:
+    carry = {}
     for layer in layers:
-        left, right = left + Fraction(layer.reach[0], steps), right + Fraction(layer.reach[1], steps)
-        steps = int(layer.output_length(steps))
-    return math.ceil(left), math.ceil(right)
-
-
-def encoder_pass(config: ModelConfig, variables: Variables, codebooks: int | None) -> Pass:
-    """From audio to codes, or to latents if `codebooks` is None."""
-    return Pass(config, config, encoder_layers(config), partial(_encode, config, codebooks, variables), config.hop, 1)
-
-
-def decoder_pass(config: ModelConfig, variables: Variables) -> Pass:
-    return Pass(
-        config, config.decoder_network, decoder_layers(config), partial(_decode, config, variables), 1, config.hop
-    )
+        own = state if layer.name == "lstm" else {}
+        x, changed = layer.apply({"params": params[str(layer.name)], **own}, x, lengths, mutable=["carry"])
+        lengths, carry = layer.output_length(lengths), changed.get("carry", carry)
+    return x, carry
 
 
 # Full precision everywhere, so that a GPU or TPU gives the codes that a CPU gives.
 @partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
-def _encode(config: ModelConfig, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any) -> Any:
-    y, state = Encoder(config).apply({"params": variables["params"]["encoder"], **state}, x, lengths, mutable=["carry"])
-    if codebooks is not None:
-        y = quantizer_of(config).apply({"codebook": variables["codebook"]["quantizer"]}, y, codebooks, method="encode")
-    return y, state["carry"]
+def _outer(config: ModelConfig, encoding: bool, variables: Variables, x: Any, lengths: Any) -> Any:
+    y, _ = _run(_parts(config, encoding)[1], variables["params"]["encoder" if encoding else "decoder"], x, lengths, {})
+    return y if encoding else finish(config, y)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnums=(0, 1, 2))
 @jax.default_matmul_precision("highest")
-def _decode(config: ModelConfig, variables: Variables, codes: Any, lengths: Any, state: Any) -> Any:
-    x = quantizer_of(config).apply({"codebook": variables["codebook"]["quantizer"]}, codes, method="decode")
-    y, state = Decoder(config).apply({"params": variables["params"]["decoder"], **state}, x, lengths, mutable=["carry"])
-    return y, state["carry"]
+def _inner(
+    config: ModelConfig, encoding: bool, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
+) -> Any:
+    """An encoder gives latents if `codebooks` is None."""
+    quantizer = partial(quantizer_of(config).apply, {"codebook": variables["codebook"]["quantizer"]})
+    params = variables["params"]["encoder" if encoding else "decoder"]
+    x = x if encoding else quantizer(x, method="decode")
+    y, carry = _run(_parts(config, encoding)[2], params, x, lengths, state)
+    return y if codebooks is None else quantizer(y, codebooks, method="encode"), carry

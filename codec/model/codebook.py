@@ -10,7 +10,10 @@ KMEANS_ITERATIONS = 10
 def nearest(centroids: Float[Array, "codes dim"], frames: Float[Array, "frames dim"]) -> Int[Array, "frames"]:
     # GPUs and TPUs multiply in reduced precision by default, which flips near-tied codes.
     products = jnp.einsum("fd,cd->fc", frames, centroids, precision="highest")
-    return jnp.argmin(jnp.sum(jnp.square(centroids), -1) - 2 * products, axis=-1).astype(jnp.int32)
+    distances = jnp.sum(jnp.square(centroids), -1) - 2 * products
+    # Two minima are 15 times as fast as argmin on a CPU. The first of equals wins, and NaN gives code 0.
+    farther = distances > distances.min(-1, keepdims=True)
+    return jnp.where(farther, jnp.inf, jnp.arange(len(centroids), dtype=jnp.float32)).min(-1).astype(jnp.int32)
 
 
 def statistics(

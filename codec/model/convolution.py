@@ -1,7 +1,7 @@
 """The one convolution that every layer calls, with gradients that stay fast on the CPU.
 
 XLA's CPU backend is 30-100x slower on autodiff's own convolution layouts inside a scan, which is where
-microbatches and pipeline stages run. Here both gradients are ordinary NHWC convolutions of stride 1.
+microbatches and pipeline stages run. Here both gradients are matrix products or ordinary NHWC convolutions.
 """
 
 from functools import partial
@@ -21,15 +21,20 @@ class Geometry(NamedTuple):
 
 
 def conv1d(
-    x: Float[Array, "batch time inputs"], kernel: Float[Array, "taps inputs outputs"], stride: int, dilation: int
+    x: Float[Array, "batch time inputs"],
+    kernel: Float[Array, "taps inputs outputs"],
+    stride: int = 1,
+    dilation: int = 1,
+    zeros: tuple[int, int] = (0, 0),
 ) -> Float[Array, "batch steps outputs"]:
-    """An unpadded convolution. With a stride, the length and the kernel are multiples of it."""
+    """With a stride, the length, the kernel and the `zeros` that pad each end are multiples of it."""
     batch, _, inputs = x.shape
     x = x.reshape(batch, -1, stride * inputs)
     kernel = kernel.reshape(-1, stride * inputs, kernel.shape[-1])
-    if len(kernel) == 1:
+    if len(kernel) == 1 and not any(zeros):
         return x @ kernel[0]
-    return conv2d(x[:, None], kernel[None], Geometry(dilation=(1, dilation)))[:, 0]
+    padding = (0, 0), (zeros[0] // stride, zeros[1] // stride)
+    return conv2d(x[:, None], kernel[None], Geometry(1, (1, dilation), padding))[:, 0]
 
 
 def conv2d(
@@ -63,18 +68,46 @@ def _fold(x: Array, kernel: Array, steps: int, geometry: Geometry) -> tuple[Arra
 
 def _input_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
     _, kernel, (_, dilation, padding), _ = _fold(x, kernel, cotangent.shape[2], geometry)
-    reach = [(size - 1) * rate for size, rate in zip(kernel.shape[:2], dilation, strict=True)]
-    rest = tuple((span - low, span - high) for span, (low, high) in zip(reach, padding, strict=True))
+    rest = _remaining(_reach(kernel, dilation), padding)
     gradient = _nhwc(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), rest, dilation)
     return gradient.reshape(*x.shape[:2], -1, x.shape[3])[:, :, : x.shape[2]]
 
 
 def _kernel_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
-    x, _, (_, dilation, padding), lead = _fold(x, kernel, cotangent.shape[2], geometry)
-    # Channels act as the batch, and the batch as the channels that are summed over.
-    gradient = _nhwc(x.transpose(3, 1, 2, 0), cotangent.transpose(1, 2, 0, 3), dilation, padding, (1, 1))
+    x, folded, (_, dilation, padding), lead = _fold(x, kernel, cotangent.shape[2], geometry)
+    reach = _reach(folded, dilation)
+    if reach[0] == 0 and padding[0] == (0, 0):
+        # One row of taps: a matrix product for each.
+        (left, right), zero = padding[1], jnp.zeros((), cotangent.dtype)
+        shifts = [(start - left, reach[1] - start - right, 0) for start in range(0, reach[1] + 1, dilation[1])]
+        moved = (lax.pad(cotangent, zero, ((0, 0, 0), (0, 0, 0), shift, (0, 0, 0))) for shift in shifts)
+        gradient = jnp.stack([jnp.einsum("bhwi,bhwo->io", x, part) for part in moved])
+    elif x.shape[3] >= cotangent.shape[3]:
+        gradient = _correlate(cotangent, x, dilation, _remaining(reach, padding))[::-1, ::-1].swapaxes(2, 3)
+    else:
+        gradient = _correlate(x, cotangent, dilation, padding)
     rows, taps, inputs, outputs = kernel.shape
-    return gradient.transpose(1, 2, 0, 3).reshape(rows, -1, inputs, outputs)[:, lead : lead + taps]
+    return gradient.reshape(rows, -1, inputs, outputs)[:, lead : lead + taps]
+
+
+def _correlate(first: Array, second: Array, strides: tuple[int, int], padding: tuple) -> Array:
+    """[rows, taps, first's channels, second's]. It is fastest if `second`, which acts as the kernel, has more."""
+    # Each channel of `first` is an image, in which the examples lie below one another with zeros between.
+    height = max(first.shape[1], second.shape[1]) + max(padding[0])
+    tall = [jnp.pad(x, ((0, 0), (0, height - x.shape[1]), (0, 0), (0, 0))) for x in (first, second)]
+    images = jnp.moveaxis(tall[0], 3, 0).reshape(first.shape[3], -1, first.shape[2], 1)
+    vertical = padding[0][0], padding[0][1] + first.shape[1] - second.shape[1]
+    kernel = tall[1].reshape(-1, second.shape[2], 1, second.shape[3])
+    return jnp.moveaxis(_nhwc(images, kernel, strides, (vertical, padding[1]), (1, 1)), 0, 2)
+
+
+def _reach(kernel: Array, dilation: tuple[int, int]) -> list[int]:
+    return [(size - 1) * rate for size, rate in zip(kernel.shape[:2], dilation, strict=True)]
+
+
+def _remaining(reach: list[int], padding: tuple) -> tuple:
+    """The padding of the convolution that runs the other way."""
+    return tuple((span - low, span - high) for span, (low, high) in zip(reach, padding, strict=True))
 
 
 def _forward(x: Array, kernel: Array, geometry: Geometry) -> tuple[Array, tuple[Array, Array]]:

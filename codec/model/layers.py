@@ -5,13 +5,16 @@ is mutable, a causal layer leaves there what it needs to go on with the next chu
 """
 
 import math
+from collections.abc import Callable
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from codec.config.architecture import Norm, SEANetConfig
+from codec.model.activation import elu
 from codec.model.convolution import conv1d
 from codec.model.padding import Lengths, Signal, pad, within
 
@@ -23,25 +26,33 @@ def widen(x: AnyArray) -> Array:
     return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
 
 
+def declare(module: nn.Module, name: str, shape: tuple[int, ...], make: Callable[[Array], Array]) -> Array:
+    """`module.param`, which would trace `make` at every call to check the shape. That is much of a command's start."""
+    value = module.get_variable("params", name)
+    return jnp.asarray(value if np.shape(value) == shape else module.param(name, make))
+
+
 def declare_kernel(module: nn.Module, shape: tuple[int, ...], fan_in: int, norm: Norm, axis: int) -> Array:
     """A LeCun-initialised kernel. With weight norm it has one gain for each index along `axis`."""
     bound = math.sqrt(3 / fan_in)
-    kernel = module.param("kernel", lambda key: nn.initializers.uniform(2 * bound)(key, shape, jnp.float32) - bound)
+    kernel = declare(
+        module, "kernel", shape, lambda key: jax.random.uniform(key, shape, jnp.float32) * (2 * bound) - bound
+    )
     if norm != "weight":
-        return jnp.asarray(kernel)
+        return kernel
     others = tuple(index for index in range(len(shape)) if index != axis % len(shape))
     size = jnp.sqrt(jnp.sum(jnp.square(kernel), others))
-    return kernel * jnp.expand_dims(module.param("gain", lambda _: size) / size, others)
+    return kernel * jnp.expand_dims(declare(module, "gain", size.shape, lambda _: size) / size, others)
 
 
 def declare_bias(module: nn.Module, size: int, name: str = "bias") -> Array:
-    return jnp.asarray(module.param(name, nn.initializers.zeros, (size,), jnp.float32))
+    return declare(module, name, (size,), lambda _: jnp.zeros(size, jnp.float32))
 
 
 def _group_norm(module: nn.Module, x: Signal, lengths: Lengths) -> Signal:
     """One group over time and channels."""
     channels = x.shape[-1]
-    scale = module.param("norm_scale", nn.initializers.ones, (channels,), jnp.float32)
+    scale = declare(module, "norm_scale", (channels,), lambda _: jnp.ones(channels, jnp.float32))
     wide = widen(x)
 
     def mean(values: Array) -> Array:
@@ -94,18 +105,22 @@ class Conv(Layer):
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
         inputs = x.shape[-1]
         kernel = declare_kernel(self, (self.taps, inputs, self.features), self.taps * inputs, self.norm, axis=-1)
-        x = self._pad(nn.elu(x) if self.activate else x, lengths)
-        y = conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation)
+        x, zeros = self._pad(elu(x) if self.activate else x, lengths)
+        y = conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation, zeros)
         y += declare_bias(self, self.features).astype(x.dtype)
         if self.norm == "group":
             y = _group_norm(self, y, None if lengths is None else jnp.asarray(self.output_length(lengths)))
         return y
 
-    def _pad(self, x: Signal, lengths: Lengths) -> Signal:
+    def _pad(self, x: Signal, lengths: Lengths) -> tuple[Signal, tuple[int, int]]:
+        """Also gives the zeros that are left for the convolution to add, which saves a copy."""
         left, right = self.reach
-        if left == 0:
-            return x
         reflect = self.network.padding == "reflect"
+        # A row's end matters only to a mirror, to a look ahead, or in a last, partial stride.
+        lengths = lengths if reflect or right or self.stride > 1 else None
+        whole = not any(size % self.stride for size in (left, right, x.shape[1]))
+        if left == 0 or (whole and lengths is None and not reflect and not self.streaming):
+            return x, (left, right)
         if self.has_variable("past", "input"):
             x = jnp.concatenate([self.get_variable("past", "input"), x], axis=1)
             if self.stride > 1:
@@ -114,11 +129,11 @@ class Conv(Layer):
             x = pad(x, left, right, self.stride, reflect, lengths)
         if self.streaming:
             self.put_variable("past", "input", x[:, -left:])
-        return x
+        return x, (0, 0)
 
 
 class Upsample(Layer):
-    """ELU, then a transposed convolution whose kernel spans two strides: a matrix product and an overlap-add."""
+    """ELU, then a transposed convolution whose kernel spans two strides: an ordinary one of two taps, reshaped."""
 
     network: SEANetConfig
     norm: Norm
@@ -141,13 +156,16 @@ class Upsample(Layer):
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
         batch, steps, inputs = x.shape
         kernel = declare_kernel(self, (inputs, 2 * self.stride, self.features), 2 * inputs, self.norm, axis=0)
-        x = nn.elu(x if lengths is None else jnp.where(within(x, lengths), x, 0))
-        own, spilled = jnp.split(x @ kernel.astype(x.dtype).reshape(inputs, -1), 2, axis=-1)
-        nothing = jnp.zeros_like(own[:, :1])
-        earlier = self.get_variable("past", "spilled", nothing)
+        x = elu(x if lengths is None else jnp.where(within(x, lengths), x, 0))
+        # Only a norm or a trimmed start sees what the last step spills past the end.
+        zeros = 1, int(self.norm == "group" or self._trim_left > 0)
         if self.streaming:
-            self.put_variable("past", "spilled", spilled[:, -1:])
-        y = jnp.concatenate([own, nothing], axis=1) + jnp.concatenate([earlier, spilled], axis=1)
+            x, zeros = (
+                jnp.concatenate([self.get_variable("past", "input", jnp.zeros_like(x[:, :1])), x], axis=1),
+                (0, 0),
+            )
+            self.put_variable("past", "input", x[:, -1:])
+        y = conv1d(x, kernel.astype(x.dtype).reshape(inputs, 2, -1).swapaxes(0, 1)[::-1], zeros=zeros)
         y = y.reshape(batch, -1, self.features) + declare_bias(self, self.features).astype(x.dtype)
         if self.norm == "group":
             y = _group_norm(self, y, None if lengths is None else (lengths + 1) * self.stride)

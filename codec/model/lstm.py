@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from codec.model.layers import Layer, declare_bias, widen
+from codec.model.layers import Layer, declare, declare_bias, widen
 from codec.model.padding import Lengths, Signal
 
 Carry = tuple[Array, Array]
@@ -27,15 +27,15 @@ class LSTM(Layer):
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
         width = x.shape[-1]
-        bound = 1 / math.sqrt(width)
+        shape, bound = (width, 4 * width), 1 / math.sqrt(width)
 
-        def uniform(key: Array) -> Array:
-            return jax.random.uniform(key, (width, 4 * width), jnp.float32, -bound, bound)
+        def kernel(name: str) -> Array:
+            value = declare(self, name, shape, lambda key: jax.random.uniform(key, shape, jnp.float32, -bound, bound))
+            return value.astype(x.dtype)
 
         y = x.swapaxes(0, 1)
         for index in range(self.layers):
-            from_input = jnp.asarray(self.param(f"input_kernel_{index}", uniform), x.dtype)
-            from_hidden = jnp.asarray(self.param(f"hidden_kernel_{index}", uniform), x.dtype)
+            from_input, from_hidden = kernel(f"input_kernel_{index}"), kernel(f"hidden_kernel_{index}")
             # One bias would do; two keep PyTorch's checkpoints exact in both directions.
             bias = sum(declare_bias(self, 4 * width, f"{side}_bias_{index}") for side in ("input", "hidden"))
             zeros = jnp.zeros_like(y[0])

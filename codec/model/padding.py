@@ -27,14 +27,14 @@ def pad(x: Signal, left: int, right: int, stride: int, reflect: bool, lengths: L
 
 
 def _pad_row(row: Array, length: Array, left: int, right: int, stride: int, reflect: bool) -> Array:
-    size = left + len(row) + right + -len(row) % stride
+    """One copy of the row, whose two edges are then written in place."""
+    padded = jnp.pad(row, ((left, right + -len(row) % stride), (0, 0)))
     extent = jnp.maximum(length, jnp.maximum(left, right + -length % stride) + 1)
-
-    def beyond(positions: Array) -> Array:
+    tail = min(right + stride - 1, len(padded))
+    for start, count in ((jnp.minimum(left + length, len(padded) - tail), tail), (0, left * reflect)):
+        positions = start - left + jnp.arange(count)
         mirrored = jnp.where(positions < extent, jnp.abs(positions), 2 * (extent - 1) - positions)
-        values = jnp.take(row, mirrored, axis=0, mode="clip")
-        return jnp.where((mirrored < length)[:, None] & reflect, values, 0)
-
-    tail = beyond(length + jnp.arange(right + stride - 1))
-    padded = jnp.concatenate([beyond(jnp.arange(-left, 0)), row, jnp.zeros_like(tail)])
-    return jax.lax.dynamic_update_slice_in_dim(padded, tail, left + length, axis=0)[:size]
+        kept = (mirrored < length) & (reflect | (mirrored == positions))
+        values = jnp.where(kept[:, None], jnp.take(padded, left + mirrored, axis=0, mode="clip"), 0)
+        padded = jax.lax.dynamic_update_slice_in_dim(padded, values, start, axis=0)
+    return padded
