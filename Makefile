@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed$(if $(EXTRA),-$(EXTRA))
 PYTEST = -m pytest -n 2 --durations 10
 
-.PHONY: install demo test test-slow test-reference lint
+.PHONY: install demo test test-slow test-reference lint bench
 
 install: $(INSTALLED)
 
@@ -38,6 +38,9 @@ $(REFERENCE)/.ready: pyproject.toml tests/reference/requirements.txt
 
 test-reference: $(REFERENCE)/.ready
 	$(REFERENCE)/bin/python $(PYTEST) -m reference -rs tests/reference
+
+bench: install $(REFERENCE)/.ready
+	$(BIN)/python -m benchmarks.versus $(REFERENCE)/bin/python $(CASES)
 
 lint: install
 	$(BIN)/ruff check .

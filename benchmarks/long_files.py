@@ -5,15 +5,13 @@
 The model has random weights, which cost the same.
 """
 
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import soundfile
 
+from benchmarks import whole_process
 from codec.config import resolve
 from codec.convert import native
 from tests.cases import random_model, real_audio
@@ -21,11 +19,8 @@ from tests.cases import random_model, real_audio
 
 def measure(*arguments: object) -> tuple[float, float]:
     """Seconds and peak megabytes of one command."""
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "codec", *map(str, arguments)], stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    return time.perf_counter() - started, usage.ru_maxrss / 1024
+    found = whole_process.measure([sys.executable, "-m", "codec", *arguments])
+    return found["seconds"], found["bytes"] / 1e6
 
 
 def main(folder: Path, preset: str, *overrides: str) -> None:

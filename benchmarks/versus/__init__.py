@@ -1,0 +1,1 @@
+"""This package beside the PyTorch tools: `make bench`."""

@@ -1,0 +1,133 @@
+"""The float32 24 kHz model here and in PyTorch, in turn, on the same weights, audio and settings.
+
+    python -m benchmarks.versus PYTHON_WITH_TORCH [WORD]...
+
+Words choose the cases whose names contain one.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import soundfile
+
+import codec
+from benchmarks.whole_process import measure
+from codec.config import resolve
+from codec.convert import native, transformers
+from codec.training import layout
+from codec.training.chain import Phase
+from codec.training.step import Step
+from parallel import flops
+from tests.cases import real_audio, relative_error
+
+WORKERS = os.environ | {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+    "PYTHONWARNINGS": "ignore",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    # Both sides keep freed memory, since fresh pages are slow.
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 32),
+}
+ROUNDS, PRODUCT, BATCH = 7, 4096, 4
+OURS = "ours"
+Answer = dict[str, Any]
+
+
+def prepare(folder: Path, python: str) -> dict[str, float]:
+    """Writes what the workers read, and returns the operations of each case."""
+    config = resolve(
+        "encodec_24khz", [f"train.batch_size={BATCH}", "mesh.data=1", "model.codebooks=8", "model.bandwidths=[6]"]
+    )
+    shapes = {
+        f"{rows}x{seconds}": real_audio(config.model, 24000 * seconds, rows)
+        for rows, seconds in ((1, 10), (8, 5), (BATCH, 1))
+    }
+    for name, audio in shapes.items():
+        np.save(folder / f"audio-{name}.npy", audio)
+    soundfile.write(folder / "in.wav", shapes["1x10"][0, 0], 24000)
+    subprocess.run([python, "-m", "benchmarks.versus.theirs", folder, "prepare"], check=True)
+    model = codec.load(folder / "weights.safetensors", "encodec_24khz")
+    native.save(model, folder / "native")
+    transformers.write(model, folder / "transformers")
+    work = {f"train {BATCH}x1": flops.count(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced.jaxpr)}
+    for name in ("1x10", "8x5"):
+        np.save(folder / f"codes-{name}.npy", codes := model.encode(shapes[name], 6).codes)
+        for method, given in (("encode", shapes[name]), ("decode", codes)):
+            traced = jax.make_jaxpr(partial(model.module.apply, method=method))(model.variables, given.mT)
+            work[f"{method} {name}"] = flops.count(traced)
+    return work | {f"stream {method}": work[f"{method} 1x10"] for method in ("encode", "decode")}
+
+
+def in_turn(sides: Mapping[str, Callable[[], Answer]]) -> dict[str, list[Answer]]:
+    """The first round warms up. Taking turns lets a busy moment of the machine fall on every side."""
+    rounds = [{name: ask() for name, ask in sides.items()} for _ in range(1 + ROUNDS)]
+    return {name: [answers[name] for answers in rounds] for name in sides}
+
+
+def workers(commands: Mapping[str, Sequence[Any]]) -> dict[str, list[Answer]]:
+    def ask(process: Any) -> Answer:
+        time.sleep(0.2)  # for the other side's threads to stop spinning
+        print(file=process.stdin, flush=True)
+        return json.loads(process.stdout.readline() or sys.exit(f"{process.args} failed."))
+
+    with ExitStack() as stack:
+        start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=WORKERS)
+        return in_turn({name: partial(ask, stack.enter_context(start(line))) for name, line in commands.items()})
+
+
+def median(answers: list[Answer]) -> float:
+    return statistics.median(answer["seconds"] for answer in answers[1:])
+
+
+def report(case: str, sides: Mapping[str, list[Answer]], share: float | None = None) -> None:
+    """`share` is the seconds that the case's operations would take at the rate of a matrix product."""
+    print(case)
+    for name, answers in sides.items():
+        times = [answer["seconds"] for answer in answers[1:]]
+        line = f"  {name:13}{median(answers):7.3f} s ({min(times):.3f} to {max(times):.3f}), "
+        line += f"{max(answer['bytes'] for answer in answers) / 1e6:,.0f} MB"
+        if name == OURS and share:
+            line += f", {share / median(answers):.0%} of the matrix-product rate"
+        if name != OURS:
+            line += f"; ours is {median(answers) / median(sides[OURS]):.2f}x as fast"
+        if name != OURS and "result" in answers[0]:
+            line += f", and differs by {relative_error(sides[OURS][0]['result'], answers[0]['result']):.0e}"
+        print(line, flush=True)
+
+
+def main(folder: Path, python: str, *words: str) -> None:
+    work, ours = prepare(folder, python), [sys.executable, "-m", "benchmarks.versus.ours", folder]
+    rate = 2 * PRODUCT**3 / median(workers({OURS: [*ours, "product", str(PRODUCT)]})[OURS])
+    print(f"A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s. Medians of {ROUNDS} runs, with their range.")
+    for case in (case for case in work if not words or any(word in case for word in words)):
+        tools = {"train": ["AudioCraft"], "stream": []}.get(case.split()[0], ["encodec", "transformers"])
+        theirs = {tool: [python, "-m", "benchmarks.versus.theirs", folder, *case.split(), tool] for tool in tools}
+        report(case, workers({OURS: [*ours, *case.split()], **theirs}), work[case] / rate)
+    command, files = Path(sys.executable).with_name("codec"), (folder / "in.wav", folder / "out.ecdc")
+    commands = {
+        "command compress": {
+            OURS: [command, "compress", *files, "-f", "-m", folder / "native"],
+            "encodec": [python, "-m", "benchmarks.versus.their_script", folder / "weights.safetensors", *files],
+        },
+        "command --help": {OURS: [command, "--help"]},
+    }
+    for case in (case for case in commands if not words or any(word in case for word in words)):
+        report(case, in_turn({name: partial(measure, line, WORKERS) for name, line in commands[case].items()}))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")  # Any accelerator is for the workers.
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch), *sys.argv[1:])

@@ -1,0 +1,68 @@
+"""The cases with this package, through the calls that a user makes."""
+
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import codec
+from benchmarks.versus.worker import Call, serve
+from codec.cli import runtime
+
+
+def encode(folder: Path, shape: str) -> Call:
+    model, audio = codec.load(folder / "native"), np.load(folder / f"audio-{shape}.npy")
+    return lambda: model.encode(audio, 6).codes
+
+
+def decode(folder: Path, shape: str) -> Call:
+    model, codes = codec.load(folder / "native"), np.load(folder / f"codes-{shape}.npy")
+    return lambda: model.decode(codes)
+
+
+def stream(folder: Path, direction: str) -> Call:
+    model = codec.load(folder / "native")
+    given = np.load(folder / f"{'audio' if direction == 'encode' else 'codes'}-1x10.npy")[0]
+    chunks = np.split(given, 750, axis=-1)
+    live = model.encoder_stream(6) if direction == "encode" else model.decoder_stream()
+    return lambda: np.concatenate([*map(live.push, chunks), live.flush()], axis=-1)
+
+
+def train(folder: Path, shape: str) -> Call:
+    from safetensors.numpy import load_file
+
+    from codec.config import resolve
+    from codec.convert import tensors
+    from codec.training import layout, state
+    from codec.training.chain import Phase
+    from codec.training.step import Step
+    from parallel.mesh import global_batch
+
+    audio = np.load(folder / f"audio-{shape}.npy").mT
+    settings = [f"train.batch_size={len(audio)}", "mesh.data=1", "quantizer.bandwidth_dropout=false"]
+    config = resolve("encodec_24khz", [*settings, "model.bandwidths=[6]"])
+    judge = tensors.discriminator_from_torch(state.shapes(config).discriminator, load_file(folder / "judge"))
+    step = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)
+    current = step.place(
+        jax.jit(state.assemble, static_argnums=0)(config, codec.load(folder / "native").variables, judge)
+    )
+
+    def call() -> np.ndarray:
+        nonlocal current
+        current, metrics = jax.block_until_ready(step(current, global_batch(step.mesh, audio, len(audio)), 1))
+        assert metrics["train/skipped"] == 0
+        return np.array([metrics[f"loss/{name}"] for name in ("waveform", "mel")])
+
+    return call
+
+
+def product(folder: Path, size: str) -> Call:
+    matrix = jax.random.normal(jax.random.key(0), (int(size), int(size)))
+    square = jax.jit(lambda x: x @ x)
+    return lambda: np.array(square(matrix).block_until_ready().shape)
+
+
+if __name__ == "__main__":
+    runtime.cache_compilations()
+    cases = {case.__name__: case for case in (encode, decode, stream, train, product)}
+    serve(cases, lambda: (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"))

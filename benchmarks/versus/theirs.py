@@ -1,0 +1,101 @@
+"""The cases with the PyTorch tools. It runs in the reference environment, on a GPU if PyTorch sees one."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from benchmarks.versus.worker import Call, serve
+from codec.config import resolve
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CONFIG = resolve("encodec_24khz")
+
+
+def prepare(folder: Path) -> None:
+    """Random weights, with codebooks among the latents of real audio."""
+    from tests.reference import peers
+
+    torch.manual_seed(0)
+    model = peers.fit_codebooks(peers.randomise(peers.meta_model(CONFIG.model)), np.load(folder / "audio-1x10.npy"))
+    save_file(model.state_dict(), folder / "weights.safetensors")
+    judge = peers.adversary(CONFIG).adversary.state_dict()
+    save_file({name: value for name, value in judge.items() if "spec_transform" not in name}, folder / "judge")
+
+
+def _model(folder: Path, tool: str) -> Any:
+    if tool == "transformers":
+        import transformers
+
+        return transformers.EncodecModel.from_pretrained(folder / "transformers").to(DEVICE).eval()
+    import encodec
+
+    model = encodec.EncodecModel.encodec_model_24khz(pretrained=False)
+    model.load_state_dict(load_file(folder / "weights.safetensors"))
+    model.set_target_bandwidth(6.0)
+    return model.to(DEVICE).eval()
+
+
+def encode(folder: Path, shape: str, tool: str) -> Call:
+    model, audio = _model(folder, tool), torch.from_numpy(np.load(folder / f"audio-{shape}.npy"))
+
+    @torch.inference_mode()
+    def call() -> np.ndarray:
+        x = audio.to(DEVICE)
+        return (model.encode(x)[0][0] if tool == "encodec" else model.encode(x, bandwidth=6.0)[0][0]).cpu().numpy()
+
+    return call
+
+
+def decode(folder: Path, shape: str, tool: str) -> Call:
+    model, codes = _model(folder, tool), torch.from_numpy(np.load(folder / f"codes-{shape}.npy")).long()
+
+    @torch.inference_mode()
+    def call() -> np.ndarray:
+        x = codes.to(DEVICE)
+        return (model.decode([(x, None)]) if tool == "encodec" else model.decode(x[None], [None])[0]).cpu().numpy()
+
+    return call
+
+
+def train(folder: Path, shape: str, tool: str) -> Call:
+    """AudioCraft's modules, in the order in which its compression solver calls them."""
+    from tests.reference import peers
+
+    model, adversary = peers.audiocraft_model(CONFIG.model), peers.adversary(CONFIG)
+    model.load_state_dict(load_file(folder / "weights.safetensors"))
+    adversary.adversary.load_state_dict(load_file(folder / "judge"), strict=False)
+    model.set_num_codebooks(CONFIG.model.codebooks_at(6))
+    model, adversary, mel = (part.to(DEVICE).train() for part in (model, adversary, peers.mel_loss(24000)))
+    optimizer, balancer = torch.optim.Adam(model.parameters(), 3e-4, (0.5, 0.9)), peers.balancer()
+    averages = [weight.detach().clone() for weight in model.parameters()]
+    audio = torch.from_numpy(np.load(folder / f"audio-{shape}.npy"))
+
+    def call() -> np.ndarray:
+        x = audio.to(DEVICE)
+        result = model(x)
+        adversary.train_adv(result.x, x)
+        losses = {"waveform": torch.nn.functional.l1_loss(result.x, x), "mel": mel(result.x, x)}
+        losses["adversarial"], losses["feature"] = adversary(result.x, x)
+        result.penalty.backward(retain_graph=True)
+        balancer.backward(losses, result.x)
+        optimizer.step()
+        optimizer.zero_grad()
+        for average, weight in zip(averages, model.parameters(), strict=True):
+            average.lerp_(weight.detach(), 0.01)
+        return np.array([losses[name].item() for name in ("waveform", "mel")])
+
+    return call
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    if sys.argv[2] == "prepare":
+        prepare(Path(sys.argv[1]))
+    else:
+        cases = {case.__name__: case for case in (encode, decode, train)}
+        serve(cases, lambda: torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None)
