@@ -1,5 +1,6 @@
 """The data x stage mesh, and moving arrays between it and the host."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,9 +13,9 @@ from parallel.errors import ParallelError
 DATA, STAGE = "data", "stage"
 
 
-def make_mesh(data: int | None = None, stages: int = 1) -> Mesh:
+def make_mesh(data: int | None = None, stages: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """A mesh with the axes `data` and `stage`. By default `data` takes all the devices that are left."""
-    devices = jax.devices()
+    devices = devices or jax.devices()
     data = data or max(1, len(devices) // stages)
     if data * stages > len(devices):
         raise ParallelError(

@@ -20,6 +20,13 @@ def cache_compilations() -> None:
     jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
+def use_only_the_cpu() -> None:
+    """With the TPU's compiler installed, JAX would look for a TPU to run on."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
+
+
 def allow_slow_collectives() -> None:
     """XLA aborts when one CPU device waits 40 s for another, as stages may. The watchdog has that job."""
     flags = os.environ.get("XLA_FLAGS", "")
@@ -37,6 +44,7 @@ def unwind_on_sigterm() -> None:
 def keep_freed_memory() -> None:
     """XLA allocates a step's buffers afresh each time. If glibc returns them to the system, every page faults again."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for parameter, value in ((trim_threshold, 1 << 30), (top_pad, 1 << 26), (mmap_threshold, 1 << 25)):
+        # Only the main arena can keep a block of more than 64 MiB, so all threads share it.
+        trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8
+        for parameter, value in ((trim_threshold, -1), (top_pad, 1 << 26), (mmap_max, 0), (arena_max, 1)):
             ctypes.CDLL(None).mallopt(parameter, value)

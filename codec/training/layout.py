@@ -21,20 +21,26 @@ from parallel.mesh import DATA
 GPU_INSTALL = "make demo EXTRA=cuda12"
 
 
-def mesh_for(config: Config) -> Mesh:
+def mesh_for(config: Config, available: Sequence[jax.Device] | None = None) -> Mesh:
     names = {phase: [block.name for block in chain.build(config, phase)] for phase in Phase.starts(config)}
-    return checked_mesh(config, [(names[phase], chain.cuts_for(config, phase)) for phase in names])
+    return checked_mesh(config, [(names[phase], chain.cuts_for(config, phase)) for phase in names], available)
 
 
-def checked_mesh(config: RunConfig, chains: Sequence[tuple[list[str], tuple[str, ...] | None]]) -> Mesh:
+def checked_mesh(
+    config: RunConfig,
+    chains: Sequence[tuple[list[str], tuple[str, ...] | None]],
+    available: Sequence[jax.Device] | None = None,
+) -> Mesh:
     """For chains with these blocks and these cuts."""
-    settings, batch, devices = config.mesh, config.train.batch_size, jax.device_count()
+    settings, batch, devices = config.mesh, config.train.batch_size, len(available or jax.devices())
     blocks, shards = min(len(names) for names, _ in chains), settings.data or max(1, devices // settings.stages)
     problem = None
     if settings.stages > blocks:
         problem = f"mesh.stages={settings.stages} exceeds the {blocks} blocks of this step."
     elif shards * settings.stages > devices:
-        virtual = " (JAX_NUM_CPU_DEVICES=N gives N virtual ones)" if jax.default_backend() == "cpu" else ""
+        virtual = (
+            " (JAX_NUM_CPU_DEVICES=N gives N virtual ones)" if (available or jax.devices())[0].platform == "cpu" else ""
+        )
         needed = shards * settings.stages
         problem = f"{shards} data shards x {settings.stages} stages need {needed} devices, not {devices}{virtual}."
     elif batch % (unit := shards * settings.microbatches):
@@ -53,7 +59,7 @@ def checked_mesh(config: RunConfig, chains: Sequence[tuple[list[str], tuple[str,
                 partition.at_cuts(names, cuts, settings.stages)
     except ParallelError as error:
         raise CodecError(f"mesh.cuts: {error}") from None
-    mesh = make_mesh(shards, settings.stages)
+    mesh = make_mesh(shards, settings.stages, available)
     if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
         raise CodecError(
             f"{shards} data shards x {settings.stages} stages leave a process without a device. Use all {devices}."
@@ -74,11 +80,12 @@ def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int
     ]
 
 
-def describe(config: RunConfig, mesh: Mesh) -> str:
+def describe(config: RunConfig, mesh: Mesh, devices: int | None = None) -> str:
     counts = {"data shard": mesh.shape[DATA], "stage": config.mesh.stages, "microbatch": config.mesh.microbatches}
     plural = {"microbatch": "microbatches"}
     parts = (f"{count} {name if count == 1 else plural.get(name, name + 's')}" for name, count in counts.items())
-    return f"{' x '.join(parts)} on {mesh.size} of {jax.device_count()} {mesh.devices.flat[0].device_kind} devices"
+    kind = mesh.devices.flat[0].device_kind
+    return f"{' x '.join(parts)} on {mesh.size} of {devices or jax.device_count()} {kind} devices"
 
 
 def idle_gpu_advice() -> str | None:
