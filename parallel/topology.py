@@ -11,7 +11,7 @@ from parallel.errors import ParallelError
 
 def tpu_devices(name: str) -> list[jax.Device]:
     """Of a topology such as `v5e:2x4`. Programs compile for them with the real compiler, and cannot run."""
-    if not (parts := re.fullmatch(r"(v\d+[a-z]*):\d+(x\d+){1,2}", name)):
+    if not re.fullmatch(r"v\d+[a-z]*:\d+(x\d+){1,2}", name):
         raise ParallelError(f"{name} is not a TPU topology. Write the chip and its grid, such as v5e:2x4 or v4:2x2x2.")
     if importlib.util.find_spec("libtpu") is None:
         raise ParallelError('Compiling for a TPU needs its compiler, though no TPU: pip install "jax[tpu]".')
@@ -29,4 +29,4 @@ def tpu_devices(name: str) -> list[jax.Device]:
         return topologies.get_topology_desc(name, "tpu").devices
     except RuntimeError as error:
         reason = str(error).splitlines()[0]
-        raise ParallelError(f"The TPU compiler knows no such slice of {parts[1]} as {name}: {reason}") from None
+        raise ParallelError(f"Cannot compile for {name}: {reason}") from None

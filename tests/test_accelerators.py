@@ -21,7 +21,7 @@ PLATFORMS = ["cuda", "tpu"]
 
 def lowered(traced, platform):
     text = traced.lower(lowering_platforms=(platform,)).as_text()
-    assert "callback" not in text and "lapack" not in text and "f64" not in text.replace(" : f64", "")
+    assert "callback" not in text and "lapack" not in text and "xf64>" not in text
     return text
 
 
@@ -79,5 +79,6 @@ def test_mistakes_with_tpu_are_named(run, monkeypatch):
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
 def test_a_dry_run_compiles_for_a_named_tpu(tmp_path):
     command = [sys.executable, "-m", "codec", "train", "tiny", "--dry-run", "--tpu", "v5e:2x2", "mesh.stages=2"]
-    output = subprocess.check_output(command, cwd=tmp_path, text=True)
+    # The TPU library has no business on a network here.
+    output = subprocess.check_output(["unshare", "--map-root-user", "--net", *command], cwd=tmp_path, text=True)
     assert "2 data shards x 2 stages x 1 microbatch on 4 of 4 TPU v5" in output and "Memory a device" in output

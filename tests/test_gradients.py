@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from codec.model import convolution, lstm
-from codec.model.convolution import Geometry
+from codec.model import activation, convolution, lstm
+from codec.model.geometry import Geometry
 from tests.cases import assert_close
 
 
@@ -34,7 +34,18 @@ def test_convolution(width, taps, geometry, rows, outputs):
             normal(2, 5, width, 3), 0.2 * normal(rows, taps, 3, outputs)
         )
 
-    assert_close(gradients(convolution.conv2d), gradients(convolution._plain), 1e-5)
+    expected = gradients(convolution._plain)
+    assert_close(gradients(convolution.conv2d), expected, 1e-5)
+    if geometry.dilation[1] == 1:
+        assert_close(gradients(convolution._in_groups), expected, 1e-5)
+
+
+def test_elu_keeps_its_digits_near_zero():
+    x = np.concatenate([-np.geomspace(1e-12, 80, 2000), [0, 1e-9, 3, 200]]).astype(np.float32)
+    exact = np.minimum(x.astype(float), 0)
+    value, slope = jax.jit(jax.vmap(jax.value_and_grad(activation.elu)))(x)
+    np.testing.assert_allclose(value, np.maximum(x, 0) + np.expm1(exact), rtol=2e-6)
+    np.testing.assert_allclose(slope, np.exp(exact), atol=2e-7)
 
 
 def test_convolution_gradients_keep_the_layout_that_is_fast_inside_a_scan():

@@ -1,23 +1,21 @@
-"""The one convolution that every layer calls, with gradients that stay fast on the CPU.
+"""The one convolution that every layer calls, in the form that each platform is fast at.
 
 XLA's CPU backend is 30-100x slower on autodiff's own convolution layouts inside a scan, which is where
-microbatches and pipeline stages run. Here both gradients are matrix products or ordinary NHWC convolutions.
+microbatches and pipeline stages run, so the CPU has gradients of its own. A TPU gets narrow layers in groups.
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from codec.model import cpu_gradients
+from codec.model.geometry import Geometry, nhwc
 
-class Geometry(NamedTuple):
-    stride: int = 1
-    """Along the width. A strided convolution has no dilation along the width."""
-    dilation: tuple[int, int] = (1, 1)
-    padding: tuple[tuple[int, int], tuple[int, int]] = ((0, 0), (0, 0))
+_GROUP = 4
 
 
 def conv1d(
@@ -44,85 +42,52 @@ def conv2d(
 
 
 def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
-    return _nhwc(x, kernel, (1, geometry.stride), geometry.padding, geometry.dilation)
+    return nhwc(x, kernel, (1, geometry.stride), geometry.padding, geometry.dilation)
 
 
-def _nhwc(x: Array, kernel: Array, strides: tuple[int, int], padding: tuple, dilation: tuple[int, int]) -> Array:
-    layout = ("NHWC", "HWIO", "NHWC")
-    return lax.conv_general_dilated(x, kernel, strides, padding, rhs_dilation=dilation, dimension_numbers=layout)
+def _in_groups(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    """The same with neighbours along the width side by side in the channels, and zeros between their taps.
+
+    A TPU pads channels to 128, so 32 would take four times their memory and a sixteenth of the matrix unit.
+    """
+    stride, dilation, (vertical, (left, right)) = geometry
+    (rows, taps, inputs, outputs), width = kernel.shape, x.shape[2]
+    steps, lead = (width + left + right - taps) // stride + 1, -left % _GROUP
+    span = -(-(lead + taps + (_GROUP - 1) * stride) // _GROUP)
+    starts = range(lead, lead + _GROUP * stride, stride)
+    copies = [jnp.pad(kernel, ((0, 0), (start, span * _GROUP - taps - start), (0, 0), (0, 0))) for start in starts]
+    kernel = jnp.concatenate(copies, axis=3).reshape(rows, span, _GROUP * inputs, _GROUP * outputs)
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -width % _GROUP), (0, 0))).reshape(*x.shape[:2], -1, _GROUP * inputs)
+    left = (left + lead) // _GROUP
+    right = (steps - 1) // _GROUP * stride + span - left - x.shape[2]
+    y = nhwc(x, kernel, (1, stride), (vertical, (left, right)), dilation)
+    return y.reshape(*y.shape[:2], -1, outputs)[:, :, :steps]
 
 
-def _fold(x: Array, kernel: Array, steps: int, geometry: Geometry) -> tuple[Array, Array, Geometry, int]:
-    """The same convolution with its stride moved into the channels, and how many zero taps now lead the kernel."""
-    stride, (vertical, (left, _)) = geometry.stride, geometry.padding
-    rows, taps, inputs, outputs = kernel.shape
-    lead = -left % stride
-    kernel = jnp.pad(kernel, ((0, 0), (lead, -(lead + taps) % stride), (0, 0), (0, 0)))
-    kernel = kernel.reshape(rows, -1, stride * inputs, outputs)
-    x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % stride), (0, 0)))
-    x = x.reshape(*x.shape[:2], -1, stride * inputs)
-    left = (left + lead) // stride
-    right = steps + (kernel.shape[1] - 1) * geometry.dilation[1] - x.shape[2] - left
-    return x, kernel, Geometry(1, geometry.dilation, (vertical, (left, right))), lead
+def _special_forms(kernel: Array, geometry: Geometry) -> dict[str, Callable[[Array, Array], Array]]:
+    """By platform."""
+    narrow = kernel.shape[0] > 1 and kernel.shape[3] * _GROUP <= 128 and geometry.dilation[1] == 1
+    return {"tpu": partial(_in_groups, geometry=geometry)} if narrow else {}
 
 
-def _input_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
-    _, kernel, (_, dilation, padding), _ = _fold(x, kernel, cotangent.shape[2], geometry)
-    rest = _remaining(_reach(kernel, dilation), padding)
-    gradient = _nhwc(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), rest, dilation)
-    return gradient.reshape(*x.shape[:2], -1, x.shape[3])[:, :, : x.shape[2]]
-
-
-def _kernel_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
-    x, folded, (_, dilation, padding), lead = _fold(x, kernel, cotangent.shape[2], geometry)
-    reach = _reach(folded, dilation)
-    if reach[0] == 0 and padding[0] == (0, 0):
-        # One row of taps: a matrix product for each.
-        (left, right), zero = padding[1], jnp.zeros((), cotangent.dtype)
-        shifts = [(start - left, reach[1] - start - right, 0) for start in range(0, reach[1] + 1, dilation[1])]
-        moved = (lax.pad(cotangent, zero, ((0, 0, 0), (0, 0, 0), shift, (0, 0, 0))) for shift in shifts)
-        gradient = jnp.stack([jnp.einsum("bhwi,bhwo->io", x, part) for part in moved])
-    elif x.shape[3] >= cotangent.shape[3]:
-        gradient = _correlate(cotangent, x, dilation, _remaining(reach, padding))[::-1, ::-1].swapaxes(2, 3)
-    else:
-        gradient = _correlate(x, cotangent, dilation, padding)
-    rows, taps, inputs, outputs = kernel.shape
-    return gradient.reshape(rows, -1, inputs, outputs)[:, lead : lead + taps]
-
-
-def _correlate(first: Array, second: Array, strides: tuple[int, int], padding: tuple) -> Array:
-    """[rows, taps, first's channels, second's]. It is fastest if `second`, which acts as the kernel, has more."""
-    # Each channel of `first` is an image, in which the examples lie below one another with zeros between.
-    height = max(first.shape[1], second.shape[1]) + max(padding[0])
-    tall = [jnp.pad(x, ((0, 0), (0, height - x.shape[1]), (0, 0), (0, 0))) for x in (first, second)]
-    images = jnp.moveaxis(tall[0], 3, 0).reshape(first.shape[3], -1, first.shape[2], 1)
-    vertical = padding[0][0], padding[0][1] + first.shape[1] - second.shape[1]
-    kernel = tall[1].reshape(-1, second.shape[2], 1, second.shape[3])
-    return jnp.moveaxis(_nhwc(images, kernel, strides, (vertical, padding[1]), (1, 1)), 0, 2)
-
-
-def _reach(kernel: Array, dilation: tuple[int, int]) -> list[int]:
-    return [(size - 1) * rate for size, rate in zip(kernel.shape[:2], dilation, strict=True)]
-
-
-def _remaining(reach: list[int], padding: tuple) -> tuple:
-    """The padding of the convolution that runs the other way."""
-    return tuple((span - low, span - high) for span, (low, high) in zip(reach, padding, strict=True))
+def _value(x: Array, kernel: Array, geometry: Geometry) -> Array:
+    if forms := _special_forms(kernel, geometry):
+        return lax.platform_dependent(x, kernel, default=partial(_plain, geometry=geometry), **forms)
+    return _plain(x, kernel, geometry)
 
 
 def _forward(x: Array, kernel: Array, geometry: Geometry) -> tuple[Array, tuple[Array, Array]]:
-    return _plain(x, kernel, geometry), (x, kernel)
+    return _value(x, kernel, geometry), (x, kernel)
 
 
 def _backward(geometry: Geometry, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
-    def on_cpu(x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
-        return _input_gradient(geometry, x, kernel, cotangent), _kernel_gradient(geometry, x, kernel, cotangent)
+    def by_autodiff(form: Callable, x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
+        return jax.vjp(form, x, kernel)[1](cotangent)
 
-    def elsewhere(x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
-        return jax.vjp(partial(_plain, geometry=geometry), x, kernel)[1](cotangent)
+    forms = {"default": partial(_plain, geometry=geometry)} | _special_forms(operands[1], geometry)
+    rules = {platform: partial(by_autodiff, form) for platform, form in forms.items()}
+    return lax.platform_dependent(*operands, cotangent, cpu=partial(cpu_gradients.gradients, geometry), **rules)
 
-    return lax.platform_dependent(*operands, cotangent, cpu=on_cpu, default=elsewhere)
 
-
-_convolve = jax.custom_vjp(_plain, nondiff_argnums=(2,))
+_convolve = jax.custom_vjp(_value, nondiff_argnums=(2,))
 _convolve.defvjp(_forward, _backward)

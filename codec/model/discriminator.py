@@ -6,7 +6,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from codec.config.architecture import Norm
-from codec.model.convolution import Geometry, conv2d
+from codec.model.convolution import conv2d
+from codec.model.geometry import Geometry
 from codec.model.layers import declare_bias, declare_kernel
 from codec.model.spectrum import stft
 

@@ -31,6 +31,9 @@ def report(config: Config, say: Callable[[str], None], tpu: str | None = None) -
                 f"{averaged / 1e6:,.1f} MB of gradients and codebook statistics over the data shards."
             )
             say(_memory(step))
+            if tpu:
+                moved = step.compiled.cost_analysis()["bytes accessed"] / 1e9
+                say(f"The compiler counts {moved:,.1f} GB of memory traffic, taking each loop's body once.")
 
 
 def _memory(step: Step) -> str:
