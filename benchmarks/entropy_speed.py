@@ -39,10 +39,9 @@ def main(folder: Path) -> None:
         for command in (["compress", folder / "in.wav", "--lm"], ["decompress", folder / "in.ecdc"]):
             found = measure([sys.executable, "-m", "codec", *command, "-m", folder / "model", "-f"])
             assert b'"lm":true' in (folder / "in.ecdc").read_bytes()
+            speed, megabytes = seconds / found["seconds"], found["bytes"] / 1e6
             if shown:
-                print(
-                    f"{command[0]} {seconds} s: {seconds / found['seconds']:.1f}x real time, {found['bytes'] / 1e6:.0f} MB"
-                )
+                print(f"{command[0]} {seconds} s: {speed:.1f}x real time, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,29 @@
-"""Rewrite the table of keys in configuration.md from the schema: `python docs/update_configuration.py`."""
+"""Rewrite the tables of keys from the schema: `python docs/update_configuration.py`."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
-from codec.config import Config
+from codec.config import Config, ModelConfig
+from codec.config.language import resolve_language
+from codec.config.run import RunConfig
 
-HEADING = "## Keys\n"
 
-page = Path(__file__).with_name("configuration.md")
-lines = ["| key | default | meaning |", "|---|---|---|"]
-for section, values in Config().model_dump(mode="json").items():
-    for key, field in type(getattr(Config(), section)).model_fields.items():
-        default = json.dumps(values[key]).replace('"', "")
-        lines.append(f"| `{section}.{key}` | {default} | {' '.join(str(field.description).split())} |")
-page.write_text(page.read_text().partition(HEADING)[0] + HEADING + "\n" + "\n".join(lines) + "\n")
+def rows(config: RunConfig, sections: Iterable[str]) -> str:
+    lines = ["| key | default | meaning |", "|---|---|---|"]
+    for section in sections:
+        part = getattr(config, section)
+        for key, value in part.model_dump(mode="json").items():
+            default, meaning = json.dumps(value).replace('"', ""), str(type(part).model_fields[key].description)
+            lines.append(f"| `{section}.{key}` | {default} | {' '.join(meaning.split())} |")
+    return "\n".join(lines) + "\n"
+
+
+language = resolve_language(ModelConfig(), [], {"books": ""})
+tables = {
+    "configuration.md": rows(Config(), Config.model_fields),
+    "entropy.md": rows(language, ["lm", "optimizer", "train"]),
+}
+for name, table in tables.items():
+    page = Path(__file__).with_name(name)
+    page.write_text(page.read_text().partition("| key | default |")[0] + table)

@@ -123,6 +123,6 @@ if __name__ == "__main__":
     else:
         from codec.cli import main
 
-        if role != "healthy":
+        if "@" in role:
             _inject(role.partition("@")[0], int(role.partition("@")[2]))
-        main(["train", *rest])
+        main([role if role == "train-lm" else "train", *rest])

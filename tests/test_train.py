@@ -145,6 +145,7 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(run, tmp_path):
         "discriminator/scale_1",
         "0 | F0.. F1.. ..B0 ..B1",
         "idle",
+        "GFLOP on the busiest device",
         "Memory a device",
     ):
         assert part in output

@@ -16,6 +16,7 @@ from codec.files import read_rows
 from codec.training.language.task import LanguageTask
 from parallel.mesh import global_batch
 from tests.cases import LIKE_24KHZ, SPEECH, assert_close, random_model, real_audio, variant
+from tests.processes import started
 from tests.test_entropy import SMALL, random_params
 from tests.test_train import stop_after
 
@@ -91,3 +92,12 @@ def test_the_layout_does_not_change_the_step():
         results.append((step.gather(new).optimizer[0].mu, metrics["loss/bits"]))
     assert min(np.abs(gradient).max() for gradient in jax.tree.leaves(results[0])) > 1e-5
     assert_close(*results, 1e-4)
+
+
+@pytest.mark.slow
+def test_two_processes_learn_what_one_does(trained, tmp_path):
+    native.save(random_model(CODEC), folder := tmp_path / "model")
+    with started(tmp_path, [["train-lm", SAMPLE, "-m", folder, *SETTINGS, "mesh.data=2"]] * 2) as processes:
+        assert [process.finish() for process in processes] == [0, 0], processes[0].output + processes[1].output
+    two, one = (read_rows(run / "lm" / "validation.jsonl")[-1] for run in (folder, trained))
+    assert two == pytest.approx(one, abs=0.01) and codec.load(folder)._languages.newest

@@ -10,7 +10,6 @@ from codec.training import layout
 from codec.training.chain import Phase
 from codec.training.state import shapes
 from codec.training.step import Step
-from parallel import flops
 from parallel.packing import bytes_of
 from parallel.topology import tpu_devices
 
@@ -24,10 +23,11 @@ def report(config: Config, say: Callable[[str], None], tpu: str | None = None) -
         for phase, first in Phase.starts(config).items():
             step = Step(config, mesh, phase)
             say(f"\nFrom step {first}: {phase.value}.\n{step.pipeline.plan}")
+            work = config.mesh.microbatches * max(stage.forward + stage.backward for stage in step.pipeline.plan.stages)
             judge = None if phase is Phase.RECONSTRUCTION else state.discriminator
             averaged = bytes_of((state.generator, judge, state.quantizer))
             say(
-                f"A step is {flops.count(step.traced.jaxpr) / 1e9:,.1f} GFLOP on the busiest device, and averages "
+                f"A step is {work / 1e9:,.1f} GFLOP on the busiest device, and averages "
                 f"{averaged / 1e6:,.1f} MB of gradients and codebook statistics over the data shards."
             )
             say(_memory(step))
