@@ -35,11 +35,11 @@ def main(run: Path, *unseen: str) -> None:
     paths = [item.path for source in unseen for item in sources.index(source).recordings]
     recordings = [codec.read_audio(path, model.sample_rate, model.channels) for path in paths]
     print(f"{len(paths)} files, {sum(audio.shape[1] for audio in recordings) / model.sample_rate:.0f} s")
+    codes = [item.codes.T for item in model.encode(recordings, model.bandwidths[-1])]
     for bandwidth in model.bandwidths:
-        codes = [item.codes.T for item in model.encode(recordings, bandwidth)]
-        used = codes[0].shape[1]
+        used = config.model.codebooks_at(bandwidth)
         bits = bits_a_code(config, trained.params, codes, used)
-        bits["fixed frequencies"] = fixed[np.arange(used), np.concatenate(codes)].mean()
+        bits["fixed frequencies"] = fixed[np.arange(used), np.concatenate(codes)[:, :used]].mean()
         plain, coded = (
             sum(len(model.compress(audio, bandwidth, lm=lm)) for audio in recordings) for lm in (False, True)
         )

@@ -164,3 +164,12 @@ def test_sources_mix_by_duration_or_by_weight(folder):
 def test_clips_are_mixed_as_often_as_asked_and_never_clip(folder):
     levels = inputs(sources=[str(folder / "b")], mix=[0.3, 0.1]).sampler.batch(1, range(500))[:, 0, 0]
     assert [np.isclose(levels, level).mean() for level in (3 / 8, 6 / 8, 1)] == pytest.approx([0.6, 0.3, 0.1], abs=0.06)
+
+
+@pytest.mark.parametrize("suffix", ["ogg", "wav", "aiff"])
+def test_a_file_of_headers_alone_is_left_out(tmp_path, suffix):
+    soundfile.write(tmp_path / f"none.{suffix}", np.zeros((0, 2)), 22050)
+    soundfile.write(tmp_path / "some.wav", np.zeros(100), 22050)
+    soundfile.write(tmp_path / "more.wav", np.zeros(100), 22050)
+    found = sources.index(str(tmp_path))
+    assert len(found.recordings) == 2 and f"none.{suffix}" in found.left_out[0]

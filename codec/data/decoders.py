@@ -66,7 +66,8 @@ class _FFmpeg:
 
     @property
     def frames(self) -> int:
-        return self.declared_frames or sum(map(len, self.blocks()))
+        # For a file without samples, FFmpeg guesses a few milliseconds from the size of its headers.
+        return self.declared_frames if self.declared_frames > self.sample_rate else sum(map(len, self.blocks()))
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
         stream, origin = self._stream, self._stream.start_time or 0

@@ -12,7 +12,7 @@ from typing import Any
 from codec import files
 from codec.errors import CodecError
 
-_VERSION = 1
+_VERSION = 2
 _THREADS = 8
 _FILES_A_TASK = 256
 
