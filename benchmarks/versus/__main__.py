@@ -38,7 +38,7 @@ WORKERS = os.environ | {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     # Both sides keep freed memory, as `codec train` does, since fresh pages are slow.
     "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
 ROUNDS, PRODUCT, BATCH = 7, 4096, 4

@@ -40,6 +40,8 @@ def train(folder: Path, shape: str) -> Call:
 
     audio = np.load(folder / f"audio-{shape}.npy").mT
     settings = [f"train.batch_size={len(audio)}", "mesh.data=1", "quantizer.bandwidth_dropout=false"]
+    # The step is the same in any number of pieces. On a CPU, one clip's activations are quicker to reach.
+    settings.append(f"mesh.microbatches={len(audio) if jax.default_backend() == 'cpu' else 1}")
     config = resolve("encodec_24khz", [*settings, "model.bandwidths=[6]"])
     judge = tensors.discriminator_from_torch(state.shapes(config).discriminator, load_file(folder / "judge"))
     step = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)

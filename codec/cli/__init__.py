@@ -1,5 +1,6 @@
 """The `codec` command. Each subcommand imports its work when it runs, so that `--help` is quick."""
 
+import atexit
 import gc
 import io
 import sys
@@ -34,6 +35,7 @@ def _about() -> None:
 def main(arguments: Sequence[str] | None = None) -> None:
     # Importing JAX and tracing make many objects that live on. Frequent collections cost a tenth of a short command.
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file name that the terminal cannot show must not end a command.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -44,7 +44,9 @@ def unwind_on_sigterm() -> None:
 def keep_freed_memory() -> None:
     """XLA allocates a step's buffers afresh each time. If glibc returns them to the system, every page faults again."""
     if platform.libc_ver()[0] == "glibc":
-        # Only the main arena can keep a block of more than 64 MiB, so all threads share it.
-        trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8
-        for parameter, value in ((trim_threshold, -1), (top_pad, 1 << 26), (mmap_max, 0), (arena_max, 1)):
+        trim_threshold, top_pad, mmap_threshold, arena_max = -1, -2, -3, -8
+        # Only the main arena can keep blocks of more than 64 MiB, and a glibc before 2.35 accepts only the lower
+        # threshold. Blocks over 1 GiB are still returned: fragmentation can double what they take.
+        settings = [(arena_max, 1), (mmap_threshold, 1 << 25), (mmap_threshold, 1 << 30)]
+        for parameter, value in (*settings, (trim_threshold, -1), (top_pad, 1 << 26)):
             ctypes.CDLL(None).mallopt(parameter, value)
