@@ -34,7 +34,7 @@ def main(folder: Path) -> None:
     native.save(model, folder / "model")
     language.store(language.LanguageModel(config.lm, config.books, predictor.to_integers(params)), folder / "model")
     # The first round fills the compilation cache.
-    for seconds, shown in ((60, False), (60, True), (600, True)):
+    for seconds, shown in ((60, False), (60, True), (300, True)):
         soundfile.write(folder / "in.wav", np.tile(piece[0], seconds // 6), model.sample_rate)
         for command in (["compress", folder / "in.wav", "--lm"], ["decompress", folder / "in.ecdc"]):
             found = measure([sys.executable, "-m", "codec", *command, "-m", folder / "model", "-f"])
