@@ -76,6 +76,8 @@ def test_mistakes_are_named(trained, run, tmp_path):
         status, output = run("train-lm", SAMPLE, "-m", trained, *SETTINGS, override)
         assert status == 1 and message in output
     assert "run of a language model" in run("train", "tiny", "--out", trained / "lm")[1]
+    assert "language model's run" in run("info", trained / "lm")[1]
+    assert "language model of the codec" in run("info", trained / "lm.safetensors")[1]
     native.save(random_model(CODEC, seed=1), shutil.copytree(trained, tmp_path / "retrained"))
     assert "another model: books" in run("train-lm", SAMPLE, "-m", tmp_path / "retrained", *SETTINGS)[1]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from codec.config.resolve import read_values
 from codec.convert import audiocraft, folders, meta, native, transformers
 from codec.convert.imported import Imported
 from codec.convert.torch_file import TorchFile
@@ -17,6 +18,7 @@ _PLACES = (("best_state", "model"), ("best_state",), ("model_state_dict",), ("mo
 _NOT_CODECS = {
     "discriminators.": "a discriminator",
     "msstftd.": "a discriminator",
+    "guesser/": "the language model of the codec in its folder",
     "emb.": "a language model over codes",
     "transformer.": "a language model over codes",
 }
@@ -56,6 +58,8 @@ def native_folder(source: str) -> Path | None:
 def _read_directory(path: Path, preset: str | None) -> Imported:
     if run_of(path) == path:
         if not (path / "model").is_dir():
+            if "lm" in read_values(path / "config.yaml"):
+                raise CodecError(f"{path} is a language model's run. Give the codec, which stores the result.")
             raise CodecError(f"The run {path} has no model yet. One appears at its first checkpoint.")
         return replace(_read_folder(folders.local(path / "model"), preset), kind="run")
     for run in path.absolute().parents[:2]:
