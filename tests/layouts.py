@@ -22,6 +22,12 @@ from tests.cases import assert_close
 STEPS = {"float32": 1, "float64": 5}
 TOLERANCE = {"float32": 1e-4, "float64": 1e-5}
 FAR = 100.0
+SKIPPED_BATCHES = {"float32": 1261, "float64": 0}
+"""If rounding carries one of the discriminator's values across the kink of its activation, gradients differ by 1e-3.
+
+Most batches have a value within float32's rounding of a kink. In this one, of 1,500 searched, none that depends on the
+decoded audio is nearer than 4e-6 of its layer's spread. Search again if `tiny` or its first weights change.
+"""
 
 
 def config_for(*overrides):
@@ -71,7 +77,8 @@ def outcome(step):
     with jax.enable_x64(config.train.precision == "float64"):
         current = primed(step)
         for number in range(1, STEPS[config.train.precision] + 1):
-            current, metrics = take(step, current, number)
+            audio = sampler().batch(number + SKIPPED_BATCHES[config.train.precision], range(config.train.batch_size))
+            current, metrics = take(step, current, number, audio)
             history.append(to_host(metrics))
         last = to_host(step.gather(current))
     assert history[0]["codebook/replaced"] > 0

@@ -9,7 +9,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -30,7 +30,12 @@ _INNER_FRAMES, _OUTER_FRAMES = 192, (128, 384)
 _CACHED_VALUES = 1 << 21
 """A CPU is faster with the shorter windows than with activations larger than this."""
 _THREADS = min(4, os.cpu_count() or 1)
-_POOL = ThreadPoolExecutor(_THREADS, "codec")
+
+
+@cache
+def _pool(device: Any) -> ThreadPoolExecutor:
+    """One for each device, so that `codec tokenize` keeps them all busy."""
+    return ThreadPoolExecutor(_THREADS, "codec")
 
 
 class Outer:
@@ -57,7 +62,7 @@ class Outer:
                 return np.asarray(self._function(window.x, window.lengths))[0, window.kept]
 
         for window in windows:
-            pending.append(_POOL.submit(work, window))
+            pending.append(_pool(device).submit(work, window))
             # Two threads would both compile a new shape, and two whole recordings may not fit in memory.
             if window.x.shape[1] not in self._compiled or self._windows.unbounded:
                 pending[-1].result()
