@@ -27,11 +27,6 @@ def resolve(name: str | Path, overrides: Iterable[str] = (), *layers: Mapping[st
     return layered(Config, overrides, read_values(name), *layers)
 
 
-def read_values(name: str | Path) -> dict[str, Any]:
-    """What a preset or a YAML file says, unchecked."""
-    return _read(name, ())
-
-
 def layered(schema: type[Schema], overrides: Iterable[str], *layers: Mapping[str, Any]) -> Schema:
     values: dict[str, Any] = {}
     for layer in (*layers, *map(parse_override, overrides)):
@@ -84,7 +79,8 @@ def parse_override(text: str) -> dict[str, Any]:
     return value
 
 
-def _read(name: str | Path, parents: tuple[Path, ...]) -> dict[str, Any]:
+def read_values(name: str | Path, parents: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """What a preset or a YAML file says, unchecked. `parents` are the files that extend it."""
     folder = parents[-1].parent if parents else Path()
     path = PRESETS / f"{name}.yaml" if name in preset_names() else folder / Path(name).expanduser()
     if not path.is_file():
@@ -98,7 +94,7 @@ def _read(name: str | Path, parents: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise CodecError(f"{path} must hold sections such as `model:` and `train:`.")
     base = values.pop("extends", None)
-    return values if base is None else _merge(_read(str(base), (*parents, path.resolve())), values)
+    return values if base is None else _merge(read_values(str(base), (*parents, path.resolve())), values)
 
 
 def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
