@@ -15,7 +15,7 @@ from codec.config import validate
 from codec.config.language import LanguageRun
 from codec.config.resolve import read_values
 from codec.data import sources
-from codec.training.checkpoints import Checkpoints
+from codec.runs.checkpoints import Checkpoints
 from codec.training.display import Display
 from codec.training.inputs import Inputs
 from codec.training.language import state

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from codec.training.checkpoints import steps_in
+from codec.runs.folder import steps_in
 from tests.processes import Process, started
 
 

@@ -10,11 +10,14 @@ from typing import Any
 _BETWEEN = """
 import json, resource, subprocess, sys, time
 started = time.perf_counter()
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+status = subprocess.run(sys.argv[2:], stdout=subprocess.DEVNULL).returncode
+assert status == int(sys.argv[1]), f"the command ended with {status}"
 peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
 print(json.dumps({"seconds": time.perf_counter() - started, "bytes": 1024 * peak}))
 """
 
 
-def measure(command: Sequence[Any], environment: Mapping[str, str] | None = None) -> dict[str, float]:
-    return json.loads(subprocess.check_output([sys.executable, "-c", _BETWEEN, *map(str, command)], env=environment))
+def measure(command: Sequence[Any], environment: Mapping[str, str] | None = None, status: int = 0) -> dict[str, float]:
+    """The command must exit with `status`."""
+    between = [sys.executable, "-c", _BETWEEN, str(status)]
+    return json.loads(subprocess.check_output([*between, *map(str, command)], env=environment))

@@ -6,12 +6,12 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 
-from codec import files
+from codec import files, outputs
 from codec.coding import ecdc, identity
 from codec.coding.model import Model
 from codec.data import writing
@@ -48,21 +48,23 @@ def compress(
     if hq and model is not None:
         raise CodecError("--hq chooses Meta's 48 kHz model, so it cannot go with -m.")
     with _readable(source) as path:
-        target = _target(source, output, ".ecdc", [".ecdc", *writing.FORMATS], force)
+        target = _target(source, output, ".ecdc", [".ecdc", *writing.FORMATS])
         with path.open("rb") as file:
             if file.read(4) == b"ECDC":
                 raise CodecError(f"{source} is compressed already. Use `codec decompress`.")
-        with open_decoder(path, _name(source)) as decoder, _writable(target) as draft:
+        with open_decoder(path, _name(source)) as decoder, _writable(target, force) as draft:
             model = _loaded(model or f"facebook/{identity.META_NAMES[hq]}")
             codebooks, rate = model.config.codebooks_at(bandwidth), decoder.sample_rate
             blocks = _reported(decoder.blocks(), rate, decoder.declared_frames, progress)
             audio = conform(blocks, rate, model.sample_rate, model.channels, _name(source))
-            round_trip = target.suffix.lower() in writing.FORMATS
-            with tempfile.TemporaryFile() if round_trip else draft.open("wb") as file:
-                ecdc.write(model, audio, codebooks, file, lm)
-                if round_trip:
+            if target.suffix.lower() in writing.FORMATS:
+                with tempfile.TemporaryFile() as file:
+                    ecdc.write(model, audio, codebooks, file, lm)
                     file.seek(0)
                     _decode(ecdc.Reader(file, _name(source)), model, draft, target, rescale, progress)
+            else:
+                ecdc.write(model, audio, codebooks, draft, lm)
+                model._keep()
     return target
 
 
@@ -81,17 +83,18 @@ def decompress(
     """
     source = Path(source).expanduser()
     with _readable(source) as path, path.open("rb") as file:
-        target = _target(source, output, "_decompressed.wav", list(writing.FORMATS), force)
+        target = _target(source, output, "_decompressed.wav", list(writing.FORMATS))
         reader = ecdc.Reader(file, _name(source))
         if model is None and reader.header["m"] not in identity.META_NAMES:
             raise CodecError(f"{reader.name} was not made with one of Meta's models. Give the model with -m.")
-        with _writable(target) as draft:
-            _decode(reader, _loaded(model or f"facebook/{reader.header['m']}"), draft, target, rescale, progress)
+        with _writable(target, force) as draft:
+            writer = _loaded(model or f"facebook/{reader.header['m']}")._writer_of(reader.fingerprint)
+            _decode(reader, writer, draft, target, rescale, progress)
     return target
 
 
 def _decode(
-    reader: ecdc.Reader, model: Model, draft: Path, target: Path, rescale: bool, progress: Progress | None
+    reader: ecdc.Reader, model: Model, draft: files.Draft, target: Path, rescale: bool, progress: Progress | None
 ) -> None:
     length, kind = reader.header["al"], writing.FORMATS.get(target.suffix.lower(), "WAV")
     blocks = _reported(reader.decode(model), model.sample_rate, length, progress)
@@ -121,7 +124,7 @@ def _reported(blocks: Iterable[np.ndarray], rate: int, total: int, progress: Pro
             progress(done / rate, total / rate)
 
 
-def _target(source: Path, output: Place | None, ending: str, suffixes: list[str], force: bool) -> Path:
+def _target(source: Path, output: Place | None, ending: str, suffixes: list[str]) -> Path:
     default = PIPE if source == PIPE else source.with_name(source.stem + ending)
     target = default if output is None else Path(output).expanduser()
     if target == PIPE:
@@ -131,8 +134,11 @@ def _target(source: Path, output: Place | None, ending: str, suffixes: list[str]
         raise CodecError(f"{target} is a folder. Name the output file.")
     elif target.suffix.lower() not in suffixes:
         raise CodecError(f"The output {target} must end in {' or '.join(suffixes)}.")
-    elif target.exists() and not force:
-        raise CodecError(f"{target} exists already. Use -f (force) to overwrite it.")
+    elif source != PIPE:
+        outputs.check_not_input(target, [source])
+    else:
+        with suppress(OSError):  # Standard input may have no descriptor.
+            outputs.check_not_input(target, [sys.stdin.fileno()])
     return target
 
 
@@ -158,14 +164,15 @@ def _readable(source: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _writable(target: Path) -> Iterator[Path]:
+def _writable(target: Path, force: bool) -> Iterator[files.Draft]:
     """A draft that reaches `target` only if it is finished."""
     if target != PIPE:
-        with files.new_file(target) as draft:
+        with outputs.published(target, force=force) as place, files.new_file(place) as draft:
             yield draft
         return
     with tempfile.TemporaryDirectory() as folder:
-        yield (draft := Path(folder, "output"))
-        with draft.open("rb") as file:
+        with files.new_file(place := Path(folder, "output")) as draft:
+            yield draft
+        with place.open("rb") as file:
             shutil.copyfileobj(file, sys.stdout.buffer)
         sys.stdout.buffer.flush()

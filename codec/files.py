@@ -1,90 +1,216 @@
-"""Writing safely: outputs appear by rename, so that a failure leaves either the old content or none."""
+"""Writing safely: a file appears by rename, once its last byte is on disk. A failure leaves the old content or none.
 
+Whether a command may write at a place at all is for `codec.outputs` to say.
+"""
+
+import io
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from codec.errors import CodecError
+
+LOCK = ".lock"
+DRAFTS = f".{'[0-9a-f]' * 12}.partial"
+"""The glob pattern of unfinished files and folders."""
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "encodec-jax"
 
 
-def _draft_of(path: Path) -> Path:
-    if not path.parent.is_dir():
-        raise CodecError(f"Cannot write {path}: the folder {path.parent} does not exist.")
-    return path.parent / f".{uuid.uuid4().hex[:12]}.partial"
+def draft_in(folder: Path) -> Path:
+    return folder / f".{uuid.uuid4().hex[:12]}.partial"
 
 
-def _publish(draft: Path, path: Path) -> None:
-    with draft.open("rb+") as file:
-        os.fsync(file.fileno())
-    draft.replace(path)
+class Draft(io.RawIOBase):
+    """A binary file that remembers a failed write.
+
+    NumPy and libsndfile ignore an error in the bytes that they write last, if they are given a descriptor. So this
+    has none, and every byte passes through Python.
+    """
+
+    def __init__(self, file: IO[bytes], folder: Path) -> None:
+        self._file, self.folder = file, folder
+        self.failure: OSError | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        with self._remembering():
+            return self._file.write(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        with self._remembering():
+            return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+    def check(self) -> None:
+        if self.failure:
+            raise self.failure
+
+    @contextmanager
+    def _remembering(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error
+            raise
 
 
 @contextmanager
-def new_file(path: Path) -> Iterator[Path]:
-    """Yield a place to write, which becomes `path` if the block succeeds."""
-    draft = _draft_of(path)
+def new_file(path: Path, drafts: Path | None = None) -> Iterator[Draft]:
+    """Yield a file to write, which becomes `path` if the block succeeds and every byte is on disk.
+
+    Until then it lies beside `path`, or in the folder `drafts`.
+    """
+    place = draft_in(drafts or path.parent)
     try:
-        yield draft
-        _publish(draft, path)
+        with naming(path), place.open("wb") as file:
+            yield (draft := Draft(file, path.parent))
+            draft.check()
+            file.flush()
+            os.fsync(file.fileno())
+        with naming(path):
+            place.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        place.unlink(missing_ok=True)
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill. If `path` exists its files are replaced one by one, so that it is never missing."""
-    draft = _draft_of(path)
-    draft.mkdir()
+    draft = draft_in(path.parent)
     try:
-        yield draft
-        if path.is_dir():
-            for file in sorted(draft.iterdir()):
-                _publish(file, path / file.name)
-        else:
-            draft.rename(path)
+        with naming(path):
+            draft.mkdir()
+            yield draft
+            publish(draft, path)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def publish(draft: Path, path: Path) -> None:
+    """Move a finished file or folder to its place, which it keeps even if the power fails."""
+    sync(draft)
+    if draft.is_dir() and path.is_dir():
+        for file in sorted(draft.iterdir()):
+            file.replace(path / file.name)
+        _sync_names(path)
+    else:
+        draft.replace(path)
+        _sync_names(path.parent)
+
+
+def sync(path: Path) -> None:
+    """Wait until a file, or all that a folder holds, is on disk. A network file system reports a full disk here."""
+    if path.is_dir():
+        for child in path.iterdir():
+            sync(child)
+        _sync_names(path)
+    else:
+        with path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+def _sync_names(folder: Path) -> None:
+    # Windows and some mounts cannot do this for a folder.
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class WriteError(CodecError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"Could not write {path}: {reason}.")
+        self.reason = reason
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Report a failure to write under the name that the user knows, and not under a draft's."""
+    try:
+        yield
+    except WriteError as error:
+        raise WriteError(path, error.reason) from None
+    except OSError as error:
+        if error.filename and ".partial" not in str(error.filename) and Path(error.filename) != path:
+            raise  # It is about another file, such as the input.
+        raise WriteError(path, error.strerror or str(error)) from None
+
+
 def write_text(path: Path, text: str) -> None:
-    with new_file(path) as draft:
-        draft.write_text(text, encoding="utf-8", errors="surrogateescape")
+    write_bytes(path, text.encode("utf-8", "surrogateescape"))
 
 
 def write_bytes(path: Path, data: bytes) -> None:
-    with new_file(path) as draft:
-        draft.write_bytes(data)
+    with new_file(path) as file:
+        file.write(data)
 
 
 def remove_drafts(folder: Path) -> None:
     """What a killed writer left behind. Only for a folder that nobody else is writing."""
-    for draft in folder.glob(f".{'[0-9a-f]' * 12}.partial"):
+    for draft in folder.glob(DRAFTS):
         if draft.is_dir():
             shutil.rmtree(draft)
         else:
             draft.unlink()
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a JSON Lines file that we append to. A process that was killed may have left half of one."""
-    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+def read_object(path: Path) -> dict[str, Any]:
+    """The JSON object in a file that may be missing or somebody else's. It is then empty."""
     try:
-        return [json.loads(line) for line in lines if line.endswith("\n")]
-    except json.JSONDecodeError as error:
-        raise CodecError(f"{path} has a line that is not JSON: {error.doc[:80]!r}. Remove that line.") from None
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def read_rows(path: Path, keys: Iterable[str] = ()) -> list[dict[str, Any]]:
+    """The whole lines of a JSON Lines file that we append to. A process that was killed may have left half of one.
+
+    Each row must have `keys`.
+    """
+    rows, needed = [], set(keys)
+    with path.open("rb") if path.exists() else io.BytesIO() as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+            except (ValueError, RecursionError):
+                if not line.endswith(b"\n"):
+                    break
+                row = None
+            if not isinstance(row, dict) or not needed <= row.keys():
+                raise CodecError(f"Line {number} of {path} is damaged: {line[:80]!r}. Remove that line.")
+            rows.append(row)
+    return rows
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    with new_file(path) as file:
+        for row in rows:
+            file.write(json.dumps(row).encode() + b"\n")
+
+
+def append_row(path: Path, row: dict[str, Any]) -> None:
+    with naming(path), path.open("a") as file:
+        file.write(json.dumps(row) + "\n")
 
 
 @contextmanager
@@ -92,10 +218,19 @@ def locked(folder: Path) -> Iterator[None]:
     """Be the folder's only writer. The system releases the lock however its holder ends."""
     import filelock
 
+    made = [place for place in (folder, *folder.parents) if not place.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
     except filelock.Timeout:
         raise CodecError(f"Another job is writing {folder}. Stop it, or choose another folder.") from None
     with lock:
-        yield
+        try:
+            yield
+        finally:
+            # A command that wrote nothing leaves no folder behind.
+            with suppress(OSError):
+                if made and os.listdir(folder) == [LOCK]:
+                    (folder / LOCK).unlink()
+                    for place in made:
+                        place.rmdir()

@@ -1,14 +1,71 @@
-"""`codec.load`."""
+"""`codec.load`, and the ways of naming a run's models."""
 
 import os
+from pathlib import Path
+from typing import NamedTuple
 
 from codec.coding.model import Model
 from codec.convert import detect
+from codec.convert.imported import Imported
+from codec.errors import CodecError
+from codec.runs import folder, models
+from codec.runs.folder import Run
 
 
-def load(source: str | os.PathLike[str], preset: str | None = None) -> Model:
+class InRun(NamedTuple):
+    run: Run
+    step: int | str | None
+    """As `load` takes it."""
+
+
+def load(source: str | os.PathLike[str], preset: str | None = None, *, step: int | str | None = None) -> Model:
     """A model from a run, a native folder, another tool's checkpoint or a Hugging Face hub id.
 
-    `preset`, a name or a YAML file, gives the architecture of a checkpoint that does not state its own.
+    `preset`, a name or a YAML file, gives the architecture of a checkpoint that does not state its own. `step` chooses
+    among a run's models: a number, "best", or a fingerprint. `RUN@STEP` as the source does the same.
     """
-    return detect.read(os.fspath(source), preset).model
+    return read(os.fspath(source), preset, step).model
+
+
+def read(source: str, preset: str | None = None, step: int | str | None = None) -> Imported:
+    place = locate(source)
+    if step is not None and (place is None or place.step is not None):
+        raise CodecError(f"step={step!r} needs the folder of a run, and {source} is not one.")
+    if place is None:
+        return detect.read(source, preset)
+    model = models.load(place.run, place.step if step is None else step)
+    detect.check_preset(source, preset, model)
+    return Imported("run", model)
+
+
+def locate(source: str) -> InRun | None:
+    """The run and the step that `source` names, if it names a run or something among its models or checkpoints."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        name, at, step = source.rpartition("@")
+        if not (at and name and (run := Run(Path(name).expanduser())).path.exists()):
+            return None
+        if not run.exists():
+            raise CodecError(f"{name} is not a run, so it has no step {step}.")
+        return InRun(run, step)
+    if Run(path).exists():
+        return InRun(Run(path), None)
+    if (outer := folder.containing(path)) is None:
+        return None
+    match path.resolve().relative_to(outer.path).parts:
+        case (folder.MODEL,) | (folder.MODEL, "config.json" | "model.safetensors") | (folder.CHECKPOINTS,):
+            return InRun(outer, None)
+        case (folder.BEST, *_):
+            return InRun(outer, folder.BEST)
+        case (folder.CHECKPOINTS, number, *_):
+            return InRun(outer, number)
+        case (folder.KEPT, name, *_):
+            return InRun(outer, name.partition("-")[2] or name)
+    return None
+
+
+def native_folder(source: str) -> Path | None:
+    """The local native folder in which the language models of `source` belong, if there is one."""
+    if place := locate(source):
+        return place.run / folder.MODEL
+    return detect.native_folder(source)

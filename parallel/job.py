@@ -18,6 +18,8 @@ from parallel.lifeline import held_open
 from parallel.watchdog import Watchdog
 
 _FOLDER_SECONDS = 10
+_UNTIL_THE_WATCHDOG_ENDS_IT = 4e6
+"""Seconds. Only the watchdog knows whether the others are still making progress."""
 
 
 class Job:
@@ -29,6 +31,10 @@ class Job:
 
     def doing(self, phase: str, step: int | None = None, long: bool = False) -> None:
         self._watchdog.enter(phase, step, self._long if long else self._timeout)
+
+    def progress(self) -> None:
+        """Say, from any thread, that the present phase has got further. Its deadline then starts again."""
+        self._watchdog.progress()
 
     def meet(self, step: int | None = None) -> None:
         """Wait for the others after a long phase, so that nobody starts a short deadline on another's account."""
@@ -43,7 +49,7 @@ class Job:
     def _waiting(self, step: int | None) -> float:
         # Longer than the phase that the others are in, whose own deadline gives the better message.
         self._watchdog.enter("waiting for the others", step, self._long + 30)
-        return self._long + 60
+        return _UNTIL_THE_WATCHDOG_ENDS_IT
 
 
 def long_seconds(timeout_seconds: float) -> float:

@@ -30,6 +30,8 @@ class Status:
     step: int | None = None
     position: int = 0
     """How many phases it has entered. All processes go through the same ones."""
+    progress: int = 0
+    """Rises while a phase of unknown length gets further."""
     beat: str = ""
     verdict: str | None = None
     """Why the job is ending."""
@@ -45,6 +47,7 @@ class Watchdog:
         # Counted in beats, so that a job which is suspended as a whole does not wake up overdue.
         self._clock = 0.0
         self._current = Status("joining the other processes"), timeout_seconds
+        self._progress, self._progressed_at = 0, 0.0
         self._heard: dict[int, tuple[Status, float]] = {}
         self._ending, self._stopped = threading.Lock(), threading.Event()
         if self._peers:
@@ -55,7 +58,12 @@ class Watchdog:
 
     def enter(self, phase: str, step: int | None, seconds: float) -> None:
         """This process now does `phase`, which may take `seconds`."""
-        self._current = Status(phase, step, self._current[0].position + 1), self._clock + seconds
+        self._progressed_at = self._clock
+        self._current = Status(phase, step, self._current[0].position + 1), seconds
+
+    def progress(self) -> None:
+        """The phase has got further, so its deadline starts again, here and for the processes that wait for it."""
+        self._progress, self._progressed_at = self._progress + 1, self._clock
 
     def unseen(self, seconds: float) -> list[int]:
         """The processes whose beats do not show in the folder within `seconds`."""
@@ -105,12 +113,15 @@ class Watchdog:
             for peer in self._peers:
                 status = self._read(peer)
                 if status not in (None, self._stale[peer], self._heard.get(peer, (None,))[0]) and status:
+                    further = peer in self._heard and status.progress != self._heard[peer][0].progress
+                    if further and status.position < self._current[0].position:
+                        self._progressed_at = self._clock
                     self._heard[peer] = status, self._clock
             for status, _ in self._heard.values():
                 if status.verdict:
                     self.end(status.verdict, stacks=" is behind" in status.verdict)
             gone = any(self._silent(peer, min(self._timeout, MAX_SILENT_SECONDS)) for peer in self._heard)
-            if gone or self._clock > self._current[1]:
+            if gone or self._clock - self._progressed_at > self._current[1]:
                 self.end(self._absent(min(SILENT_SECONDS, self._timeout)) or self._slowest(), stacks=True)
             self._stopped.wait(BEAT_SECONDS)
             now = time.monotonic()
@@ -144,7 +155,8 @@ class Watchdog:
             # If the disk is full, the others will report our silence.
             with contextlib.suppress(OSError):
                 draft = self._folder / f"{self._index}.next"
-                draft.write_text(json.dumps(asdict(replace(self._current[0], beat=uuid.uuid4().hex, verdict=verdict))))
+                status = replace(self._current[0], progress=self._progress, beat=uuid.uuid4().hex, verdict=verdict)
+                draft.write_text(json.dumps(asdict(status)))
                 draft.replace(self._folder / str(self._index))
 
     def _read(self, peer: int) -> Status | None:

@@ -1,17 +1,20 @@
 """Small architectures, real audio and comparisons that many tests share."""
 
+import resource
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 import jax
 import numpy as np
+import soundfile
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import codec
 from codec.config import ModelConfig, resolve
 from codec.data import SAMPLE
 from codec.model.encodec import variable_shapes
-from codec.training.checkpoints import named_leaves
+from codec.runs.checkpoints import named_leaves
 
 RECORDED = Path(__file__).parent / "recorded"
 SPEECH = SAMPLE / "speech" / "en_librivox_0870.flac"
@@ -91,3 +94,28 @@ def assert_identical(actual, expected):
     actual, expected = named_leaves(jax.device_get(actual)), named_leaves(jax.device_get(expected))
     assert actual.keys() == expected.keys()
     assert not [name for name in expected if np.asarray(actual[name]).tobytes() != np.asarray(expected[name]).tobytes()]
+
+
+def contents(folder):
+    """Every file's bytes and time of change, to see that nothing was written."""
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def write_corpus(folder, names, seed=0):
+    """A different quarter of a second of speech under each name, all of one size."""
+    speech = _recordings(8000)[0]
+    for number, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        soundfile.write(folder / name, np.roll(speech, -997 * number - 331 * seed)[:2000], 8000, format="WAV")
+    return folder
+
+
+@contextmanager
+def disk_full_at(size):
+    """No file can grow beyond `size` bytes."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)

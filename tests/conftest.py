@@ -30,3 +30,49 @@ def run(capsys):
         return stopped.value.code, "".join(capsys.readouterr())
 
     return call
+
+
+@pytest.fixture
+def ok(run):
+    """The same for a command that must succeed. Returns what it printed."""
+
+    def call(*arguments):
+        status, output = run(*arguments)
+        assert status == 0, output
+        return output
+
+    return call
+
+
+@pytest.fixture
+def refused(run):
+    """The same for a command that must end with one message."""
+
+    def call(*arguments):
+        status, output = run(*arguments)
+        assert status == 1 and output.count("Error: ") == 1 and "Traceback" not in output, output
+        return output
+
+    return call
+
+
+_steps = {}
+
+
+@pytest.fixture
+def recipe(tmp_path, monkeypatch):
+    """A config file in a working folder of the test's own. Commands share the traced step, as it takes seconds."""
+    from codec.training.codec_task import CodecTask
+    from tests.runs import RECIPE
+
+    make = CodecTask.step
+
+    def shared(task, mesh, number):
+        config = task.config
+        key = config.model, config.optimizer, config.mesh, config.train.freeze, config.train.batch_size
+        return _steps.get(key) or _steps.setdefault(key, make(task, mesh, number))
+
+    monkeypatch.setattr(CodecTask, "step", shared)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.yaml").write_text(RECIPE)
+    return "a.yaml"

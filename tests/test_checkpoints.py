@@ -1,13 +1,17 @@
 """Damage and full disks lose no earlier checkpoint."""
 
-import resource
+import errno
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+from orbax.checkpoint import v1 as ocp
 
 from codec import CodecError, files
-from codec.training.checkpoints import Checkpoints, steps_in
-from tests.cases import assert_identical
+from codec.runs.checkpoints import Checkpoints
+from codec.runs.folder import steps_in
+from tests.cases import assert_identical, disk_full_at
 
 
 def state(step):
@@ -60,13 +64,11 @@ def test_a_run_whose_checkpoints_are_all_damaged_does_not_start_afresh(checkpoin
 
 
 def test_a_failed_write_is_reported_at_once_and_loses_nothing(checkpoints):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (30000, limits[1]))
-    try:
-        with pytest.raises(CodecError, match=r"Could not save step 4 .*Earlier checkpoints are intact"):
-            checkpoints.save(4, state(4), keep=2)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with (
+        disk_full_at(30000),
+        pytest.raises(CodecError, match=r"Could not save step 4 .*Earlier checkpoints are intact"),
+    ):
+        checkpoints.save(4, state(4), keep=2)
     assert sorted(path.name for path in checkpoints.folder.iterdir()) == ["2", "3"]
     assert_identical(checkpoints.read_newest(state(0)), (3, state(3)))
 
@@ -75,3 +77,37 @@ def test_two_jobs_cannot_write_one_folder(run, tmp_path):
     with files.locked(tmp_path):
         status, output = run("train", "tiny", "--out", tmp_path)
     assert status == 1 and "Another job is writing" in output and not (tmp_path / "config.yaml").exists()
+
+
+@pytest.mark.parametrize("times", [1, 100])
+@pytest.mark.parametrize(
+    "error", [OSError(errno.EMFILE, "Too many open files"), ValueError("UNKNOWN: [OS error 5: Input/output error]")]
+)
+def test_a_machines_trouble_is_not_damage(checkpoints, monkeypatch, error, times):
+    failures, load = [error] * times, ocp.load
+
+    def flaky(*arguments):
+        if failures:
+            raise RuntimeError("no handler could load it") from failures.pop()
+        return load(*arguments)
+
+    monkeypatch.setattr(ocp, "load", flaky)
+    if times == 1:
+        assert checkpoints.read_newest(state(0), pytest.fail)[0] == 3
+    else:
+        with pytest.raises(CodecError, match=r"Could not read .*(open files|output error)\. It may well be whole"):
+            checkpoints.read_newest(state(0), pytest.fail)
+
+
+@pytest.mark.slow
+def test_running_out_of_descriptors_for_real_is_not_damage(checkpoints):
+    # In a process of its own, since Orbax leaves half-made event loops behind.
+    script = (
+        "import pathlib, resource, sys; from codec.runs.checkpoints import Checkpoints\n"
+        "checkpoints = Checkpoints(pathlib.Path(sys.argv[1])); checkpoints.read(2)\n"
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))\n"
+        "try: checkpoints.read(3)\n"
+        "except ValueError as error: print(type(error).__name__, error)"
+    )
+    output = subprocess.run([sys.executable, "-c", script, checkpoints.folder], capture_output=True, text=True).stdout
+    assert output.startswith("CodecError Could not read") and "Too many open files" in output

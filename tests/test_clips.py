@@ -6,7 +6,7 @@ import soundfile
 
 from codec import CodecError, read_audio
 from codec.config import resolve
-from codec.data import SAMPLE, corpus, sources
+from codec.data import SAMPLE, corpus, sources, split
 from codec.data.clips import ClipSampler, read_clip, spread
 from tests.cases import MUSIC, relative_error
 
@@ -68,12 +68,11 @@ def test_a_mostly_unreadable_or_empty_folder_is_an_error(tmp_path):
 
 
 def test_the_split_is_by_file_and_holds_as_the_corpus_grows():
-    recordings = [corpus.Recording(f"{number}.wav", "", 8000, 8000) for number in range(2000)]
-    training, held = corpus.split(recordings, 0.05)
-    assert 70 < len(held) < 130 and len(training) + len(held) == 2000 and not set(training) & set(held)
-    assert set(corpus.split(recordings[:1000], 0.05)[1]) == set(held) & set(recordings[:1000])
-    assert [len(side) for side in corpus.split(recordings[:2], 0.001)] == [1, 1]
-    assert [len(side) for side in corpus.split(recordings[:1], 0.5)] == [1, 0]
+    recordings = [corpus.Recording("1.wav", "", 8000, 8000, identity=str(number)) for number in range(2000)]
+    held = split.held_out(recordings, 0.05)
+    assert 70 < sum(held) < 130 and split.held_out(recordings[:1000], 0.05) == held[:1000]
+    assert sorted(split.held_out(recordings[:2], 0.001)) == [False, True]
+    assert split.held_out(recordings[:1], 0.5) == [False]
 
 
 def test_fixed_clips_cover_all_files_or_spread_over_them(tmp_path):

@@ -1,7 +1,7 @@
 """Codes depend on the audio alone: not on length, windows, batching or padding."""
 
 import logging
-from functools import cache
+from functools import cache, partial
 
 import jax
 import numpy as np
@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import codec
 from codec.coding import recordings, windows
 from codec.coding.encoded import segment_frames
+from codec.data.audio import fit
+from codec.model.seanet import Encoder
 from tests.cases import ARCHITECTURES, LIKE_24KHZ, LIKE_48KHZ, random_model, real_audio, relative_error, variant
 
 slow = pytest.mark.slow
@@ -55,15 +57,21 @@ def test_windows_and_masks_give_the_result_of_one_pass(name, length):
     )
 
 
+@cache
+def one_window(model):
+    """The encoder's own module over all of the audio at once. A mask gives the length, so it compiles once."""
+    return jax.jit(partial(Encoder(model.config).apply, {"params": model.variables["params"]["encoder"]}))
+
+
 @pytest.mark.parametrize("name", ["reflecting both ways", *(pytest.param(n, marks=slow) for n in ("causal", "plain"))])
 @given(length=st.integers(1, 9000), cuts=st.lists(st.integers(0, 9000), max_size=5))
+@example(length=8995, cuts=[1, 4000])
 def test_any_length_in_any_blocks_has_the_latents_of_one_window(name, length, cuts):
     model = random_model(MODELS[name])
     audio, engine = real_audio(model.config, length)[0].T, model._engine
-    whole = engine.encoder(None)
-    whole._sizes = [1024]
     windowed = np.concatenate(list(engine.encoder(None).chunks(np.split(audio, sorted(cuts)))))
-    np.testing.assert_allclose(windowed, whole.clips([audio])[0], atol=1e-5)
+    whole = np.asarray(one_window(model)(fit(audio, 9000)[None], np.array([length], np.int32)))
+    np.testing.assert_allclose(windowed, whole[0, : model.config.frames(length)], atol=1e-5)
 
 
 @pytest.mark.parametrize(

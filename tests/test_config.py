@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from codec import CodecError
@@ -58,3 +60,65 @@ def test_an_unknown_preset_lists_the_known():
 def test_the_manual_names_every_key(request):
     manual = (request.config.rootpath / "docs" / "configuration.md").read_text()
     assert not [key for key in flatten(Config().model_dump()) if f"`{key}`" not in manual]
+
+
+BOMB = "a: &a [x,x,x,x,x,x,x,x,x]\n" + "".join(
+    f"{name}: &{name} [{','.join([f'*{before}'] * 9)}]\n" for before, name in pairwise("abcdefghijkl")
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train: {steps: 5}\nmodel: {}\ntrain: {seed: 1}", "train is given twice, in lines 1 and 3"),
+        ("train:\n  steps: 5\n  'steps': 6", "steps is given twice, in lines 2 and 3"),
+        ("train: {steps: yes}", "train.steps='yes': Input should be a valid integer"),
+        ("train: {steps: !!bool true}", "valid integer"),
+        ("train: {steps: 1.5}", "valid integer"),
+        ("train: {steps: 1:30}", "valid integer"),
+        ("train: {steps: !!int many}", "not valid YAML"),
+        ("model: {strides: [true, 4]}", "valid integer"),
+        ("train: {steps: 1000000000000000000000}", "less than or equal to 2000000000"),
+        ("train: {steps: " + "9" * 5000 + "}", "train.steps="),
+        ("data: {gain_db: [0, 10000]}", "less than or equal to 200"),
+        ("model: {bandwidths: [1e308]}", "less than or equal"),
+        ("train: " + "[" * 100_000, "deeper than the limit of 32"),
+        (BOMB, "more than the limit of 100,000 values"),
+        ("train: &a {steps: *a}", "more than the limit"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_file_that_would_be_misread_or_never_end_is_refused(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(CodecError) as error:
+        resolve(tmp_path / "a.yaml")
+    assert message in str(error.value) and len(str(error.value)) < 500
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("train.steps", "0100", 100),
+        ("train.steps", "1e5", 100_000),
+        ("train.steps", "1_000", 1000),
+        ("train.seed", "0x10", 16),
+        ("model.channels", "2", 2),
+        ("model.causal", "no", False),
+        ("data.valid", "2024-13-45", "2024-13-45"),
+        ("data.valid", "0100", "0100"),
+        ("data.valid", "null", None),
+        ("data.sources", "[1e5, no]", ["1e5", "no"]),
+    ],
+)
+def test_the_key_says_what_a_value_means(tmp_path, key, text, value):
+    section, name = key.split(".")
+    (tmp_path / "a.yaml").write_text(f"extends: tiny\n{section}:\n  {name}: {text}\n")
+    (tmp_path / "dumped.yaml").write_text(dump(resolve(tmp_path / "a.yaml")))
+    for config in (resolve("tiny", [f"{key}={text}"]), resolve(tmp_path / "dumped.yaml")):
+        assert flatten(config.model_dump(mode="json"))[key] == value
+
+
+def test_anchors_and_merges_still_work(tmp_path):
+    (tmp_path / "a.yaml").write_text("train: {<<: {steps: 1, seed: 3}, steps: &n 7, log_every: *n}")
+    train = resolve(tmp_path / "a.yaml").train
+    assert (train.steps, train.seed, train.log_every) == (7, 3, 7)

@@ -18,7 +18,7 @@ from codec.coding.recordings import Segment
 from codec.config.language import LanguageRun, resolve_language
 from codec.config.resolve import read_values, validate
 from codec.convert import native
-from codec.training.checkpoints import Checkpoints
+from codec.runs.checkpoints import Checkpoints
 from codec.training.language import state
 from codec.training.language.task import bits_a_code
 from tests.cases import LIKE_24KHZ, LIKE_48KHZ, assert_identical, random_model, real_audio
@@ -213,3 +213,11 @@ assert open("clip.ecdc", "rb").read().endswith(again) and len(again) + 4 == read
 def test_the_stored_file_and_its_codes_give_each_other_everywhere(stored, setting):
     environment = os.environ | setting | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
     subprocess.run([sys.executable, "-c", GOLDEN], cwd=stored, env=environment, check=True)
+
+
+def test_a_language_model_of_a_later_version_asks_for_an_upgrade(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(language, "VERSION", language.VERSION + 1)
+        saved(tmp_path / "model")
+    with pytest.raises(codec.CodecError, match=r"format version 2; this release reads 1\. Upgrade"):
+        codec.load(tmp_path / "model").compress(real_audio(LIKE_24KHZ, 640)[0], lm=True)

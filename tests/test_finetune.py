@@ -10,9 +10,9 @@ import codec
 from codec.config import dump
 from codec.convert import native, tensors
 from codec.files import read_rows
+from codec.runs.checkpoints import Checkpoints
 from codec.training import finetune, state
 from codec.training.chain import Phase
-from codec.training.checkpoints import Checkpoints
 from parallel.mesh import to_host
 from tests import torch_files
 from tests.cases import assert_identical, real_audio

@@ -43,7 +43,7 @@ PIPELINES = [(2, 2, 2), (1, 2, 4), (1, 4, 8), (2, 4, 2), (1, 3, 1)]
 @pytest.mark.parametrize(
     ("data", "stages", "microbatches", "precision"),
     [
-        pytest.param(*shape, precision, marks=() if (shape, precision) == ((2, 2, 2), "float32") else slow)
+        pytest.param(*shape, precision, marks=() if (shape, precision) == ((2, 2, 2), "float64") else slow)
         for shape in PIPELINES
         for precision in ("float32", "float64")
     ],

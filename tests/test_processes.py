@@ -9,8 +9,9 @@ import pytest
 from benchmarks.kills import survives, wait_until
 from codec.config import resolve
 from codec.data import SAMPLE
+from codec.runs.checkpoints import Checkpoints
+from codec.runs.folder import steps_in
 from codec.training import state
-from codec.training.checkpoints import Checkpoints, steps_in
 from tests import layouts
 from tests.cases import assert_identical
 from tests.processes import free_port, started

@@ -15,9 +15,9 @@ import codec
 from codec.config import resolve
 from codec.data import sources
 from codec.files import read_rows
+from codec.runs.checkpoints import Checkpoints
 from codec.training import state
-from codec.training.checkpoints import Checkpoints
-from tests.cases import assert_identical
+from tests.cases import assert_identical, contents
 
 ARCHIVES = sorted((Path(__file__).parent / "stored").glob("version-*.tar.gz"))
 
@@ -51,3 +51,23 @@ def test_the_prepared_dataset_holds_the_clip(stored):
     expected, rate = soundfile.read(stored / "audio" / "clip.flac", always_2d=True)
     assert (recording.name, recording.sample_rate) == ("clip.flac", rate)
     np.testing.assert_array_equal(np.concatenate(list(recording.blocks())), expected)
+
+
+def test_the_run_resumes_and_what_it_wrote_still_decodes(stored, run):
+    folder, before = stored / "run", codec.load(stored / "run")
+    untouched = contents(folder)
+    assert "already at step 2" in run("train", folder, "mesh.data=1")[1] and contents(folder) == untouched
+    assert codec.load(folder / "checkpoints" / "2")._fingerprint == before._fingerprint
+
+    further = ["mesh.data=1", "train.steps=6", "train.checkpoint_every=1", "train.validate_every=0"]
+    status, output = run("train", folder, *further)
+    assert status == 0 and "Resuming from step 2" in output and not (folder / "checkpoints" / "2").exists()
+    assert codec.load(folder)._fingerprint != before._fingerprint == codec.load(f"{folder}@2")._fingerprint
+    assert run("decompress", stored / "clip.ecdc", stored / "again.wav", "-m", folder)[0] == 0
+    np.testing.assert_allclose(*(soundfile.read(stored / name)[0] for name in ("again.wav", "decoded.wav")), atol=1e-4)
+
+    audio, rate = soundfile.read(stored / "audio" / "clip.flac")
+    soundfile.write(stored / "audio" / "more.wav", audio[::-1], rate)
+    assert "1 recordings coded and 1 there" in run("tokenize", stored / "audio", stored / "tokens", "-m", folder)[1]
+    expected = before.encode(codec.read_audio(stored / "audio" / "more.wav", rate, 1)).codes
+    assert np.mean(np.load(stored / "tokens" / "codes" / "more.wav.npy") == expected) > 0.99

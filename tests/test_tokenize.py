@@ -5,7 +5,7 @@ import numpy as np
 import soundfile
 
 import codec
-from codec.coding import tokens
+from codec.coding.tokens import encoding as tokens
 from codec.convert import native
 from codec.files import read_rows
 from tests.cases import ARCHITECTURES, random_model, real_audio, variant

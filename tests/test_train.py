@@ -1,8 +1,6 @@
 """`codec train`, from the command to the loaded model."""
 
-import os
 import shutil
-import signal
 import stat
 
 import numpy as np
@@ -13,12 +11,14 @@ from codec.cli import main
 from codec.config import resolve
 from codec.evaluation.metrics import si_snr
 from codec.files import read_rows
+from codec.runs.checkpoints import Checkpoints
+from codec.runs.folder import steps_in
 from codec.training import layout, state
-from codec.training.checkpoints import Checkpoints, steps_in
 from codec.training.display import Display
 from codec.training.health import CodecHealth
 from codec.training.inputs import Inputs
 from tests.cases import SPEECH, assert_close, assert_identical
+from tests.runs import stop_after
 
 TINY = [
     "tiny",
@@ -34,17 +34,6 @@ TWO_BY_TWO = ["mesh.data=2", "mesh.stages=2", "mesh.microbatches=2"]
 
 def final_state(folder):
     return Checkpoints(folder / "checkpoints").read_newest(state.shapes(resolve("tiny")))
-
-
-def stop_after(monkeypatch, step, number=signal.SIGINT):
-    advance = Display.advance
-
-    def interrupting(self, done, metrics):
-        advance(self, done, metrics)
-        if done == step:
-            os.kill(os.getpid(), number)
-
-    monkeypatch.setattr(Display, "advance", interrupting)
 
 
 @pytest.fixture(scope="module")
@@ -187,7 +176,7 @@ def test_a_refusal_is_one_message_and_changes_nothing(finished, run, arguments, 
 
 def test_somebody_elses_folder_is_not_overwritten(run, tmp_path):
     (tmp_path / "config.yaml").write_text("extends: tiny")
-    assert "is not a run" in run("train", tmp_path / "config.yaml", "--out", tmp_path)[1]
+    assert "config.yaml is not from a training run" in run("train", tmp_path / "config.yaml", "--out", tmp_path)[1]
 
 
 def test_collapse_is_reported_once_and_endless_nan_ends_the_run():

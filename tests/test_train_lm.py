@@ -17,8 +17,8 @@ from codec.training.language.task import LanguageTask
 from parallel.mesh import global_batch
 from tests.cases import LIKE_24KHZ, SPEECH, assert_close, random_model, real_audio, variant
 from tests.processes import started
+from tests.runs import stop_after
 from tests.test_entropy import SMALL, random_params
-from tests.test_train import stop_after
 
 CODEC = variant(LIKE_24KHZ, codebook_size=32, codebooks=4, bandwidths=(0.75, 1.5))
 SETTINGS = [*SMALL, "mesh.data=1", "data.clip_seconds=0.3", "data.valid_clips=2", "data.valid_clip_seconds=1"]
@@ -86,7 +86,7 @@ def test_the_layout_does_not_change_the_step():
     model, results = random_model(CODEC), []
     audio = real_audio(CODEC, 7200, batch=8).mT
     for layout in ([], ["mesh.data=2", "mesh.stages=2", "mesh.microbatches=2", "mesh.shard_optimizer=true"]):
-        task = LanguageTask(resolve_language(CODEC, SETTINGS + layout, {"books": ""}), model, None)
+        task = LanguageTask(resolve_language(CODEC, SETTINGS + layout, {"books": ""}), model, None, "")
         first = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), task.shapes())
         step = task.step(task.mesh(), 1)
         placed = step.place(first._replace(params=random_params(model)))

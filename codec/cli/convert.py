@@ -9,6 +9,12 @@ import typer
 from codec.cli.options import Preset
 from codec.errors import CodecError
 
+_OTHER_FORMATS = frozenset({
+    ".bin", ".ckpt", ".ecdc", ".flac", ".ggml", ".gguf", ".gz", ".h5", ".jit", ".json", ".keras", ".mlmodel",
+    ".mlpackage", ".mp3", ".msgpack", ".nemo", ".npy", ".npz", ".onnx", ".ort", ".pb", ".pickle", ".pkl", ".pt", ".pte",
+    ".pth", ".tar", ".tflite", ".tgz", ".th", ".wav", ".yaml", ".yml", ".zip",
+})  # fmt: skip
+
 
 class Target(enum.StrEnum):
     native = enum.auto()
@@ -23,17 +29,27 @@ def convert(
     preset: Preset = None,
 ) -> None:
     """Convert a model from or to another EnCodec tool."""
-    from codec.convert import detect, meta, native, transformers
+    from codec import loading, outputs
+    from codec.convert import meta, native, transformers
 
-    to = to or (Target.encodec if dest.suffix == ".safetensors" else Target.native)
-    if dest.exists() and (to is Target.encodec or dest.is_file() or any(dest.iterdir())):
-        raise CodecError(f"{dest} exists already. Remove it or choose another name.")
-    if to is Target.encodec and dest.suffix in (".th", ".pt", ".pth", ".bin"):
-        raise CodecError(f"--to encodec writes safetensors, not a pickle. Name it {dest.with_suffix('.safetensors')}.")
-    imported = detect.read(source, preset)
-    {Target.native: native.save, Target.transformers: transformers.write, Target.encodec: meta.write}[to](
-        imported.model, dest
-    )
+    to = to or (Target.encodec if dest.suffix.lower() == ".safetensors" else Target.native)
+    _check_suffix(dest, to)
+    write = {Target.native: native.save, Target.transformers: transformers.write, Target.encodec: meta.write}[to]
+    with outputs.published(dest, folder=to is not Target.encodec) as place:
+        imported = loading.read(source, preset)
+        write(imported.model, place)
     print(f"Wrote {dest} ({to}) from {source} ({imported.kind}).")
     if to is not Target.native and imported.model._languages.paths():
         print(f"Its language model was left out: only a native folder can hold one. Keep {source} for --lm files.")
+
+
+def _check_suffix(dest: Path, to: Target) -> None:
+    """A name must not promise a format that it does not hold."""
+    suffix = dest.suffix.lower()
+    if to is Target.encodec and suffix in _OTHER_FORMATS:
+        raise CodecError(f"--to encodec writes safetensors, not {suffix}. Name it {dest.with_suffix('.safetensors')}.")
+    if to is not Target.encodec and suffix in (*_OTHER_FORMATS, ".safetensors"):
+        raise CodecError(
+            f"{dest} names a {suffix} file, but a {to} model is a folder. Leave the suffix out. The only single file "
+            "that can be written is .safetensors, with --to encodec."
+        )

@@ -27,6 +27,7 @@ def evaluate(
     from codec.loading import load
 
     runtime.cache_compilations()
+    report.check_folder(out)
     extra, found = perceptual.available(visqol), sources.index(source)
     models = {f"./{name}" if name == scoring.OPUS else name: load(name) for name in [*model, *(more or [])]}
     out.mkdir(parents=True, exist_ok=True)

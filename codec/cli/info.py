@@ -9,6 +9,7 @@ from codec.cli.options import Preset
 
 if TYPE_CHECKING:
     from codec.coding.model import Model
+    from codec.runs.folder import Run
 
 
 def info(
@@ -17,19 +18,24 @@ def info(
 ) -> None:
     """Say what a checkpoint, a run, a model or an .ecdc file is."""
     for key, value in _facts(path, preset).items():
-        print(f"{key + ':':14}{value}")
+        print(f"{key + ':':14}" + value.replace("\n", "\n" + " " * 14))
 
 
 def _facts(path: str, preset: str | None) -> dict[str, str]:
-    from codec.convert import detect, meta
+    from codec import loading
+    from codec.convert import meta
+    from codec.runs import models
 
     if (location := Path(path).expanduser()).is_file():
         with location.open("rb") as file:
             if file.read(4) == b"ECDC":
                 file.seek(0)
                 return _file_facts(file, path)
+    place = loading.locate(path)
+    if place and not (models.steps(place.run) or (place.run / "model").exists()):
+        return {"kind": "run", "steps": "none yet; a model appears at its first checkpoint"}
     try:
-        imported = detect.read(path, preset)
+        imported = loading.read(path, preset)
     except meta.NeedsPreset as unknown:
         fitting = ", ".join(unknown.fitting) or "none"
         return {
@@ -37,15 +43,37 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
             "architecture": f"not stated; presets that fit: {fitting}",
             "size": f"{unknown.values:,} values",
         }
-    facts = {"kind": imported.kind} | _model_facts(imported.model)
-    if language := imported.model._languages.newest:
-        stale = language.books != imported.model._fingerprint.codebooks
+    model = imported.model
+    facts = {"kind": imported.kind} | _model_facts(model)
+    if language := model._languages.matching(model._fingerprint.codebooks) or model._languages.newest:
+        stale = language.books != model._fingerprint.codebooks
         facts["for --lm"] = f"language model {language.fingerprint}" + ", trained for other codebooks" * stale
-    if imported.kind == "run":
-        from codec.training.checkpoints import steps_in
+    if model._run and model._run.step is not None:
+        facts["step"] = str(model._run.step)
+    return facts | (_run_facts(place.run) if place else {})
 
-        facts["checkpoints"] = "steps " + ", ".join(map(str, steps_in(Path(path).expanduser() / "checkpoints")))
-    return facts
+
+def _run_facts(run: "Run") -> dict[str, str]:
+    from codec.runs import history, models
+
+    record, checkpoints, scores, best = run.record(), run.steps(), models.scores(run), models.best_step(run)
+    kept, lines = models.kept(run), []
+    for step in models.steps(run):
+        traits = [
+            *(["checkpoint"] if step in checkpoints else []),
+            *(["best"] if step == best else []),
+            *(f"kept as {item.fingerprint}" for item in kept if item.step == step),
+            *([f"mel distance {scores[step]:.3f}"] if step in scores else []),
+        ]
+        lines.append(f"{run}@{step}  {', '.join(traits)}")
+    facts = {
+        "began from": str(record.began_from),
+        "data": "\n".join(record.config.get("data", {}).get("sources") or ["the bundled sample"]),
+        "changes": "\n".join(history.describe(run)),
+        "checkpoints": "steps " + ", ".join(map(str, checkpoints)) if checkpoints else "none",
+        "models": "\n".join(lines),
+    }
+    return {key: value for key, value in facts.items() if value}
 
 
 def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
@@ -75,7 +103,6 @@ def _model_facts(model: "Model") -> dict[str, str]:
     weights, codes = (
         sum(leaf.size for leaf in jax.tree.leaves(model.variables[name])) for name in ("params", "codebook")
     )
-    layout = "mono" if config.channels == 1 else "stereo"
     traits = [
         "causal" if config.causal else "non-causal",
         f"{config.filters} filters",
@@ -89,10 +116,10 @@ def _model_facts(model: "Model") -> dict[str, str]:
         *(["a decoder with its own settings"] if config.decoder else []),
     ]
     return {
-        "audio": f"{config.sample_rate} Hz, {layout}, {config.frame_rate:g} frames a second",
+        "audio": config.describe_audio(),
         "architecture": ", ".join(traits),
         "quantizer": f"{config.codebooks} codebooks of {config.codebook_size} x {config.latent_dim}",
-        "bandwidths": ", ".join(f"{bandwidth:g}" for bandwidth in config.bandwidths) + " kbps",
-        "fingerprint": "-".join(model._fingerprint),
+        "bandwidths": f"{config.describe_bandwidths()} kbps",
+        "fingerprint": str(model._fingerprint),
         "size": f"{weights:,} parameters and {codes:,} codebook values ({4 * (weights + codes) / 1e6:.1f} MB)",
     }

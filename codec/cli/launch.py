@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from codec.cli import runtime
 from codec.errors import CodecError
-from codec.training import run_folder
+from codec.runs.folder import Run
 from parallel import ParallelError, cluster
 from parallel.job import Job, running
 
 
 @contextmanager
-def job(
-    out: str, timeout_seconds: float, flags: tuple[str | None, int | None, int | None] | None
-) -> Iterator[tuple[Job, Path]]:
+def job(run: Run, timeout_seconds: float, flags: tuple[str | None, int | None, int | None] | None) -> Iterator[Job]:
     """`flags` are the coordinator, the number of processes and this one's index; None for no cluster at all.
 
     Reading a model starts JAX, which has to wait until the processes have joined: do it inside.
@@ -23,9 +20,9 @@ def job(
     runtime.keep_freed_memory()
     runtime.allow_slow_collectives()
     try:
-        others, folder = flags and cluster.detect(*flags), run_folder.locate(out)
-        with running(others, folder, timeout_seconds, explained=(CodecError, OSError)) as joined:
+        others = flags and cluster.detect(*flags)
+        with running(others, run.path, timeout_seconds, explained=(CodecError, OSError)) as joined:
             joined.doing("reading the model and planning", long=True)
-            yield joined, folder
+            yield joined
     except ParallelError as error:
         raise CodecError(str(error)) from None

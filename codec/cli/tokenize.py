@@ -19,21 +19,30 @@ def tokenize(
     """Turn a corpus into code arrays, on every device. The same command again resumes."""
     from codec.cli import runtime
     from codec.cli.progress import progress_bar
-    from codec.coding import tokens
+    from codec.coding.tokens import encoding, folder
     from codec.data import sources
     from codec.loading import load
 
     runtime.cache_compilations()
     runtime.unwind_on_sigterm()
-    loaded = load(model)
-    loaded.config.codebooks_at(bandwidth)
+    named = load(model)
+    if (writer := folder.model_for(outdir, named, bandwidth)) is not named:
+        print(
+            f"{outdir} was begun with an earlier model of {model}, and goes on with it: {model}@{writer._fingerprint}"
+        )
     found = sources.index(source)
     with progress_bar("Tokenizing") as progress:
-        coded, kept, failures = tokens.tokenize(loaded, found, outdir, bandwidth, progress)
-    print(f"{coded} recordings coded and {kept} there already, listed in {outdir / tokens.INDEX}.")
-    if failures:
+        result = encoding.tokenize(writer, sources.absolute(source), found, outdir, bandwidth, progress)
+    print(
+        f"{result.coded} recordings coded and {result.there_already} there already, listed in {outdir / folder.INDEX}."
+    )
+    if result.of_other_sources:
+        print(f"It also lists {result.of_other_sources} that did not come from {source}.")
+    if result.removed:
+        print(f"{result.removed} have gone from the source or cannot be read, and moved to {outdir / folder.REMOVED}.")
+    if result.failures:
         print(
-            f"{len(failures)} could not be read, listed in {outdir / tokens.FAILED}:",
-            *failures[:_FAILURES_SHOWN],
+            f"{len(result.failures)} could not be read, listed in {outdir / folder.FAILED}:",
+            *result.failures[:_FAILURES_SHOWN],
             sep="\n  ",
         )

@@ -1,7 +1,7 @@
 """`codec train`."""
 
-from pathlib import Path
-from typing import Annotated, Any
+import os
+from typing import Annotated
 
 import typer
 
@@ -13,7 +13,8 @@ def train(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[CONFIG] [key=value]...", help="A preset (default: demo) or a YAML file, then overrides."
+            metavar="[CONFIG] [key=value]...",
+            help="A preset (default: demo), a YAML file or a run to resume, then overrides.",
         ),
     ] = None,
     data: Annotated[
@@ -32,30 +33,27 @@ def train(
     process_id: ProcessId = None,
 ) -> None:
     """Train a codec on every device. The same command again resumes."""
-    from codec.config import resolve
-
     overrides = list(arguments or [])
-    name = overrides.pop(0) if overrides and ("=" not in overrides[0] or Path(overrides[0]).is_file()) else None
-    flags: dict[str, Any] = {"data": {key: value for key, value in (("sources", data), ("valid", valid)) if value}}
+    name = overrides.pop(0) if overrides and ("=" not in overrides[0] or os.path.exists(overrides[0])) else None
     if preset and not init:
         raise CodecError(f"--preset describes the model given with --init. To train a preset: codec train {preset}")
     if tpu and not dry_run:
         raise CodecError("--tpu goes with --dry-run. Training uses the devices that JAX finds, a TPU's included.")
-    # Until the model of --init has been read, only the mesh's keys can be checked.
-    config = resolve(name or "demo", [item for item in overrides if not init or item.startswith("mesh.")], flags)
 
     from codec.cli import launch, runtime
     from codec.training import dry_run as plans
-    from codec.training import finetune, loop
-    from codec.training.codec_task import CodecTask
+    from codec.training import loop
+    from codec.training.display import Display
+    from codec.training.request import Request
 
     if tpu:
         runtime.use_only_the_cpu()
-    default = f"{Path(init).stem}-finetuned" if init else Path(name or "demo").stem
-    cluster = None if dry_run else (coordinator, num_processes, process_id)
-    with launch.job(out or f"runs/{default}", config.mesh.timeout_seconds, cluster) as (job, folder):
-        task = CodecTask(*finetune.configure(init, preset, name, overrides, flags)) if init else CodecTask(config)
+    flags = {key: value for key, value in (("sources", data), ("valid", valid)) if value}
+    request = Request(name, overrides, flags, init, preset)
+    run, cluster = request.run(out), None if dry_run else (coordinator, num_processes, process_id)
+    with launch.job(run, request.timeout_seconds(run), cluster) as job:
+        task, command = request.task(run)
         if dry_run:
-            return plans.report(task.config, print, tpu)
-        signal = loop.train(job, task, folder)
+            return plans.report(task, Display(), tpu)
+        signal = loop.train(job, task, run, command)
     raise typer.Exit(128 + signal if signal else 0)

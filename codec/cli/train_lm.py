@@ -1,12 +1,10 @@
 """`codec train-lm`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from codec.cli.options import Coordinator, NumProcesses, Preset, ProcessId, Source, Valid
-from codec.errors import CodecError
 
 
 def train_lm(
@@ -24,21 +22,14 @@ def train_lm(
     """Train the language model that `compress --lm` uses. The same command again resumes."""
     from codec.cli import launch
     from codec.config import resolve
-    from codec.config.language import resolve_language
-    from codec.convert import detect
-    from codec.loading import load
+    from codec.runs import folder
     from codec.training import loop
-    from codec.training.language.task import LanguageTask
+    from codec.training.language import request
 
-    # Another tool's checkpoint has no place for a language model, so the two go into a new native folder.
-    home = detect.native_folder(model) or Path(f"runs/{Path(model).stem}-with-lm")
-    timeout = resolve("demo", [item for item in overrides or [] if item.startswith("mesh.")]).mesh.timeout_seconds
-    default = (detect.run_of(home) or home) / "lm"
-    with launch.job(out or str(default), timeout, (coordinator, num_processes, process_id)) as (job, folder):
-        codec = load(model, preset)
-        if (home / "config.json").exists() and load(home)._fingerprint != codec._fingerprint:
-            raise CodecError(f"{home} holds another model. `codec convert {model} FOLDER`, then use -m FOLDER.")
-        flags = {"books": codec._fingerprint.codebooks, "data": {"sources": [source, *(data or [])], "valid": valid}}
-        config = resolve_language(codec.config, overrides or [], flags)
-        signal = loop.train(job, LanguageTask(config, codec, home), folder)
+    overrides = overrides or []
+    timeout = resolve("demo", [item for item in overrides if item.startswith("mesh.")]).mesh.timeout_seconds
+    flags = {"sources": [source, *(data or [])]} | ({"valid": valid} if valid else {})
+    meeting_place = folder.for_training(out or str(request.default_folder(model)))
+    with launch.job(meeting_place, timeout, (coordinator, num_processes, process_id)) as job:
+        signal = loop.train(job, *request.task(model, preset, overrides, flags, meeting_place, own_folder=not out))
     raise typer.Exit(128 + signal if signal else 0)

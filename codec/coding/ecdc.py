@@ -17,7 +17,8 @@ from codec.coding import identity, payloads, recordings
 from codec.coding.encoded import segment_frames
 from codec.coding.entropy import SCHEME
 from codec.coding.recordings import Counted, Segment
-from codec.errors import CodecError, CodecWarning
+from codec.errors import CodecError, CodecWarning, LaterVersion
+from codec.files import Draft
 
 if TYPE_CHECKING:
     from codec.coding.model import Model
@@ -34,7 +35,9 @@ _OURS = {"jax": int, "rate": int, "bytes": int, "books": str, "weights": str, "c
 _CODED = {"scheme": str, "model": str, "codes": int}
 
 
-def write(model: "Model", blocks: Iterable[np.ndarray], codebooks: int, file: IO[bytes], lm: bool = False) -> None:
+def write(
+    model: "Model", blocks: Iterable[np.ndarray], codebooks: int, file: IO[bytes] | Draft, lm: bool = False
+) -> None:
     """Encode [samples, channels] blocks. The header needs their length and checksum, so the payload waits on disk."""
     config, counted, (books, weights) = model.config, Counted(blocks), model._fingerprint
     language = model._languages.for_codebooks(books) if lm else None
@@ -77,6 +80,11 @@ class Reader:
             file.seek(self._start)
             if _checksum(self.header, file) != self.header["crc"]:
                 raise CodecError(f"{name} is damaged: its checksum does not match.")
+
+    @property
+    def fingerprint(self) -> identity.Fingerprint | None:
+        """Of the model that wrote it. Other tools' files have none."""
+        return identity.Fingerprint(self.header["books"], self.header["weights"]) if self.checked else None
 
     def decode(self, model: "Model") -> Iterator[np.ndarray]:
         """[samples, channels] blocks. They count only if no error follows the last."""
@@ -122,9 +130,7 @@ class Reader:
         if not isinstance(header, dict):
             raise CodecError(f"{name} is damaged: its header is not a JSON object.")
         if header.get("jax", VERSION) != VERSION:
-            raise CodecError(
-                f"{name} has format version {header['jax']}; this release reads {VERSION}. Upgrade encodec-jax."
-            )
+            raise LaterVersion(name, header["jax"], VERSION)
         # One of our keys demands all, so that damage to a key's name cannot switch the checks off.
         coded = version == _ENTROPY_CODED
         for key, kind in (_THEIRS | (_OURS | _CODED if coded else _OURS if header.keys() & _OURS else {})).items():

@@ -20,6 +20,9 @@ class Fingerprint(NamedTuple):
     """Of what codes mean. Fine-tuning with a frozen quantizer keeps it."""
     weights: str
 
+    def __str__(self) -> str:
+        return f"{self.codebooks}-{self.weights}"
+
 
 def fingerprint(config: ModelConfig, variables: Variables) -> Fingerprint:
     framing = config.sample_rate, config.channels, config.hop, config.segment_length, config.segment_stride

@@ -17,7 +17,7 @@ from codec import files
 from codec.coding import predictor
 from codec.config import validate
 from codec.config.language import LanguageConfig
-from codec.errors import CodecError
+from codec.errors import CodecError, LaterVersion
 
 FORMAT, VERSION = "encodec-jax language model", 1
 NEWEST = "lm.safetensors"
@@ -56,21 +56,28 @@ class Shelf:
     """A model's language models. Each is read when it is first needed, so that a damaged one stops nothing else."""
 
     def __init__(self, find: Callable[[str], Path | None] = lambda _: None) -> None:
-        self._find, self._read = find, dict[str, LanguageModel | None]()
+        self._find, self._read = find, dict[str, LanguageModel]()
 
     @property
     def newest(self) -> LanguageModel | None:
         return self._get(NEWEST)
 
+    def matching(self, books: str) -> LanguageModel | None:
+        """The newest one that was trained for these codebooks."""
+        for path in self.paths():
+            if "unreadable" not in path.name and (found := self._get(path.name)) and found.books == books:
+                return found
+        return None
+
     def for_codebooks(self, books: str) -> LanguageModel:
         """The one that compresses."""
         if self.newest is None:
             raise CodecError("This model has no language model. `codec train-lm SOURCE -m MODEL` trains one.")
-        if self.newest.books != books:
+        if (found := self.matching(books)) is None:
             raise CodecError(
                 "The codebooks have changed since this model's language model was trained. Run `codec train-lm` again."
             )
-        return self.newest
+        return found
 
     def named(self, fingerprint: str) -> LanguageModel | None:
         for name in (_kept_name(fingerprint), NEWEST):
@@ -79,12 +86,15 @@ class Shelf:
         return None
 
     def paths(self) -> list[Path]:
-        return [newest, *newest.parent.glob(_kept_name("*"))] if (newest := self._find(NEWEST)) else []
+        """The newest first."""
+        if (newest := self._find(NEWEST)) is None:
+            return []
+        return [newest, *sorted(newest.parent.glob(_kept_name("*")), key=lambda path: -path.stat().st_mtime_ns)]
 
     def _get(self, name: str) -> LanguageModel | None:
-        if name not in self._read:
-            self._read[name] = read(path) if (path := self._find(name)) else None
-        return self._read[name]
+        if name not in self._read and (path := self._find(name)):
+            self._read[name] = read(path)
+        return self._read.get(name)
 
 
 def store(model: LanguageModel, folder: Path) -> None:
@@ -95,8 +105,9 @@ def store(model: LanguageModel, folder: Path) -> None:
             earlier = read(path).fingerprint
         except CodecError:
             earlier = f"unreadable-{hashlib.sha256(path.read_bytes()).hexdigest()[:16]}"
-        if earlier != model.fingerprint:
-            files.write_bytes(folder / _kept_name(earlier), path.read_bytes())
+        if earlier == model.fingerprint:
+            return
+        files.write_bytes(folder / _kept_name(earlier), path.read_bytes())
     header = {"version": VERSION, "lm": model.config.model_dump(), "books": model.books, "id": model.fingerprint}
     tensors = {name: np.ascontiguousarray(value) for name, value in model.weights.items()}
     files.write_bytes(path, safetensors.numpy.save(tensors, {FORMAT: json.dumps(header)}))
@@ -107,15 +118,15 @@ def read(path: Path) -> LanguageModel:
         with safetensors.safe_open(path, "numpy") as file:
             header: dict[str, Any] = json.loads(file.metadata()[FORMAT])
             if header["version"] != VERSION:
-                raise CodecError(
-                    f"{path} has format version {header['version']}; this release reads {VERSION}. Upgrade encodec-jax."
-                )
+                raise LaterVersion(path, header["version"], VERSION)
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         model = LanguageModel(validate(LanguageConfig, header["lm"], str(path)), str(header["books"]), weights)
         expected = predictor.shapes(model.config, *weights["guesser/keys/bias"].shape)
         found = {name: value.shape for name, value in weights.items() if value.dtype == np.int16}
         if len(found) == len(weights) and found == expected and model.fingerprint == header["id"]:
             return model
+    except LaterVersion:
+        raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
         pass
     raise CodecError(f"{path} is damaged, or is not a language model. Copy it again.")

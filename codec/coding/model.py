@@ -4,7 +4,7 @@ import io
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
-from typing import Any, overload
+from typing import Any, Protocol, overload
 
 import jax
 import numpy as np
@@ -22,6 +22,23 @@ from codec.model.encodec import EnCodec
 from codec.model.quantizer import Variables
 
 
+class RunLink(Protocol):
+    """What a model that was loaded from a run can ask of that run."""
+
+    @property
+    def step(self) -> int | None: ...
+
+    @property
+    def chosen(self) -> bool:
+        """Whether the user asked for this very step, and not just for the run."""
+
+    def keep(self, model: "Model") -> None:
+        """See that further training does not lose this model."""
+
+    def writer_of(self, model: "Model", fingerprint: identity.Fingerprint) -> "Model":
+        """The run's model for codes with this fingerprint, or `model` if the run has no better one."""
+
+
 class Model:
     """What `codec.load` returns. Arrays are channels-first, with an optional leading batch axis.
 
@@ -35,6 +52,8 @@ class Model:
         self.variables = variables
         """The variables of `module`. To use changed ones, make a new `Model(model.config, variables)`."""
         self._languages = Shelf()
+        self._run: RunLink | None = None
+        self._writers: dict[identity.Fingerprint, Model] = {}
 
     @property
     def module(self) -> EnCodec:
@@ -59,7 +78,7 @@ class Model:
         return self.config.bandwidths
 
     def __repr__(self) -> str:
-        rates = ", ".join(f"{bandwidth:g}" for bandwidth in self.bandwidths)
+        rates = self.config.describe_bandwidths()
         return f"<codec.Model: {self.sample_rate} Hz, {'mono' if self.channels == 1 else 'stereo'}, {rates} kbps>"
 
     @overload
@@ -135,11 +154,26 @@ class Model:
         if len(rows) != 1 or rows.size == 0:
             raise CodecError(f"A file holds one recording of at least one sample, not {list(np.shape(audio))}.")
         ecdc.write(self, [rows[0]], self.config.codebooks_at(bandwidth), file, lm)
+        self._keep()
         return file.getvalue()
 
     def decompress(self, data: bytes) -> np.ndarray:
         """The content of an `.ecdc` file to [channels, samples]."""
-        return np.concatenate(list(ecdc.Reader(io.BytesIO(data), "The data").decode(self))).T
+        reader = ecdc.Reader(io.BytesIO(data), "The data")
+        return np.concatenate(list(reader.decode(self._writer_of(reader.fingerprint)))).T
+
+    def _keep(self) -> None:
+        """Called before anything is published that only this model can decode."""
+        if self._run:
+            self._run.keep(self)
+
+    def _writer_of(self, fingerprint: identity.Fingerprint | None) -> "Model":
+        if self._run is None or fingerprint is None:
+            return self
+        writer = self._writers.get(fingerprint) or self._run.writer_of(self, fingerprint)
+        if writer is not self:
+            self._writers = {fingerprint: writer}  # Only the latest, since each has its weights on the device.
+        return writer
 
     def _analyse(self, audio: Any, encoder: Pass) -> list[Encoded]:
         config, items = self.config, audio if _several(audio) else [audio]

@@ -4,16 +4,13 @@ import math
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, model_validator
+from pydantic import Field, model_validator
 
+from codec.config.section import Section
 from codec.errors import CodecError
 
 Norm = Literal["weight", "group", "none"]
 Kernel = Annotated[int, Field(ge=1, le=255)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class SEANetConfig(Section):
@@ -75,7 +72,7 @@ class ModelConfig(SEANetConfig):
     """Stages of the residual quantizer."""
     codebook_size: int = Field(default=1024, ge=2, le=65536)
     """Codes a stage; a power of two."""
-    bandwidths: tuple[PositiveFloat, ...] = (1.5, 3.0, 6.0, 12.0, 24.0)
+    bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = (1.5, 3.0, 6.0, 12.0, 24.0)
     """In kbps. Each uses as many codebooks as fit in it. Empty means that of all codebooks."""
     loudness_scale: bool = False
     """Divide each segment (or the whole input) by its RMS, and store that beside the codes."""
@@ -156,13 +153,30 @@ class ModelConfig(SEANetConfig):
         return codebooks * self.bits * self.frame_rate / 1000
 
     def codebooks_at(self, bandwidth: float | None) -> int:
-        """The number of codebooks at one of the model's bandwidths; by default the one nearest to 6 kbps."""
+        """The number of codebooks at one of the model's bandwidths; by default the one nearest to 6 kbps.
+
+        A bandwidth may also be given as the true rate that `describe_bandwidth` shows for it.
+        """
         wanted = self.default_bandwidth if bandwidth is None else bandwidth
         for offered in self.bandwidths:
             if math.isclose(wanted, offered, rel_tol=1e-4):
                 return self._fitting(offered)
-        choices = ", ".join(f"{offered:g}" for offered in self.bandwidths)
-        raise CodecError(f"This model has no bandwidth of {wanted:g} kbps. Choose from {choices}.")
+        for count in map(self._fitting, self.bandwidths):
+            if f"{wanted:.3g}" == f"{self.kbps(count):.3g}":
+                return count
+        raise CodecError(f"This model has no bandwidth of {wanted:g} kbps. Choose from {self.describe_bandwidths()}.")
+
+    def describe_bandwidth(self, bandwidth: float) -> str:
+        """The true kbps, and the bandwidth's name if that differs: only whole codebooks can be sent."""
+        true = self.kbps(self.codebooks_at(bandwidth))
+        return f"{bandwidth:g}" if math.isclose(true, bandwidth, rel_tol=1e-3) else f"{true:.3g} (-b {bandwidth:g})"
+
+    def describe_bandwidths(self) -> str:
+        return ", ".join(map(self.describe_bandwidth, self.bandwidths))
+
+    def describe_audio(self) -> str:
+        layout = "mono" if self.channels == 1 else "stereo"
+        return f"{self.sample_rate} Hz, {layout}, {self.frame_rate:g} frames a second"
 
     def _fitting(self, bandwidth: float) -> int:
         # The slack admits a bandwidth that was rounded for printing.

@@ -5,9 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
-from codec.config.architecture import ModelConfig, Section
+from codec.config.architecture import ModelConfig
 from codec.config.resolve import differences, layered
 from codec.config.run import RunConfig
+from codec.config.section import Section
 from codec.errors import CodecError
 
 _RECIPE = {

@@ -1,6 +1,7 @@
 """From a preset or a YAML file, and overrides, to a checked config."""
 
 import difflib
+import reprlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -8,12 +9,14 @@ from typing import Any, TypeVar, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from codec.config import yaml_text
 from codec.config.architecture import ModelConfig
 from codec.config.schema import Config
 from codec.errors import CodecError
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
+_PROBLEMS_SHOWN = 10
 _INSTALLED = Path(__file__).parent / "presets"
 PRESETS = _INSTALLED if _INSTALLED.is_dir() else Path(__file__).parents[2] / "configs"
 
@@ -46,7 +49,7 @@ def validate(schema: type[Schema], values: Any, origin: str = "") -> Schema:
         # An emptied tuple is only the echo of its items' own errors.
         problems = [problem for problem in error.errors() if problem["type"] != "too_short"] or error.errors()
         lines = dict.fromkeys(_describe(schema, problem) for problem in problems)
-        raise CodecError((f"{origin}: " if origin else "") + "\n".join(lines)) from None
+        raise CodecError((f"{origin}: " if origin else "") + "\n".join(list(lines)[:_PROBLEMS_SHOWN])) from None
 
 
 def dump(config: BaseModel) -> str:
@@ -68,12 +71,12 @@ def differences(first: BaseModel, second: BaseModel) -> dict[str, tuple[Any, Any
 
 def parse_override(text: str) -> dict[str, Any]:
     key, equals, raw = text.partition("=")
-    if not equals or not key:
-        raise CodecError(f"{text!r} is not an override. Write key=value, such as train.steps=1000.")
+    if not equals or not key or key.count(".") > yaml_text.MAX_DEPTH:
+        raise CodecError(f"{_shortened(text)} is not an override. Write key=value, such as train.steps=1000.")
     try:
-        value = yaml.safe_load(raw)
-    except yaml.YAMLError:
-        raise CodecError(f"Cannot read the value in {text!r}. Write a list as [1,2,3].") from None
+        value = yaml_text.load(raw, key)
+    except CodecError:
+        raise CodecError(f"Cannot read the value in {_shortened(text)}. Write a list as [1,2,3].") from None
     for part in reversed(key.split(".")):
         value = {part: value}
     return value
@@ -87,10 +90,10 @@ def read_values(name: str | Path, parents: tuple[Path, ...] = ()) -> dict[str, A
         raise CodecError(f"{name} is neither a YAML file nor a preset. The presets are {', '.join(preset_names())}.")
     if path.resolve() in parents:
         raise CodecError(f"{path} extends itself.")
-    try:
-        values = yaml.safe_load(path.read_bytes()) or {}
-    except yaml.YAMLError as error:
-        raise CodecError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if len(parents) > yaml_text.MAX_DEPTH:
+        raise CodecError(f"{parents[0]} extends a chain of more than {yaml_text.MAX_DEPTH} files.")
+    with path.open("rb") as file:
+        values = yaml_text.load(file.read(yaml_text.MAX_BYTES + 1), path) or {}
     if not isinstance(values, dict):
         raise CodecError(f"{path} must hold sections such as `model:` and `train:`.")
     base = values.pop("extends", None)
@@ -120,7 +123,13 @@ def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
         "tuple_type": "Input should be a list, such as [1,2]",
         "model_type": "Input should be a section of keys",
     }
-    return f"{key}={problem['input']!r}: {expected.get(problem['type'], problem['msg'])}."
+    return f"{key}={_shortened(problem['input'])}: {expected.get(problem['type'], problem['msg'])}."
+
+
+def _shortened(value: Any) -> str:
+    printer = reprlib.Repr()
+    printer.maxstring, printer.maxlevel = 200, 3
+    return printer.repr(value)
 
 
 def _section_at(schema: type[BaseModel], path: Iterable[str]) -> type[BaseModel]:

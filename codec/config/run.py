@@ -2,17 +2,19 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from codec.config.architecture import ModelConfig, Section
+from codec.config.architecture import ModelConfig
+from codec.config.section import Count, PositiveCount, Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Decibels = Annotated[float, Field(ge=-200, le=200)]
 
 
 class DataConfig(Section):
     sources: tuple[str, ...] = ()
     """Audio to train on (`--data`). Empty means the bundled sample."""
-    weights: tuple[PositiveFloat, ...] = ()
+    weights: tuple[Annotated[float, Field(gt=0, le=1e30)], ...] = ()
     """Each source's relative share of the clips. Empty means by duration."""
     valid: str | None = None
     """Audio to validate on (`--valid`). Without it, files are held out of the sources."""
@@ -24,7 +26,7 @@ class DataConfig(Section):
     """Length of a validation clip."""
     clip_seconds: float = Field(default=1.0, gt=0, le=60)
     """Length of a training clip."""
-    gain_db: tuple[float, float] = (0.0, 0.0)
+    gain_db: tuple[Decibels, Decibels] = (0.0, 0.0)
     """Each clip gets a random gain in this range, lowered where it would clip."""
     mix: tuple[NonNegativeFloat, NonNegativeFloat] = (0.0, 0.0)
     """The chances that a clip is the sum of two draws, and of three."""
@@ -51,33 +53,33 @@ class BaseOptimizerConfig(Section):
     """The peak rate."""
     betas: tuple[Decay, Decay] = (0.5, 0.9)
     """Adam's."""
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: Count = 0
     """Steps of linear warm-up, counted from each network's first."""
     final_share: float = Field(default=1.0, ge=0, le=1)
     """Cosine decay ends, at `train.steps`, on this share of the peak rate; 1 for no decay."""
 
 
 class BaseTrainConfig(Section):
-    steps: PositiveInt = 400_000
+    steps: PositiveCount = 400_000
     """The run ends after this step."""
-    batch_size: PositiveInt = 64
+    batch_size: PositiveCount = 64
     """Clips a step, over all devices and processes."""
     seed: int = Field(default=0, ge=0, lt=2**31)
     """Of the weights, the clips and every other draw."""
-    log_every: PositiveInt = 100
+    log_every: PositiveCount = 100
     """Steps between lines of `metrics.jsonl`."""
-    checkpoint_every: PositiveInt = 2000
+    checkpoint_every: PositiveCount = 2000
     """Steps between checkpoints."""
-    validate_every: NonNegativeInt = 2000
+    validate_every: Count = 2000
     """Steps between validations; 0 for none."""
     keep_checkpoints: int = Field(default=3, ge=2)
     """How many of the newest checkpoints stay."""
 
 
 class MeshConfig(Section):
-    data: PositiveInt | None = None
+    data: PositiveCount | None = None
     """Data shards; by default all the devices left."""
-    stages: PositiveInt = 1
+    stages: PositiveCount = 1
     """Pipeline stages."""
     microbatches: int = Field(default=1, ge=1, le=65536)
     """Pieces in which a data shard works through its clips."""

@@ -2,10 +2,10 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from codec.config.architecture import Section
 from codec.config.run import BaseOptimizerConfig, BaseTrainConfig, Decay, RunConfig
+from codec.config.section import Count, PositiveCount, Section
 
 Window = Annotated[int, Field(ge=16, le=16384, multiple_of=8)]
 
@@ -15,16 +15,16 @@ class QuantizerConfig(Section):
     """Of the codebooks' moving averages."""
     replace_below: float = Field(default=0.1, ge=0, lt=1)
     """Replace a code whose usage falls below this share of the mean usage; 0 for never."""
-    kmeans_frames: NonNegativeInt = 16384
+    kmeans_frames: int = Field(default=16384, ge=0, le=10**15)
     """Frames that k-means fits the first codebooks to, or on which imported ones are counted; 0 for neither."""
     bandwidth_dropout: bool = True
     """Train each step at a random one of `model.bandwidths`, not always the highest."""
 
 
 class DiscriminatorConfig(Section):
-    start_step: PositiveInt | None = 1
+    start_step: PositiveCount | None = 1
     """The first step with a discriminator; null for never."""
-    warmup_steps: NonNegativeInt = 0
+    warmup_steps: Count = 0
     """Steps for which it trains before the generator listens to it."""
     update_probability: float = Field(default=1.0, gt=0, le=1)
     """The chance that a step updates it. The paper uses 2/3 at 24 kHz and 1/2 at 48 kHz."""
@@ -51,7 +51,7 @@ class LossConfig(Section):
     """STFT sizes of the mel loss."""
     balancer_decay: Decay = 0.999
     """Of the running gradient norms."""
-    reference_batch: PositiveInt = 8
+    reference_batch: PositiveCount = 8
     """The balanced gradient has the size that AudioCraft's has with this batch on each device."""
 
     @model_validator(mode="after")
@@ -73,6 +73,8 @@ class TrainConfig(BaseTrainConfig):
     """Of convolutions and LSTMs. With bfloat16 everything else stays float32. float64 is for comparing layouts."""
     freeze: Literal["nothing", "quantizer", "encoder"] = "nothing"
     """With `--init`: `quantizer` keeps what codes mean; `encoder` freezes both, so audio also keeps its codes."""
+    keep_every: Count = 0
+    """Keep the model of every Nth step for good, as `RUN@STEP`; 0 for none."""
 
 
 class Config(RunConfig):

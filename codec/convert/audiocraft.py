@@ -4,10 +4,8 @@ import re
 from functools import partial
 from typing import Any
 
-import yaml
-
 from codec.coding.model import Model
-from codec.config import ModelConfig, validate
+from codec.config import ModelConfig, validate, yaml_text
 from codec.convert import tensors
 from codec.convert.imported import NORMS, PADDINGS, Imported, ImportedDiscriminator, translate
 from codec.convert.torch_file import Inert, TorchFile
@@ -41,10 +39,7 @@ class Settings:
     def __init__(self, file: TorchFile) -> None:
         self._root, self.origin = file.content["xp.cfg"], file.path
         if isinstance(self._root, str):
-            try:
-                self._root = yaml.safe_load(self._root)
-            except (yaml.YAMLError, RecursionError):
-                raise CodecError(f"The config in {file.path} is not valid YAML.") from None
+            self._root = yaml_text.load(self._root, f"The config in {file.path}", typed=True)
 
     def get(self, key: str, default: Any = None, depth: int = 0) -> Any:
         node = self._follow(self._root, depth)

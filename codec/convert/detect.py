@@ -1,11 +1,10 @@
 """Telling from its content what a path or a hub id holds, and reading it."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from codec.config.resolve import read_values
+from codec.coding.model import Model
 from codec.convert import audiocraft, folders, meta, native, transformers
 from codec.convert.imported import Imported
 from codec.convert.torch_file import TorchFile
@@ -29,45 +28,27 @@ def read(source: str, preset: str | None = None) -> Imported:
     if path.is_file():
         imported = _read_file(path, preset)
     elif path.is_dir():
-        imported = _read_directory(path, preset)
+        imported = _read_folder(folders.local(path), preset)
     elif (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES
     ):
         imported = _read_folder(folders.hub(source), preset)
     else:
         raise CodecError(f"{source} does not exist. A model is a run, a folder, a checkpoint or a hub id (owner/name).")
-    if preset and meta.preset_config(preset) != imported.model.config:
-        raise CodecError(f"{source} states its own architecture, which is not that of {preset}. Leave the preset out.")
+    check_preset(source, preset, imported.model)
     return imported
 
 
-def run_of(path: Path) -> Path | None:
-    """The run that `path` is, or whose model it is."""
-    candidates = (path, path.parent) if path.name == "model" else (path,)
-    return next((run for run in candidates if (run / "checkpoints").is_dir() and (run / "config.yaml").is_file()), None)
+def check_preset(source: str, preset: str | None, model: Model) -> None:
+    if preset and meta.preset_config(preset) != model.config:
+        raise CodecError(f"{source} states its own architecture, which is not that of {preset}. Leave the preset out.")
 
 
 def native_folder(source: str) -> Path | None:
     """The local native model that `source` names, if it names one."""
     path = Path(source).expanduser()
     path = path.parent if path.name in ("config.json", "model.safetensors") else path
-    path = path / "model" if run_of(path) == path else path
-    return path if (folders.local(path).json("config.json") or {}).get("format") == native.FORMAT else None
-
-
-def _read_directory(path: Path, preset: str | None) -> Imported:
-    if run_of(path) == path:
-        if not (path / "model").is_dir():
-            if "lm" in read_values(path / "config.yaml"):
-                raise CodecError(f"{path} is a language model's run. Give the codec, which stores the result.")
-            raise CodecError(f"The run {path} has no model yet. One appears at its first checkpoint.")
-        return replace(_read_folder(folders.local(path / "model"), preset), kind="run")
-    for run in path.absolute().parents[:2]:
-        if run_of(run) and path.absolute().is_relative_to(run / "checkpoints"):
-            raise CodecError(
-                f"{path} is training state. Give the run, {run}, whose model is that of the newest checkpoint."
-            )
-    return _read_folder(folders.local(path), preset)
+    return path if native.is_folder(path) else None
 
 
 def _read_folder(folder: folders.Folder, preset: str | None) -> Imported:
@@ -83,7 +64,7 @@ def _read_folder(folder: folders.Folder, preset: str | None) -> Imported:
 
 def _read_file(path: Path, preset: str | None) -> Imported:
     if path.name == "config.json":
-        return _read_directory(path.parent, preset)
+        return _read_folder(folders.local(path.parent), preset)
     file = open_weights(path)
     entries = next(filter(None, (state_dict(file, _at(file.content, place)) for place in _PLACES)), {})
     if any(name.startswith(("encoder.model.", "decoder.model.")) for name in entries):
@@ -92,7 +73,7 @@ def _read_file(path: Path, preset: str | None) -> Imported:
         return meta.read(file, entries, preset)
     if any(name.startswith("params/") or "encoder.layers.0.conv" in name for name in entries):
         if path.name in ("model.safetensors", "pytorch_model.bin") and path.with_name("config.json").is_file():
-            return _read_directory(path.parent, preset)
+            return _read_folder(folders.local(path.parent), preset)
         raise CodecError(
             f"{path} holds only a model's weights. Give its folder, with config.json beside model.safetensors."
         )

@@ -15,7 +15,7 @@ from codec.config import ModelConfig, validate
 from codec.convert import tensors
 from codec.convert.folders import Folder
 from codec.convert.weights import open_weights, state_dict, write_safetensors
-from codec.errors import CodecError
+from codec.errors import LaterVersion
 from codec.model.encodec import variable_shapes
 
 FORMAT, VERSION = "encodec-jax", 1
@@ -27,17 +27,19 @@ def header_of(model: Model) -> dict[str, Any]:
 
 def config_from(header: dict[str, Any], origin: object) -> ModelConfig:
     if header.get("version") != VERSION:
-        raise CodecError(
-            f"{origin} has format version {header.get('version')}; this release reads {VERSION}. Upgrade encodec-jax."
-        )
+        raise LaterVersion(origin, header.get("version"), VERSION)
     return validate(ModelConfig, header.get("model"), str(origin))
 
 
-def save(model: Model, folder: Path) -> None:
+def is_folder(path: Path) -> bool:
+    return files.read_object(path / "config.json").get("format") == FORMAT
+
+
+def save(model: Model, folder: Path, metadata: dict[str, str] | None = None) -> None:
     with files.new_folder(folder) as draft:
         (draft / "config.json").write_text(json.dumps(header_of(model), indent=2) + "\n")
-        write_safetensors(draft / "model.safetensors", flatten_dict(model.variables, sep="/"))
-        for path in model._languages.paths():
+        write_safetensors(draft / "model.safetensors", flatten_dict(model.variables, sep="/"), metadata)
+        for path in reversed(model._languages.paths()):  # Their times tell which is newer.
             shutil.copyfile(path, draft / path.name)
 
 

@@ -8,8 +8,11 @@ from pathlib import Path
 import numpy as np
 import soxr
 
-from codec.data.decoders import open_decoder
+from codec.data.decoders import check_rate, open_decoder
 from codec.errors import CodecError
+
+_MAX_BLOCK_SAMPLES = 1 << 20
+"""A block is cut up first if resampling would make it longer than this."""
 
 
 def read_audio(path: str | os.PathLike[str], sample_rate: int, channels: int) -> np.ndarray:
@@ -31,9 +34,11 @@ def conform(
     blocks: Iterable[np.ndarray], source_rate: int, sample_rate: int, channels: int, name: str
 ) -> Iterator[np.ndarray]:
     """Consecutive blocks at another rate and channel count. A part of a sample at the end counts as one."""
+    check_rate(source_rate, name)
     resampler = None if source_rate == sample_rate else soxr.ResampleStream(source_rate, sample_rate, channels)
     read = written = 0
-    for block in blocks:
+    size = max(1, _MAX_BLOCK_SAMPLES * source_rate // sample_rate)
+    for block in (whole[start : start + size] for whole in blocks for start in range(0, len(whole), size)):
         if not np.isfinite(block).all():
             raise CodecError(f"{name} holds samples that are NaN or infinite.")
         read += len(block)

@@ -10,6 +10,7 @@ import numpy as np
 from codec.config.run import RunConfig
 from codec.data.audio import conform, fit
 from codec.data.corpus import Recording
+from codec.data.unreadable import Unreadable
 from codec.errors import CodecError
 
 MAX_DRAWS = 100
@@ -31,7 +32,7 @@ def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, 
                 return
 
     with closing(recording.blocks(start - lead, wanted)) as blocks:
-        audio = conform(needed(blocks, wanted), recording.sample_rate, sample_rate, channels, recording.name)
+        audio = conform(needed(blocks, wanted), recording.sample_rate, sample_rate, channels, recording.path)
         return np.concatenate(list(audio))[round(lead / ratio) :][:samples]
 
 
@@ -44,6 +45,7 @@ class ClipSampler:
         """`shares` are the recordings' relative chances; by default their durations."""
         self._recordings, self._config = recordings, config
         self._ends = np.cumsum(shares or [recording.seconds for recording in recordings])
+        self.unreadable = Unreadable(recordings)
 
     def batch(self, step: int, examples: Sequence[int]) -> np.ndarray:
         """[examples, samples, channels]"""
@@ -68,7 +70,7 @@ class ClipSampler:
             try:
                 return fit(read_clip(recording, start, samples, model.sample_rate, model.channels), samples)
             except CodecError as error:
-                failure = error
+                self.unreadable.add(recording, failure := error)
         raise CodecError(f"{MAX_DRAWS} clips in a row could not be read. The last: {failure}")
 
     @contextmanager

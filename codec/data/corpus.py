@@ -1,4 +1,4 @@
-"""Recordings, and their split into training and validation."""
+"""Recordings, and what identifies them."""
 
 import hashlib
 import os
@@ -9,26 +9,57 @@ from pathlib import Path
 import numpy as np
 
 from codec.data.decoders import BLOCK, open_decoder
+from codec.errors import CodecError
 
 _REASONS_SHOWN = 5
+_PROBES, _PROBE_BYTES = 4, 1 << 14
 
 
 @dataclass(frozen=True, slots=True)
 class Recording:
     name: str
-    """Its path within the source, which stays the same when the source moves."""
+    """Its path within the source, for people to read. In a list it changes when the common folder does."""
     path: str
     sample_rate: int
     frames: int
+    identity: str
+    """From its content, so it stays the same when the file is moved or renamed, or when its corpus grows."""
 
     @property
     def seconds(self) -> float:
         return self.frames / self.sample_rate
 
+    @property
+    def location(self) -> str:
+        """Where it is now. No other recording is at the same place."""
+        return os.path.abspath(self.path)
+
     def blocks(self, start: int = 0, size: int = BLOCK) -> Generator[np.ndarray, None, None]:
         """Float32 [samples, channels] from `start` to the end, about `size` at a time."""
-        with open_decoder(Path(self.path)) as decoder:
-            yield from decoder.blocks(start, size)
+        try:
+            with open_decoder(Path(self.path)) as decoder:
+                yield from decoder.blocks(start, size)
+        except OSError as error:
+            raise CodecError(f"{self.path} cannot be read: {error.strerror}.") from None
+
+    def checksum(self) -> str:
+        """Of all of its content, where `identity` takes only samples."""
+        with open(self.path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def file_identity(path: str) -> str:
+    """A hash of the file's size and of 64 KiB spread over it, so that indexing need not read a whole corpus.
+
+    Stored in runs, tokens and prepared datasets: what goes into it must never change.
+    """
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        digest = hashlib.sha256(str(size).encode())
+        for probe in range(_PROBES):
+            file.seek(probe * max(0, size - _PROBE_BYTES) // (_PROBES - 1))
+            digest.update(file.read(_PROBE_BYTES))
+    return digest.hexdigest()[:24]
 
 
 @dataclass(frozen=True)
@@ -48,17 +79,3 @@ def omissions(reasons: Sequence[str]) -> str:
     shown = "".join(f"\n  {reason}" for reason in reasons[:_REASONS_SHOWN])
     count = f"{len(reasons):,} file{'s' if reasons[1:] else ''}"
     return f"left out {count}{', among them' if reasons[_REASONS_SHOWN:] else ''}:{shown}"
-
-
-def split(recordings: Sequence[Recording], share: float) -> tuple[list[Recording], list[Recording]]:
-    """Training and validation recordings. A file's side follows from its name, so it holds as a corpus grows."""
-    draws = {name: _uniform(name) for name in {recording.name for recording in recordings}}
-    if share == 0 or len(draws) == 1:
-        return list(recordings), []
-    held = {name for name, draw in draws.items() if draw < share} | {min(draws, key=draws.__getitem__)}
-    held.discard(max(draws, key=draws.__getitem__))
-    return [item for item in recordings if item.name not in held], [item for item in recordings if item.name in held]
-
-
-def _uniform(name: str) -> float:
-    return int.from_bytes(hashlib.sha256(os.fsencode(name)).digest()[:8]) / 2**64

@@ -4,13 +4,14 @@ TFDS cannot construct its Audio feature without TensorFlow, so this reads the da
 """
 
 import glob
+import hashlib
 import io
 import json
 import os
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,9 +23,10 @@ import soundfile
 from codec.data import index_cache, records
 from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import BLOCK
-from codec.errors import CodecError
+from codec.errors import CodecError, LaterVersion
 
-PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.0.0"
+PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.1.0"
+_READABLE_VERSIONS = ("1.0.0", PREPARED_VERSION)
 _FULL_SCALES = (2**15, 2**23, 2**31)
 _FLOAT_PEAK = 16
 """A float feature that goes beyond this holds raw PCM values, as TFDS stores a WAV file in one."""
@@ -75,6 +77,16 @@ class Stored(Recording):
                     yield (audio[offset : offset + size] / np.float32(self.feature.full_scale)).astype(np.float32)
             start -= frames
 
+    @property
+    def location(self) -> str:
+        return f"{os.path.abspath(self.path)}#{self.name}"
+
+    def checksum(self) -> str:
+        digest = hashlib.sha256(str(self.sample_rate).encode())
+        for block in self.blocks():
+            digest.update(block.tobytes())
+        return digest.hexdigest()[:32]
+
 
 def versions_in(folder: Path) -> list[Path]:
     """The dataset folders at or below `folder`, which TFDS lays out as NAME[/CONFIG]/VERSION."""
@@ -85,7 +97,7 @@ def versions_in(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
 
 
-def index(source: str) -> Corpus:
+def index(source: str, progress: index_cache.Progress) -> Corpus:
     """`source` is `tfds:NAME` or a folder, then optionally `@SPLIT`."""
     name, _, split = (
         (source, "", "") if Path(source).expanduser().exists() or "@" not in source else source.rpartition("@")
@@ -97,18 +109,20 @@ def index(source: str) -> Corpus:
         shards = _shards(folder, info, split)
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
         raise CodecError(f"Cannot read the description of the dataset in {folder}: {error!r}.") from None
-    scanned = dict(zip(shards, index_cache.probe_all(folder / split, shards, partial(_scan, feature)), strict=True))
+    scan = partial(_scan, feature, lambda: progress(0, 0))
+    scanned = dict(zip(shards, index_cache.probe_all(folder / split, shards, scan, progress), strict=True))
     rows: list[Any] = [(shard, *row) for shard, found in scanned.items() if not isinstance(found, str) for row in found]
     peak = max((row[-1] for row in rows), default=0)
     if feature.encoding != "file" and ("int" in feature.dtype or peak > _FLOAT_PEAK):
         # The dtype does not give the scale: LibriTTS keeps 16-bit samples in int64.
         feature = replace(feature, full_scale=next((scale for scale in _FULL_SCALES if peak <= scale), peak))
-    parts, rates = defaultdict(list), {}
-    for shard, place, file, rate, frames, _ in rows:
+    parts, rates, identities = defaultdict(list), {}, {}
+    for shard, place, file, rate, frames, identity, _ in rows:
         parts[file].append((shard, place, frames))
         rates[file] = rate
+        identities.setdefault(file, identity)
     every = [
-        Stored(file, own[0][0], rates[file], sum(part[2] for part in own), feature, tuple(own))
+        Stored(file, own[0][0], rates[file], sum(part[2] for part in own), identities[file], feature, tuple(own))
         for file, own in parts.items()
     ]
     left_out = [found for found in scanned.values() if isinstance(found, str)]
@@ -132,8 +146,8 @@ def _locate(name: str) -> Path:
 
 def _feature_of(info: dict[str, Any], features: dict[str, Any], folder: Path) -> Feature:
     if info["name"] == PREPARED_NAME:
-        if info["version"] != PREPARED_VERSION:
-            raise CodecError(f"{folder} has format version {info['version']}; this release reads {PREPARED_VERSION}.")
+        if info["version"] not in _READABLE_VERSIONS:
+            raise LaterVersion(folder, info["version"], PREPARED_VERSION)
         return Feature("audio", "int16", "bytes")
     audio = {
         key: value["audio"]
@@ -169,15 +183,19 @@ def _shards(folder: Path, info: dict[str, Any], wanted: str) -> list[str]:
     return shards
 
 
-def _scan(feature: Feature, shard: str) -> list[list[Any]]:
-    """The place, file, rate, length and peak of each record."""
+def _scan(feature: Feature, record_done: Callable[[], None], shard: str) -> list[list[Any]]:
+    """The place, file, rate, length, identity and peak of each record."""
     rows = []
     for number, place in enumerate(records.places(shard)):
         record = records.read(shard, place)
         audio, rate = feature.decode(record, shard)
         file = f"{os.path.basename(shard)}/{number}" if feature.sample_rate else _file_of(record, shard)
         peak = max(-float(audio.min(initial=0)), float(audio.max(initial=0)))
-        rows.append([place, file, rate, len(audio), peak if np.isfinite(peak) else 0])
+        # A prepared dataset passes on the identity of the file that each record came from.
+        stated = b"" if feature.sample_rate else b"".join(record["identity"].bytes_list.value)
+        identity = stated.decode(errors="replace") or hashlib.sha256(audio.tobytes()).hexdigest()[:24]
+        rows.append([place, file, rate, len(audio), identity, peak if np.isfinite(peak) else 0])
+        record_done()
     return rows
 
 

@@ -17,6 +17,7 @@ import soundfile
 from codec.errors import CodecError
 
 BLOCK = 1 << 16
+SAMPLE_RATES = range(100, 6_144_001)
 _UNKNOWN_LENGTH = 1 << 60
 AUDIO_SUFFIXES = frozenset({
     ".3gp", ".aac", ".ac3", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".avi", ".caf", ".flac", ".m4a", ".m4b",
@@ -27,6 +28,15 @@ AUDIO_SUFFIXES = frozenset({
 
 def is_audio_name(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in AUDIO_SUFFIXES
+
+
+def check_rate(sample_rate: int, name: str) -> None:
+    """A few kilobytes that claim 1 Hz would be resampled to gigabytes."""
+    if sample_rate not in SAMPLE_RATES:
+        raise CodecError(
+            f"{name} claims a sample rate of {sample_rate:,} Hz. The limits are {SAMPLE_RATES[0]} and "
+            f"{SAMPLE_RATES[-1]:,} Hz."
+        )
 
 
 class Decoder(Protocol):
@@ -134,6 +144,7 @@ def open_decoder(path: Path, name: str | None = None) -> Iterator[Decoder]:
     if file is not None:
         with file:
             if 0 < file.frames < _UNKNOWN_LENGTH and file.channels <= 2 and "MPEG" not in file.subtype:
+                check_rate(file.samplerate, name)
                 try:
                     yield _SoundFile(file)
                 except soundfile.LibsndfileError as error:
@@ -155,6 +166,7 @@ def _open_ffmpeg(path: Path, name: str) -> Iterator[Decoder]:
             stream: Any = container.streams.best("audio")
             if stream is None or stream.codec_context is None or not stream.codec_context.sample_rate:
                 raise CodecError(f"{name} holds no sound.")
+            check_rate(stream.codec_context.sample_rate, name)
             yield _FFmpeg(container)
     except av.FFmpegError as error:
         raise CodecError(f"{name} is not audio, or is damaged: {error.strerror}.") from None

@@ -5,6 +5,7 @@ import csv
 import gzip
 import json
 import os
+import re
 import unicodedata
 import zlib
 from collections import Counter
@@ -19,6 +20,8 @@ _SEPARATORS = ("\0", "\t", ",", ";", "|")
 """The first stands for none: each line is one path, commas and all."""
 _ROWS_TRIED = 200
 MAX_BYTES = 1 << 31
+MAX_EXPANSION = 300
+"""How many times its own size a gzipped list may unpack to, beyond a first MiB. Real lists reach about 100."""
 
 Row = list[str]
 
@@ -29,14 +32,14 @@ def is_list(path: Path) -> bool:
 
 def read(path: Path) -> tuple[list[str], list[str]]:
     """The absolute paths that the list names, and a reason for each line that names none."""
-    lines = [line.strip("\r") for line in _text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n")]
-    first = next((line.strip() for line in lines if line.strip()), "")
+    numbers, lines = _filled_lines(_text(path))
+    first = lines[0].strip() if lines else ""
     # fairseq's first line is the folder that the rest are in.
     stated = path.parent / first.strip('",;\t')
     folders = [stated, path.parent] if first and os.path.isdir(stated) else [path.parent]
     roots = [*map(os.path.abspath, folders), os.getcwd()]
     is_json = first == "[" or any(line.lstrip().startswith(('{"', "[{", '["')) for line in lines[:10])
-    named = _from_json(lines) if is_json else _from_table(path, lines, roots)
+    named = _from_json(numbers, lines) if is_json else _from_table(path, numbers, lines, roots)
     if not any(named.values()):
         raise CodecError(f"{path} names no audio files. It needs a path in each line or row.")
     sample = [name for name in named.values() if name][:_ROWS_TRIED]
@@ -45,16 +48,32 @@ def read(path: Path) -> tuple[list[str], list[str]]:
     return paths, [f"Entry {number} of {path} names no audio file." for number, name in named.items() if not name]
 
 
+def _filled_lines(text: str) -> tuple[list[int], list[str]]:
+    """The numbers and the text of the lines that are not blank. Blank ones take no memory."""
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    numbers, lines, number, counted = [], [], 1, 0
+    for match in re.finditer(r"\S.*", text):
+        start = text.rfind("\n", 0, match.start()) + 1
+        number, counted = number + text.count("\n", counted, start), start
+        numbers.append(number)
+        lines.append(text[start : match.end()])
+    return numbers, lines
+
+
 def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"\x1f\x8b"
+        size = path.stat().st_size
+        limit = min(MAX_BYTES, (1 << 20) + MAX_EXPANSION * size if zipped else size)
         with gzip.open(path) if zipped else path.open("rb") as content:
-            data = content.read(MAX_BYTES + 1)
+            data = content.read(limit + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise CodecError(f"{path} is cut short or damaged ({error}).") from None
     if len(data) > MAX_BYTES:
         raise CodecError(f"{path} is longer than the limit of {MAX_BYTES:,} bytes for a file list.")
+    if zipped and len(data) > limit:
+        raise CodecError(f"{path} unpacks to over {MAX_EXPANSION} times its size. If it is a list, unpack it first.")
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace")
     if b"\0" in data:
@@ -77,7 +96,7 @@ def _locate(root: str, name: str) -> str:
     return next(filter(os.path.exists, paths), paths[0]) if paths[1:] else paths[0]
 
 
-def _from_json(lines: list[str]) -> dict[int, str | None]:
+def _from_json(numbers: list[int], lines: list[str]) -> dict[int, str | None]:
     def named(entry: object) -> str | None:
         fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {"path": entry}
         return next(
@@ -92,10 +111,10 @@ def _from_json(lines: list[str]) -> dict[int, str | None]:
 
     if isinstance(whole := parsed("\n".join(lines)), list):
         return dict(enumerate(map(named, whole), 1))
-    return {number: named(parsed(line.rstrip(", "))) for number, line in enumerate(lines, 1) if line.strip()}
+    return {number: named(parsed(line.rstrip(", "))) for number, line in zip(numbers, lines, strict=True)}
 
 
-def _from_table(path: Path, lines: list[str], roots: list[str]) -> dict[int, str | None]:
+def _from_table(path: Path, numbers: list[int], lines: list[str], roots: list[str]) -> dict[int, str | None]:
     def rows(separator: str, lines: list[str]) -> list[Row]:
         if separator == "\0":
             return [[line.strip().strip('"')] for line in lines]
@@ -134,7 +153,7 @@ def _from_table(path: Path, lines: list[str], roots: list[str]) -> dict[int, str
         columns = chosen
     body = (
         (number, row)
-        for number, row in enumerate(table[start:], start + 1)
+        for number, row in zip(numbers[start:], table[start:], strict=True)
         if any(row) and not (row[0].startswith("#") and not os.path.exists(_locate(roots[0], row[0])))
     )
     return {number: next(filter(is_audio_name, row[columns[0] : columns[0] + 1]), None) for number, row in body}

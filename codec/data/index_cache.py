@@ -1,30 +1,34 @@
 """Remembering what each file of a source holds, until the file changes."""
 
-import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from codec import files
 from codec.errors import CodecError
 
-_VERSION = 2
+Progress = Callable[[int, int], None]
+"""Is told the files done and the files in all (0 while they are being listed), from any thread, as often as any work
+gets done."""
+
+_VERSION = 3
 _THREADS = 8
 _FILES_A_TASK = 256
 
 
-def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any]) -> list[Any]:
-    """`probe`'s JSON result for each path, or the text of its failure. Failures are tried again next time."""
+def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], progress: Progress) -> list[Any]:
+    """`probe`'s JSON result for each path, or the text of its failure. Failures are tried again next time.
+
+    Results are stored as they come, so an index that is interrupted goes on where it was.
+    """
     key = hashlib.sha256(os.fsencode(f"{_VERSION} {source.resolve()}")).hexdigest()[:20]
-    store = files.cache_folder() / "index" / f"{key}.json"
-    try:
-        known = dict(json.loads(store.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        known = {}
+    store = files.cache_folder() / "index" / f"{key}.jsonl"
+    known, results, stopped = dict(_entries(store)), list[Any](), False
 
     def look(path: str) -> list[Any] | str:
         try:
@@ -35,14 +39,45 @@ def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any]) -
             return str(error)
         except OSError as error:
             return f"{path} cannot be opened: {error.strerror}."
+        finally:
+            progress(len(results), len(paths))
 
-    size = min(_FILES_A_TASK, len(paths) // _THREADS + 1)
+    def look_at(group: Sequence[str]) -> dict[str, list[Any] | str]:
+        return {path: look(path) for path in group if not stopped}
+
+    size, added = min(_FILES_A_TASK, len(paths) // (8 * _THREADS) + 1), False
     with ThreadPoolExecutor(_THREADS) as pool:
-        tasks = pool.map(lambda start: [look(path) for path in paths[start : start + size]], range(0, len(paths), size))
-        entries = [entry for task in tasks for entry in task]
-    if (good := {path: entry for path, entry in zip(paths, entries, strict=True) if isinstance(entry, list)}) != known:
-        # A cache that cannot be written only costs time.
-        with contextlib.suppress(OSError):
-            store.parent.mkdir(parents=True, exist_ok=True)
-            files.write_text(store, json.dumps(good))
-    return [entry if isinstance(entry, str) else entry[1] for entry in entries]
+        try:
+            for found in pool.map(look_at, (paths[start : start + size] for start in range(0, len(paths), size))):
+                results += found.values()
+                if new := {path: entry for path, entry in _readable(found).items() if entry is not known.get(path)}:
+                    _store(store, new, append=True)
+                    added = True
+        finally:
+            stopped = True
+    if (current := _readable(dict(zip(paths, results, strict=True)))).keys() != known.keys() or added:
+        _store(store, current, append=False)
+    return [entry if isinstance(entry, str) else entry[1] for entry in results]
+
+
+def _readable(entries: dict[str, list[Any] | str]) -> dict[str, list[Any]]:
+    return {path: entry for path, entry in entries.items() if isinstance(entry, list)}
+
+
+def _entries(store: Path) -> Iterator[tuple[str, list[Any]]]:
+    """Each line is an object of entries by path. One that a kill cut short is passed over."""
+    with suppress(OSError), store.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, AttributeError):
+                yield from json.loads(line).items()
+
+
+def _store(store: Path, entries: dict[str, list[Any]], append: bool) -> None:
+    # A cache that cannot be written only costs time.
+    with suppress(OSError, CodecError):
+        store.parent.mkdir(parents=True, exist_ok=True)
+        if append:
+            with store.open("a") as file:
+                file.write("\n" + json.dumps(entries))
+        else:
+            files.write_rows(store, [entries])

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from codec import files
+from codec import files, outputs
 from codec.data.audio import conform, cut
 from codec.data.corpus import Corpus, Recording
 from codec.data.datasets import PREPARED_NAME, PREPARED_VERSION
@@ -26,38 +26,47 @@ def prepare(
 ) -> list[str]:
     """Each file keeps its rate and channels unless they are given. Returns why files were left out or cut short."""
     import tensorflow_datasets as tfds
-    from array_record.python.array_record_module import ArrayRecordWriter
 
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise CodecError(f"{folder} exists already. Remove it or choose another name.")
     numbers = dict.fromkeys(("start", "sample_rate", "channels"), np.int64)
+    texts = {"file": tfds.features.Text(), "identity": tfds.features.Text()}
     audio = tfds.features.Tensor(shape=(None,), dtype=np.int16, encoding="bytes", doc="Interleaved samples.")
-    features = tfds.features.FeaturesDict({"audio": audio, "file": tfds.features.Text(), **numbers})
-    failures, lengths, sizes = list(corpus.left_out), [], []
-    with files.new_folder(folder) as draft:
-        writer: Any = None
-        for record in map(features.serialize_example, _examples(corpus, sample_rate, channels, failures, progress)):
-            if writer is None or sizes[-1] >= SHARD_BYTES:
-                if writer is not None:
-                    writer.close()
-                # PCM hardly compresses, and a group of one record can be read alone.
-                writer = ArrayRecordWriter(str(draft / str(len(lengths))), "group_size:1,uncompressed")
-                lengths.append(0)
-                sizes.append(0)
-            writer.write(record)
-            lengths[-1] += 1
-            sizes[-1] += len(record)
-        if writer is None:
+    features = tfds.features.FeaturesDict({"audio": audio, **texts, **numbers})
+    failures = list(corpus.left_out)
+    with outputs.published(folder, folder=True) as draft:
+        draft.mkdir()
+        examples = _examples(corpus, sample_rate, channels, failures, progress)
+        lengths, size = _write_shards(map(features.serialize_example, examples), draft)
+        if not lengths:
             raise CodecError(f"No file could be read. The first: {failures[0]}")
-        writer.close()
         for index in range(len(lengths)):
             (draft / str(index)).rename(draft / f"{PREPARED_NAME}-train.array_record-{index:05}-of-{len(lengths):05}")
         identity = tfds.core.DatasetIdentity(PREPARED_NAME, tfds.core.Version(PREPARED_VERSION), str(draft), __name__)
         info = tfds.core.DatasetInfo(builder=identity, features=features, description="Audio prepared by encodec-jax.")
         info.set_file_format("array_record")
-        info.set_splits(tfds.core.SplitDict([tfds.core.SplitInfo("train", lengths, sum(sizes))]))
+        info.set_splits(tfds.core.SplitDict([tfds.core.SplitInfo("train", lengths, size)]))
         info.write_to_directory(draft)
     return failures
+
+
+def _write_shards(records: Iterator[bytes], folder: Path) -> tuple[list[int], int]:
+    """Into files named 0, 1 and so on. Returns the number of records in each, and the bytes of all."""
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    lengths, total, record = [], 0, next(records, None)
+    while record is not None:
+        path, count, size = folder / str(len(lengths)), 0, 0
+        try:
+            # PCM hardly compresses, and a group of one record can be read alone.
+            writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
+            while record is not None and size < SHARD_BYTES:
+                writer.write(record)
+                count, size, record = count + 1, size + len(record), next(records, None)
+            writer.close()
+        except RuntimeError as error:
+            raise files.WriteError(path, str(error).partition(";")[0]) from None
+        lengths.append(count)
+        total += size
+    return lengths, total
 
 
 def _examples(
@@ -84,6 +93,7 @@ def _records_of(item: Recording, rate: int, channels: int | None) -> Iterator[di
         yield {
             "audio": samples.ravel(),
             "file": os.fsencode(item.name),
+            "identity": item.identity,
             "start": index * size,
             "sample_rate": rate,
             "channels": channels,

@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from codec.data import datasets, file_lists, index_cache
-from codec.data.corpus import Corpus, Recording
+from codec.data.corpus import Corpus, Recording, file_identity
 from codec.data.decoders import AUDIO_SUFFIXES, is_audio_name, open_decoder
+from codec.data.index_cache import Progress
 from codec.errors import CodecError
 
 
-def index(source: str) -> Corpus:
+def index(source: str, progress: Progress = lambda done, total: None) -> Corpus:
     """A source of which most cannot be read is an error; a few bad files are only left out."""
-    found = _find(source)
+    found = _find(source, progress)
     if len(found.left_out) > len(found.recordings):
         total = len(found.left_out) + len(found.recordings)
         raise CodecError(
@@ -24,38 +25,46 @@ def index(source: str) -> Corpus:
     return found
 
 
-def _find(source: str) -> Corpus:
+def absolute(source: str) -> str:
+    """The same source, named so that it is found from any working folder."""
+    return source if source.startswith("tfds:") else os.path.abspath(os.path.expanduser(source))
+
+
+def _find(source: str, progress: Progress) -> Corpus:
     path = Path(source).expanduser()
     if source.startswith("tfds:") or (not path.exists() and "@" in path.name):
-        return datasets.index(source)
+        return datasets.index(source, progress)
     if not path.exists():
         raise CodecError(f"{source} does not exist.")
     if path.is_dir():
-        paths = list(_audio_files(str(path)))
-        return (
-            datasets.index(source) if not paths and datasets.versions_in(path) else _probed(path, paths, str(path), [])
-        )
+        paths = list(_audio_files(str(path), progress))
+        if not paths and datasets.versions_in(path):
+            return datasets.index(source, progress)
+        return _probed(path, paths, str(path), [], progress)
     if not file_lists.is_list(path):
-        return _probed(path, [str(path)], str(path.parent), [])
+        return _probed(path, [str(path)], str(path.parent), [], progress)
     paths, left_out = file_lists.read(path)
-    return _probed(path, paths, os.path.commonpath([os.path.dirname(item) for item in paths]), left_out)
+    return _probed(path, paths, os.path.commonpath([os.path.dirname(item) for item in paths]), left_out, progress)
 
 
-def _audio_files(root: str) -> Iterator[str]:
+def _audio_files(root: str, progress: Progress) -> Iterator[str]:
     seen = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
         if (real := os.path.realpath(folder)) in seen:
             subfolders.clear()
             continue
         seen.add(real)
+        progress(0, 0)
+        if "config.yaml" in names and {"checkpoints", "samples"} <= {*subfolders}:
+            subfolders.remove("samples")  # A run's copies of its validation clips must not be trained on.
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         # macOS leaves a "._" file of metadata beside each real one.
         yield from (os.path.join(folder, name) for name in names if is_audio_name(name) and not name.startswith("._"))
 
 
-def _probed(source: Path, paths: Sequence[str], root: str, left_out: list[str]) -> Corpus:
+def _probed(source: Path, paths: Sequence[str], root: str, left_out: list[str], progress: Progress) -> Corpus:
     paths, recordings = sorted(set(paths)), []
-    for path, found in zip(paths, index_cache.probe_all(source, paths, _probe), strict=True):
+    for path, found in zip(paths, index_cache.probe_all(source, paths, _probe, progress), strict=True):
         if isinstance(found, str):
             left_out.append(found)
         else:
@@ -67,4 +76,4 @@ def _probe(path: str) -> Any:
     with open_decoder(Path(path)) as decoder:
         if (frames := decoder.frames) <= 0:
             raise CodecError(f"{path} holds no samples.")
-        return [decoder.sample_rate, frames]
+        return [decoder.sample_rate, frames, file_identity(path)]

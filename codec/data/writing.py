@@ -1,8 +1,11 @@
 """Writing audio as 16-bit WAV or FLAC, in constant memory."""
 
+import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import IO
 
 import numpy as np
@@ -10,14 +13,31 @@ import soundfile
 
 from codec.data.decoders import BLOCK
 from codec.errors import CodecError
+from codec.files import Draft
 
 FORMATS = {".wav": "WAV", ".flac": "FLAC"}
 LIMIT = 0.99
 _MAX_WAV_BYTES = (1 << 32) - 1024
 
 
+class _Unfailing:
+    """An exception cannot pass through libsndfile, so the draft is asked about failures afterwards."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft, self.tell = draft, draft.tell
+
+    def write(self, data: bytes) -> int:
+        with suppress(OSError):
+            self._draft.write(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
+        with suppress(OSError):
+            self._draft.seek(offset, whence)
+
+
 def write_audio(
-    blocks: Iterable[np.ndarray], path: Path, kind: str, sample_rate: int, shape: tuple[int, int], rescale: bool
+    blocks: Iterable[np.ndarray], target: Draft, kind: str, sample_rate: int, shape: tuple[int, int], rescale: bool
 ) -> float:
     """Write [samples, channels] blocks, cut off at LIMIT or scaled down to it. Returns the peak before either."""
     samples, channels = shape
@@ -36,16 +56,17 @@ def write_audio(
         while data := spool.read(4 * channels * BLOCK):
             yield np.frombuffer(data, np.float32).reshape(-1, channels) * (LIMIT / max(peak, LIMIT))
 
-    try:
-        with (
-            tempfile.TemporaryFile(dir=path.parent) as spool,
-            path.open("w+b") as target,
-            soundfile.SoundFile(
-                target.fileno(), "w", sample_rate, channels, "PCM_16", format=kind, closefd=False
-            ) as file,
-        ):
-            for block in rescaled(spool) if rescale else measured():
-                file.write(np.clip(block, -LIMIT, LIMIT))
-    except soundfile.LibsndfileError as error:
-        raise CodecError(f"Could not write in {path.parent}: {error.error_string} Is the disk full?") from None
+    # Ctrl-C inside one of libsndfile's calls back into Python would be lost. Signals reach only the main thread.
+    with tempfile.TemporaryFile(dir=target.folder) as spool, ThreadPoolExecutor(1) as writer:
+        try:
+            opened = partial(soundfile.SoundFile, _Unfailing(target), "w", sample_rate, channels, "PCM_16", format=kind)
+            file = writer.submit(opened).result()
+            try:
+                for block in rescaled(spool) if rescale else measured():
+                    writer.submit(file.write, np.clip(block, -LIMIT, LIMIT)).result()
+                    target.check()
+            finally:
+                writer.submit(file.close).result()
+        except soundfile.LibsndfileError as error:
+            raise CodecError(f"Cannot write {sample_rate} Hz audio as {kind}: {error.error_string}") from None
     return peak

@@ -13,12 +13,13 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from codec import files
+from codec import files, outputs
 from codec.evaluation.pictures import spectrogram_image
 from codec.evaluation.scoring import LABELS, OPUS, Evaluation, table
 
 FORMAT, VERSION = "encodec-jax scores", 1
 SCORES, PAGE = "scores.json", "report.html"
+_TITLE = "<title>Codec scores</title>"
 _PLOTTED = ("si_snr", "mel_distance", "stoi", "pesq", "visqol")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _STYLE = """
@@ -33,6 +34,16 @@ svg text { font-size: 11px; fill: #444 }
 """
 
 
+def check_folder(folder: Path) -> None:
+    """Only an earlier evaluation's files may be replaced."""
+    page = b""
+    if (folder / PAGE).is_file():
+        with (folder / PAGE).open("rb") as file:
+            page = file.read(200)
+    ours = {SCORES: files.read_object(folder / SCORES).get("format") == FORMAT, PAGE: _TITLE.encode() in page}
+    outputs.check_folder(folder, "codec eval", ours)
+
+
 def write(evaluation: Evaluation, source: str, folder: Path) -> None:
     rows = evaluation.rows()
     facts = {"source": source, "sample_rate": evaluation.sample_rate, "channels": evaluation.channels}
@@ -43,9 +54,12 @@ def write(evaluation: Evaluation, source: str, folder: Path) -> None:
         "clips": evaluation.names,
         "left_out": evaluation.left_out,
     }
+    texts = {SCORES: json.dumps(content | {"results": rows}, indent=1) + "\n", PAGE: _page(evaluation, source, rows)}
+    check_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    files.write_text(folder / SCORES, json.dumps(content | {"results": rows}, indent=1) + "\n")
-    files.write_text(folder / PAGE, _page(evaluation, source, rows))
+    for name, text in texts.items():
+        with outputs.published(folder / name, force=True) as place:
+            files.write_text(place, text)
 
 
 def _page(evaluation: Evaluation, source: str, rows: Sequence[Mapping[str, Any]]) -> str:
@@ -63,7 +77,7 @@ def _page(evaluation: Evaluation, source: str, rows: Sequence[Mapping[str, Any]]
         examples += f'<h3>{escape(name)}</h3><div class="grid">{players}</div>'
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>Codec scores</title><style>{_STYLE}</style>
+{_TITLE}<style>{_STYLE}</style>
 <h1>Scores on {escape(source)}</h1>
 <p>Means over {len(evaluation.names)} clips ({evaluation.seconds:.0f} s), compared at {evaluation.sample_rate} Hz.
 Arrows point to better. SI-SNR alone misleads, so listen too.</p>

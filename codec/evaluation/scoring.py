@@ -125,12 +125,12 @@ def _versions(
         return result.systems.setdefault((name, bandwidth), System(name, bandwidth))
 
     for name, model in models.items():
-        config, language = model.config, model._languages.newest
+        config, language = model.config, model._languages.matching(model._fingerprint.codebooks)
         finest = model.encode(excerpt.read(model.sample_rate, model.channels).T, model.bandwidths[-1])
         for bandwidth in model.bandwidths:
             system, codes = system_of(name, bandwidth), finest.codes[: config.codebooks_at(bandwidth)]
             system.bits += codes.size * config.bits + 32 * np.size(() if finest.scales is None else finest.scales)
-            if language and language.books == model._fingerprint.codebooks:
+            if language:
                 system.coded_bits += 8 * payloads.coded_size(config, replace(finest, codes=codes), language)
             counts = np.stack([np.bincount(row, minlength=config.codebook_size) for row in codes])
             system.counts = counts if system.counts is None else system.counts + counts

@@ -1,16 +1,17 @@
 """Training a codec, as a task for the loop."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from codec.config import Config
-from codec.convert import native
 from codec.errors import CodecError
-from codec.training import layout, validation
+from codec.runs import models
+from codec.runs.folder import MODEL, SAMPLES, Run
+from codec.training import layout, memory, validation
 from codec.training import state as states
 from codec.training.chain import Phase
 from codec.training.display import Display
@@ -20,11 +21,14 @@ from codec.training.logs import Logs
 from codec.training.state import Start, TrainState
 from codec.training.step import Step
 
+_KMEANS_FRAMES_A_CODE = 4
+
 
 @dataclass(frozen=True)
 class CodecTask:
     config: Config
     start: Start | None = None
+    _best: validation.Best = field(default_factory=validation.Best, init=False, compare=False)
     fixed_keys = ("model.", "discriminator.windows", "discriminator.filters", "optimizer.name")
 
     @property
@@ -34,6 +38,30 @@ class CodecTask:
     @property
     def phases(self) -> dict[int, str]:
         return {first: phase.value for phase, first in Phase.starts(self.config).items()}
+
+    def introduce(self, display: Display) -> None:
+        model, frames = self.config.model, self.config.quantizer.kmeans_frames
+        weights = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().generator))
+        codes = model.codebooks * model.codebook_size * model.latent_dim
+        display.say(f"Audio: {model.describe_audio()}, at {model.describe_bandwidths()} kbps.")
+        display.say(f"Model: {weights:,} parameters and {codes:,} codebook values ({(weights + codes) / 25e4:.1f} MB).")
+        if (used := model.codebooks_at(model.bandwidths[-1])) < model.codebooks:
+            display.warn(
+                f"the highest bandwidth uses {used} of the {model.codebooks} codebooks, so the others are never "
+                f"trained or used. Set model.codebooks={used}, or add {model.kbps(model.codebooks):g} to "
+                "model.bandwidths."
+            )
+        if self.start is None and 0 < frames < _KMEANS_FRAMES_A_CODE * model.codebook_size:
+            display.warn(
+                f"quantizer.kmeans_frames={frames} is too few for {model.codebook_size:,} codes: many will start as "
+                f"copies of one another. Use at least {_KMEANS_FRAMES_A_CODE * model.codebook_size}."
+            )
+
+    def needs(self) -> list[memory.Need]:
+        model, frames = self.config.model, self.config.quantizer.kmeans_frames
+        latents, distances = frames * model.latent_dim * 4, frames * model.codebook_size * 4
+        kmeans = memory.Need(f"k-means on {frames:,} frames", "quantizer.kmeans_frames", latents, latents + distances)
+        return [*memory.of_state_and_batch(self.config, self.shapes()), kmeans]
 
     def mesh(self) -> Mesh:
         return layout.mesh_for(self.config)
@@ -61,16 +89,31 @@ class CodecTask:
     def health(self, skipped: int, warn: Callable[[str], None]) -> CodecHealth:
         return CodecHealth(self.config, skipped, warn)
 
-    def validate(self, state: TrainState, clips: Sequence[np.ndarray], logs: Logs, number: int) -> None:
-        validation.validate(states.averaged_model(self.config, state), clips, logs, number)
+    def validate(self, state: TrainState, clips: Sequence[np.ndarray], logs: Logs, number: int, run: Run) -> None:
+        model = states.averaged_model(self.config, state)
+        score = validation.validate(model, clips, logs, number)
+        if number:
+            self._best.offer(model, number, score, clips, run)
 
-    def export(self, state: TrainState, number: int, folder: Path) -> None:
-        native.save(states.averaged_model(self.config, state), folder / "model")
+    def keeps(self, number: int) -> bool:
+        return self.config.train.keep_every > 0 and number % self.config.train.keep_every == 0
 
-    def summarise(self, folder: Path, display: Display) -> None:
-        bandwidths = self.config.model.bandwidths
+    def export(self, state: TrainState, number: int, run: Run) -> None:
+        model = states.averaged_model(self.config, state)
+        if self.keeps(number):
+            models.keep(run, model, number)
+        models.save(model, number, run / MODEL)
+
+    def is_exported(self, state: TrainState, number: int, run: Run) -> bool:
+        newest = models.saved_in(run / MODEL)
+        return newest.step >= number if newest else (run / MODEL).exists()
+
+    def summarise(self, run: Run, display: Display) -> None:
+        model = self.config.model
         scores = {"si_snr": "SI-SNR in dB (higher is better)", "mel_distance": "mel distance (lower is better)"}
-        if validation.show(folder, bandwidths, scores, display):
-            display.say(f"Original:       {folder / 'samples' / '0_original.wav'}")
-            display.say(f"Reconstruction: {folder / 'samples' / f'0_{bandwidths[-1]:g}kbps.wav'}")
-        display.say(f'The model:      codec.load("{folder}")')
+        if validation.show(run, model, scores, display):
+            display.say(f"Original:       {run / SAMPLES / '0_original.wav'}")
+            display.say(f"Reconstruction: {run / SAMPLES / f'0_{model.bandwidths[-1]:g}kbps.wav'}")
+        display.say(f'The model:      codec.load("{run}")')
+        if (best := models.best_step(run)) not in (None, *run.steps()[-1:]):
+            display.say(f'The best:       codec.load("{run}@best"), which is step {best}')

@@ -1,21 +1,22 @@
 """`codec train --dry-run`: the plan of each phase, and the memory that its compiled step needs."""
 
-from collections.abc import Callable
-
 import jax
 
-from codec.config import Config
-from codec.errors import CodecError
-from codec.training import layout
+from codec.training import layout, memory
 from codec.training.chain import Phase
+from codec.training.codec_task import CodecTask
+from codec.training.display import Display
 from codec.training.state import shapes
 from codec.training.step import Step
 from parallel.packing import bytes_of
 from parallel.topology import tpu_devices
 
 
-def report(config: Config, say: Callable[[str], None], tpu: str | None = None) -> None:
+def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
     """For this machine's devices, or for the TPU topology that `tpu` names."""
+    config, say = task.config, display.say
+    task.introduce(display)
+    memory.check(task.needs())
     devices = tpu_devices(tpu) if tpu else jax.devices()
     mesh, state = layout.mesh_for(config, devices), shapes(config)
     say(f"Layout: {layout.describe(config, mesh, len(devices))}.")
@@ -34,17 +35,13 @@ def report(config: Config, say: Callable[[str], None], tpu: str | None = None) -
             if tpu:
                 moved = step.compiled.cost_analysis()["bytes accessed"] / 1e9
                 say(f"The compiler counts {moved:,.1f} GB of memory traffic, taking each loop's body once.")
+            elif shortage := memory.shortage([memory.of_step(step.compiled, mesh.size)]):
+                display.warn(f"training would be refused here. {shortage}")
 
 
 def _memory(step: Step) -> str:
-    try:
-        memory = step.compiled.memory_analysis()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        raise CodecError(f"The step does not fit. Raise mesh.microbatches. {str(error).splitlines()[0]}") from None
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    total, temporary = memory.of_step(step.compiled, 1).device, step.compiled.memory_analysis().temp_size_in_bytes
     return (
-        f"Memory a device, as compiled: {(held + memory.temp_size_in_bytes) / 1e6:,.1f} MB "
-        f"({held / 1e6:,.1f} MB of state and batch, {memory.temp_size_in_bytes / 1e6:,.1f} MB temporary)."
+        f"Memory a device, as compiled: {total / 1e6:,.1f} MB "
+        f"({(total - temporary) / 1e6:,.1f} MB of state and batch, {temporary / 1e6:,.1f} MB temporary)."
     )

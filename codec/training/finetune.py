@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from codec import loading
 from codec.config import Config, differences, resolve, validate
 from codec.config.schema import DiscriminatorConfig
-from codec.convert import detect, tensors
+from codec.convert import tensors
 from codec.convert.imported import Imported
 from codec.errors import CodecError
 from codec.model.quantizer import Variables
+from codec.runs.checkpoints import Checkpoints, Damaged
+from codec.runs.folder import CHECKPOINTS, CONFIG, Run
 from codec.training import state
-from codec.training.checkpoints import Checkpoints
 
 WARMUP_STEPS = 1000
 """For a new discriminator, whose first verdicts would only harm a trained generator. At most a tenth of the run."""
@@ -24,17 +25,17 @@ def configure(
     source: str, preset: str | None, name: str | None, overrides: Sequence[str], flags: Mapping[str, Any]
 ) -> tuple[Config, state.Start]:
     """The architecture is the model's. The recipe is `name`, or else the source run's, or the preset for its rate."""
-    imported, run = detect.read(source, preset), detect.run_of(Path(source).expanduser())
-    model = imported.model.config
-    recipe = name or (run / "config.yaml" if run else _RECIPES.get(model.sample_rate, "encodec_24khz"))
+    imported, place = loading.read(source, preset), loading.locate(source)
+    model, fingerprint = imported.model.config, str(imported.model._fingerprint)
+    recipe = name or (place.run / CONFIG if place else _RECIPES.get(model.sample_rate, "encodec_24khz"))
     layers: list[Mapping[str, Any]] = [{"model": None}, {"model": model.model_dump()}, flags]
     config = resolve(recipe, overrides, *layers)
     if changed := [f"model.{key}" for key in differences(model, config.model) if key != "bandwidths"]:
         raise CodecError(f"With --init the architecture is that of {source}. Leave out {', '.join(changed)}.")
     if config.discriminator.start_step is None:
-        return config, state.Start(imported.model.variables, None)
+        return config, state.Start(imported.model.variables, None, fingerprint)
 
-    found = _from_run(run) if run else _from_checkpoint(imported, config)
+    found = _from_run(place.run, imported) if place else _from_checkpoint(imported, config)
     warmup = 0 if found else config.discriminator.warmup_steps or min(WARMUP_STEPS, max(1, config.train.steps // 10))
     settings = {"warmup_steps": warmup} | ({} if name else {"start_step": 1}) | (found.settings if found else {})
     config = resolve(recipe, overrides, *layers, {"discriminator": settings})
@@ -44,7 +45,7 @@ def configure(
         raise CodecError(
             f"The discriminator is that of {source}. Leave out {', '.join(changed)}, or `codec convert` it away."
         )
-    return config, state.Start(imported.model.variables, found.params if found else None)
+    return config, state.Start(imported.model.variables, found.params if found else None, fingerprint)
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,13 @@ class _Discriminator:
     params: Variables
 
 
-def _from_run(run: Path) -> _Discriminator | None:
-    config = resolve(run / "config.yaml")
-    restored = Checkpoints(run / "checkpoints").read_newest(state.shapes(config))
+def _from_run(run: Run, imported: Imported) -> _Discriminator | None:
+    """That of the model's own checkpoint, or of an earlier one. A later one may have been through a collapse."""
+    config, link = validate(Config, run.record().config, str(run)), imported.model._run
+    try:
+        restored = Checkpoints(run / CHECKPOINTS).read_newest(state.shapes(config), up_to=link.step if link else None)
+    except Damaged:
+        return None
     if restored is None or restored[1].discriminator_optimizer[0].count == 0:
         return None
     return _Discriminator({key: getattr(config.discriminator, key) for key in _SHAPE}, restored[1].discriminator)

@@ -1,8 +1,10 @@
-"""Signs in a step's metrics that a run is going wrong."""
+"""Signs that a run is going wrong."""
 
 from collections.abc import Callable, Mapping
 
 from codec.config import Config
+from codec.data import corpus
+from codec.data.unreadable import Unreadable
 from codec.errors import CodecError
 
 MAX_SKIPPED_IN_A_ROW = 50
@@ -43,3 +45,20 @@ class CodecHealth(Health):
                 "in the data."
             )
         self._collapsed &= perplexity < 2 * COLLAPSED_SHARE * self._size
+
+
+class DataHealth:
+    """Warns of recordings that fail during the run, each time that their number has doubled, and at the end."""
+
+    def __init__(self, unreadable: Unreadable, warn: Callable[[str], None]) -> None:
+        self._unreadable, self._warn, self._told = unreadable, warn, 0
+
+    def check(self) -> None:
+        if len(self._unreadable) >= 2 * self._told:
+            self.close()
+
+    def close(self) -> None:
+        if len(self._unreadable) > self._told:
+            reasons = self._unreadable.reasons
+            self._warn(f"while drawing clips, wholly or in part {corpus.omissions(reasons)}")
+            self._told = len(reasons)

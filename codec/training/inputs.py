@@ -1,53 +1,118 @@
 """A run's training clips and validation clips."""
 
 import hashlib
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from codec.config.run import RunConfig
-from codec.data import SAMPLE, corpus, sources
+from codec.data import SAMPLE, corpus, sources, split
 from codec.data.clips import ClipSampler, spread
+from codec.data.corpus import Recording
 from codec.errors import CodecError
+from codec.runs.recordings import EarlierData
+from codec.training import memory
 from codec.training.display import Display
+
+_LINE_SECONDS = 30
 
 
 class Inputs:
-    def __init__(self, config: RunConfig, display: Display) -> None:
-        self._config, self._display = config, display
-        settings, shares = config.data, []
-        self.training: list[corpus.Recording] = []
-        self.held_out = self._index(settings.valid) if settings.valid else []
-        for number, source in enumerate(settings.sources or [str(SAMPLE)]):
-            training, held_out = corpus.split(self._index(source), 0 if settings.valid else settings.valid_share)
-            seconds = [item.seconds for item in training]
-            scale = settings.weights[number] / sum(seconds) if settings.weights else 1
-            shares += [scale * duration for duration in seconds]
-            self.training += training
-            self.held_out += held_out
+    def __init__(
+        self,
+        config: RunConfig,
+        display: Display,
+        earlier: EarlierData | None = None,
+        alive: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`earlier` is given when a run resumes. `alive` is called whenever indexing gets further."""
+        self._config, self._display, self.earlier, self._alive = config, display, earlier, alive
+        self._last_line = time.monotonic()
+        settings = config.data
+        corpora = [self._index(source) for source in settings.sources or [str(SAMPLE)]]
+        if settings.valid:
+            self.held_out = self._index(settings.valid)
+        else:
+            self.held_out = [item for recordings in corpora for item in self._hold_out(recordings)]
+        self.training, shares = self._leave_out_validation(corpora)
+        self.changes = earlier.changes(settings, self.training + self.held_out) if earlier else {}
+
         origin = "" if settings.sources else " of the bundled sample (--data gives your own)"
         display.say(
             f"Training on {corpus.amount(self.training)}{origin}; validating on {corpus.amount(self.held_out)}."
         )
+        if self.changes:
+            new, gone = self.changes["new"], self.changes["gone"]
+            tell = display.warn if gone else display.say
+            tell(f"{new:,} recordings are new since the run's last step, and {gone:,} are gone.")
         if not self.held_out and config.train.validate_every:
             display.warn("no file is held out, so the validation scores are of training audio.")
         self.sampler = ClipSampler(self.training, config, shares)
+        self._excerpts = spread(self.held_out or self.training, settings.valid_clip_seconds, settings.valid_clips)
+        if config.train.validate_every:
+            seconds = sum(min(item.seconds, item.recording.seconds) for item in self._excerpts)
+            size = round(seconds * config.model.sample_rate) * config.model.channels * 4
+            memory.check([memory.Need("the validation clips", "data.valid_clips", host=2 * size)])
 
     def fingerprint(self) -> str:
         """Equal wherever the same files lie."""
-        listing = repr([(item.name, item.sample_rate, item.frames) for item in self.training])
+        listing = repr([(item.identity, item.sample_rate, item.frames) for item in self.training])
         return f"{corpus.amount(self.training)} with hash {hashlib.sha256(listing.encode()).hexdigest()[:12]}"
 
     def validation_clips(self) -> list[np.ndarray]:
         """[channels, samples] each, without the silent and the damaged."""
-        settings, model, clips = self._config.data, self._config.model, []
-        for excerpt in spread(self.held_out or self.training, settings.valid_clip_seconds, settings.valid_clips):
+        model, clips = self._config.model, []
+        for excerpt in self._excerpts:
             with suppress(CodecError):
                 clips.append(excerpt.read(model.sample_rate, model.channels).T)
         return [clip for clip in clips if clip.any()]
 
-    def _index(self, source: str) -> list[corpus.Recording]:
-        found = sources.index(source)
+    def _index(self, source: str) -> list[Recording]:
+        def progress(done: int, total: int) -> None:
+            self._alive()
+            if total and time.monotonic() - self._last_line > _LINE_SECONDS:
+                self._last_line = time.monotonic()
+                self._display.say(f"Indexing {source}: {done:,} of {total:,} files.")
+
+        try:
+            found = sources.index(source, progress)
+        except CodecError as error:
+            before = self.earlier.settings if self.earlier else None
+            if before and source in (*before.sources, before.valid):
+                flag = "--valid" if source == before.valid else "--data"
+                raise CodecError(f"{error} If this source of the run has moved, give its place with {flag}.") from None
+            raise
         if found.left_out:
             self._display.warn(f"in {source}, {corpus.omissions(found.left_out)}")
         return found.recordings
+
+    def _hold_out(self, recordings: Sequence[Recording]) -> list[Recording]:
+        settings = self._config.data
+        if not settings.sources:
+            sides = split.held_out_by_name(recordings, settings.valid_share)
+        elif self.earlier:
+            sides = self.earlier.held_out(recordings, settings.valid_share)
+        else:
+            sides = split.held_out(recordings, settings.valid_share)
+        return [item for item, held in zip(recordings, sides, strict=True) if held]
+
+    def _leave_out_validation(self, corpora: Sequence[Sequence[Recording]]) -> tuple[list[Recording], list[float]]:
+        """The training recordings and their shares of the clips. A copy of a validation file is left out too."""
+        settings, validated = self._config.data, {item.identity for item in self.held_out}
+        training, shares = list[Recording](), list[float]()
+        for number, recordings in enumerate(corpora):
+            own = [item for item in recordings if item.identity not in validated]
+            seconds = [item.seconds for item in own]
+            scale = settings.weights[number] / sum(seconds) if settings.weights and own else 1
+            shares += [scale * duration for duration in seconds]
+            training += own
+        if not training:
+            raise CodecError(
+                "Every training file is also a validation file, and those are never trained on. Leave out --valid "
+                "(data.valid=null) to hold out a share, and add data.valid_share=0 to train on all."
+            )
+        if settings.valid and (taken := [i for own in corpora for i in own if i.identity in validated]):
+            self._display.say(f"Took {corpus.amount(taken)} out of training, since {settings.valid} holds them too.")
+        return training, shares

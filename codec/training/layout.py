@@ -68,7 +68,8 @@ def checked_mesh(
 
 
 def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int) -> list[tuple[int, int, int]]:
-    divisors = [number for number in range(1, batch + 1) if batch % number == 0]
+    small = [number for number in range(1, math.isqrt(batch) + 1) if batch % number == 0]
+    divisors = sorted({*small, *(batch // number for number in small)})
     possible = [
         (shards, stages, microbatches)
         for shards, microbatches in product(divisors, repeat=2)

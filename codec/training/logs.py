@@ -1,6 +1,6 @@
 """What a run writes about itself: JSON lines, TensorBoard events and audio samples."""
 
-import json
+import io
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,8 +12,7 @@ from tensorboardX import SummaryWriter
 
 from codec import files
 from codec.evaluation.pictures import spectrogram_image
-
-METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
+from codec.runs.folder import METRICS, SAMPLES, TENSORBOARD, VALIDATION
 
 
 class Logs:
@@ -21,27 +20,26 @@ class Logs:
         """Rows of steps that were lost after the checkpoint are dropped, as those steps will run again."""
         self._folder = folder
         for name in (METRICS, VALIDATION):
-            kept = [row for row in files.read_rows(folder / name) if resumed_at and row["step"] <= resumed_at]
+            kept = [row for row in files.read_rows(folder / name, ["step"]) if resumed_at and row["step"] <= resumed_at]
             files.write_rows(folder / name, kept)
         self._board = SummaryWriter(
-            str(folder / "tensorboard"), purge_step=resumed_at + 1 if resumed_at else 0, flush_secs=20
+            str(folder / TENSORBOARD), purge_step=resumed_at + 1 if resumed_at else 0, flush_secs=20
         )
 
     def scalars(self, name: str, step: int, values: Mapping[str, Any]) -> None:
         # JSON has no NaN.
         numbers = {key: float(value) if math.isfinite(value) else None for key, value in values.items()}
-        with (self._folder / name).open("a") as file:
-            file.write(json.dumps({"step": step, **numbers}) + "\n")
+        files.append_row(self._folder / name, {"step": step, **numbers})
         for key, number in numbers.items():
             if number is not None:
                 self._board.add_scalar(key, number, step)
 
     def sample(self, name: str, step: int, audio: np.ndarray, sample_rate: int) -> None:
         """[channels, samples] audio, as the latest file of its name and in TensorBoard."""
-        (self._folder / "samples").mkdir(exist_ok=True)
+        (self._folder / SAMPLES).mkdir(exist_ok=True)
         audio = np.clip(np.nan_to_num(audio), -1, 1)
-        with files.new_file(self._folder / "samples" / f"{name}.wav") as draft, draft.open("wb") as file:
-            soundfile.write(file, audio.T, sample_rate, format="WAV")
+        soundfile.write(content := io.BytesIO(), audio.T, sample_rate, format="WAV")
+        files.write_bytes(self._folder / SAMPLES / f"{name}.wav", content.getvalue())
         self._board.add_audio(f"audio/{name}", audio.T, step, sample_rate)
         self._board.add_image(f"spectrogram/{name}", spectrogram_image(audio), step, dataformats="HWC")
 

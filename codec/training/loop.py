@@ -1,59 +1,70 @@
 """The training loop. Every process runs it; process 0 alone writes."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cache
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from codec import files
-from codec.training import layout, startup
+from codec.config import differences
+from codec.runs.folder import Run
+from codec.runs.history import Command
+from codec.training import layout, memory, startup
 from codec.training.display import Display
-from codec.training.health import Health
-from codec.training.inputs import Inputs
+from codec.training.health import DataHealth, Health
 from codec.training.mesh_step import MeshStep, Metrics, State
 from codec.training.recorder import Recorder, due
+from codec.training.startup import Beginning
 from codec.training.task import Task
 from parallel.job import Job
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.signals import stop_requests
 
 
-def train(job: Job, task: Task, folder: Path) -> int:
+def train(job: Job, task: Task, run: Run, command: Command) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
     config = task.config
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(jax.enable_x64(task.float64))
-        display = Display(quiet=not job.leads)
+        display, lock = Display(quiet=not job.leads), cache(lambda: enter(files.locked(run.path)))
         job.agree(startup.setup_facts(config))
+        task.introduce(display)
+        memory.check([*task.needs(), memory.of_activations(config)])
         mesh = task.mesh()
         if advice := layout.idle_gpu_advice():
             display.warn(advice)
 
-        job.doing("indexing the data", long=True)
-        inputs = Inputs(config, display)
-        job.agree({"the training data": inputs.fingerprint()})
-        if job.leads:
-            enter(files.locked(folder))
-        done, state = startup.first_state(job, task, folder, inputs, display)
-
-        job.doing("validating", done, long=True)
-        recorder = enter(closing(Recorder(task, folder, inputs, done, state))) if job.leads else None
-        job.meet(done)
-        steps = range(done + 1, config.train.steps + 1)
-        if not steps:
-            display.say(f"The run is already at step {done}. Raise train.steps to go on.")
-        batches = enter(inputs.sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
-        health = task.health(int(state.skipped), display.warn)
-        signal = _Loop(task, mesh, job, display, health, recorder).run(state, steps, batches)
+        beginning = startup.begin(job, task, run, command, display, lock)
+        steps, sampler, signal = range(beginning.done + 1, config.train.steps + 1), beginning.inputs.sampler, 0
+        if steps:
+            if job.leads:
+                lock()
+            health = task.health(int(beginning.state.skipped), display.warn)
+            # Each process reads other clips, so each speaks of its own.
+            data_health = enter(closing(DataHealth(sampler.unreadable, (display if job.leads else Display()).warn)))
+            batches = enter(sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
+            loop = _Loop(task, mesh, job, display, health, data_health, stack)
+            signal = loop.run(beginning, steps, batches)
+        elif job.leads:
+            _leave_finished(task, beginning, display, lock)
         if job.leads and not signal:
-            task.summarise(folder, display)
+            task.summarise(run, display)
     return signal
+
+
+def _leave_finished(task: Task, beginning: Beginning, display: Display, lock: Callable[[], None]) -> None:
+    ignored = differences(beginning.earlier or task.config, task.config)
+    unapplied = f", so nothing was changed ({', '.join(ignored)})" if ignored else ""
+    display.say(f"The run is already at step {beginning.done}{unapplied}. Raise train.steps to go on.")
+    if not task.is_exported(beginning.state, beginning.done, beginning.run):
+        lock()
+        task.export(beginning.state, beginning.done, beginning.run)
 
 
 @dataclass
@@ -63,29 +74,36 @@ class _Loop:
     job: Job
     display: Display
     health: Health
-    recorder: Recorder | None
+    data_health: DataHealth
+    cleanup: ExitStack
+    recorder: Recorder | None = None
 
-    def run(self, state: State, steps: range, batches: Iterator[np.ndarray]) -> int:
+    def run(self, beginning: Beginning, steps: range, batches: Iterator[np.ndarray]) -> int:
         config, job, settings = self.task.config, self.job, self.task.config.train
-        phases = self.task.phases
-        step: MeshStep | None = None
+        phases, state = self.task.phases, beginning.state
         pending: tuple[int, Metrics, float] | None = None
         with stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
             for number in steps:
+                if new_program := number == steps.start or number in phases:
+                    step = self._compile(number)
                 job.doing("loading data", number)
                 asked = time.monotonic()
                 audio = global_batch(self.mesh, next(batches), settings.batch_size)
                 waited = time.monotonic() - asked
-                if step is None or number in phases:
-                    step, state = self._prepare(state, audio, number)
+                if new_program:
+                    state = self._prime(step, state, audio, number)
                 job.doing("computing", number)
+                started = time.monotonic()
                 state, metrics = step(state, audio, number, stop.signal)
+                if number == steps.start:
+                    jax.block_until_ready(metrics)
+                    self._start_recording(beginning, waited + time.monotonic() - started)
                 # Reading the step before, and not this one, keeps the devices busy while the host works.
                 signal = self._record(*pending) if pending else 0
                 pending = number, metrics, waited
                 # Several processes act only on the signal that a step has told them all about.
                 signal = stop.signal if job.alone else signal
-                saving = bool(signal) or due(config, number, settings.checkpoint_every)
+                saving = bool(signal) or due(config, number, settings.checkpoint_every) or self.task.keeps(number)
                 if saving or due(config, number, settings.validate_every):
                     signal, pending = self._record(*pending) or signal, None
                     self._keep(step, state, number, saving or bool(signal))
@@ -94,25 +112,37 @@ class _Loop:
                     return signal
         return 0
 
-    def _prepare(self, state: State, audio: jax.Array, number: int) -> tuple[MeshStep, State]:
+    def _compile(self, number: int) -> MeshStep:
         self.job.doing("compiling", number, long=True)
         step, phases = self.task.step(self.mesh, number), self.task.phases
         phase = phases[max(first for first in phases if first <= number)]
         self.display.say(f"Compiling step {number} for {layout.describe(self.task.config, self.mesh)}: {phase}.")
-        state = step.place(state)
-        step.compiled  # noqa: B018
+        memory.check([memory.of_step(step.compiled, len(self.mesh.local_devices))])
+        self.job.meet(number)
+        return step
+
+    def _prime(self, step: MeshStep, state: State, audio: jax.Array, number: int) -> State:
         # A first collective fails if a peer is 30 s late, so everybody has a batch and a program before it.
+        self.job.doing("placing the state", number, long=True)
+        state = step.place(state)
         self.job.meet(number)
         self.job.doing("computing", number, long=True)
         if step.needs_priming(state):
             state, _ = jax.block_until_ready(step(state, audio, number))
-        return step, state
+        return state
+
+    def _start_recording(self, beginning: Beginning, first_step_seconds: float) -> None:
+        self.job.doing("validating", beginning.done, long=True)
+        if self.job.leads:
+            self.recorder = self.cleanup.enter_context(closing(Recorder(self.task, beginning, first_step_seconds)))
+        self.job.meet(beginning.done)
 
     def _record(self, number: int, metrics: Metrics, waited: float) -> int:
         """Returns the signal that any process had received before that step."""
         values = {key: float(value) for key, value in jax.device_get(metrics).items()}
         signal = int(values.pop("signal"))
         self.health.check(number, values)
+        self.data_health.check()
         self.display.advance(number, values)
         if self.recorder:
             self.recorder.step(number, values, waited)

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from codec.config.run import RunConfig
+from codec.errors import CodecError
 from parallel import Pipeline
 from parallel.mesh import by_device, by_example, put, replicated, sliced
 
@@ -60,7 +61,12 @@ class MeshStep(ABC):
 
     @cached_property
     def compiled(self) -> Any:
-        return self.traced.lower().compile()
+        try:
+            return self.traced.lower().compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise CodecError(f"The step does not fit. Raise mesh.microbatches. {str(error).splitlines()[0]}") from None
 
     def __call__(self, state: State, audio: Array, step: int, signal: int = 0) -> tuple[State, Metrics]:
         """The `signal` metric is the highest that any process gave, so that all can stop at the same step."""

@@ -1,14 +1,17 @@
-"""What is kept of a run: metrics, validation scores, checkpoints and the exported model."""
+"""What is kept of a run: its history, metrics, validation scores, checkpoints and models."""
 
 import time
 from collections.abc import Mapping
-from pathlib import Path
+from typing import Any
 
+from codec.config import differences
 from codec.config.run import RunConfig
-from codec.training.checkpoints import Checkpoints
-from codec.training.inputs import Inputs
-from codec.training.logs import METRICS, Logs
+from codec.runs import history, recordings
+from codec.runs.checkpoints import Checkpoints
+from codec.runs.folder import CHECKPOINTS, METRICS
+from codec.training.logs import Logs
 from codec.training.mesh_step import State
+from codec.training.startup import Beginning
 from codec.training.task import Task
 
 
@@ -17,15 +20,31 @@ def due(config: RunConfig, number: int, every: int) -> bool:
 
 
 class Recorder:
-    def __init__(self, task: Task, folder: Path, inputs: Inputs, done: int, state: State) -> None:
-        self._task, self._config, self._folder, self._logs = task, task.config, folder, Logs(folder, done)
-        self._clips = inputs.validation_clips() if task.config.train.validate_every else []
+    """It is made once the command's first step has been taken, so that a command which takes none writes nothing."""
+
+    def __init__(self, task: Task, beginning: Beginning, first_step_seconds: float) -> None:
+        run, inputs, done, config = beginning.run, beginning.inputs, beginning.done, task.config
+        self._task, self._config, self._run, self._inputs = task, config, run, inputs
+        self._checkpoints = Checkpoints(run / CHECKPOINTS)
+
+        record = history.prepare(run, config, beginning.command, done)
+        counts = {"training": len(inputs.training), "validation": len(inputs.held_out)}
+        changes: dict[str, Any] = {
+            "config": differences(beginning.earlier, config) if beginning.earlier else None,
+            "data": inputs.changes | counts if inputs.changes or not done else None,
+            "damaged_checkpoints": self._checkpoints.set_aside_after(done),
+        }
+        history.log(run, record, done, {key: value for key, value in changes.items() if value})
+        recordings.write(run, inputs.training, inputs.held_out, inputs.earlier)
+        history.commit(run, record, config)
+
+        self._logs = Logs(run.path, done)
+        self._clips = inputs.validation_clips() if config.train.validate_every else []
         if done:
-            # The last command may have died between the checkpoint and the model.
-            task.export(state, done, folder)
+            task.export(beginning.state, done, run)
         else:
-            self.validate(0, state)
-        self._logged_step, self._logged_time, self._waited = done, time.monotonic(), 0.0
+            self.validate(0, beginning.state)
+        self._logged_step, self._logged_time, self._waited = done, time.monotonic() - first_step_seconds, 0.0
 
     def step(self, number: int, values: Mapping[str, float], waited: float) -> None:
         self._waited += waited
@@ -34,17 +53,18 @@ class Recorder:
             pace = {
                 "train/steps_per_second": (number - self._logged_step) / seconds,
                 "train/data_wait": self._waited / seconds,
+                "train/unreadable_files": len(self._inputs.sampler.unreadable),
             }
             self._logs.scalars(METRICS, number, {**values, **pace})
             self._logged_step, self._logged_time, self._waited = number, self._logged_time + seconds, 0.0
 
     def validate(self, number: int, state: State) -> None:
         if self._clips:
-            self._task.validate(state, self._clips, self._logs, number)
+            self._task.validate(state, self._clips, self._logs, number, self._run)
 
     def save(self, number: int, state: State) -> None:
-        Checkpoints(self._folder / "checkpoints").save(number, state, self._config.train.keep_checkpoints)
-        self._task.export(state, number, self._folder)
+        self._checkpoints.save(number, state, self._config.train.keep_checkpoints)
+        self._task.export(state, number, self._run)
 
     def close(self) -> None:
         self._logs.close()

@@ -2,6 +2,8 @@
 
 import hashlib
 import platform
+from collections.abc import Callable
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,14 @@ import numpy as np
 
 import codec
 import parallel
+from codec.config import differences
 from codec.config.resolve import flatten
 from codec.config.run import RunConfig
-from codec.training import run_folder
-from codec.training.checkpoints import Checkpoints
+from codec.runs import history
+from codec.runs.checkpoints import Checkpoints
+from codec.runs.folder import CHECKPOINTS, Run
+from codec.runs.history import Command
+from codec.runs.recordings import EarlierData
 from codec.training.display import Display
 from codec.training.inputs import Inputs
 from codec.training.mesh_step import State
@@ -38,21 +44,42 @@ def setup_facts(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def first_state(job: Job, task: Task, folder: Path, inputs: Inputs, display: Display) -> tuple[int, State]:
-    """The steps done so far, and the state after them. Process 0 reads or makes it, and the others get a copy."""
+@dataclass(frozen=True)
+class Beginning:
+    """Where a command takes a run up."""
+
+    run: Run
+    command: Command
+    earlier: RunConfig | None
+    """The config of the steps so far."""
+    inputs: Inputs
+    done: int
+    state: State
+    """After step `done`, on the host."""
+
+
+def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lock: Callable[[], None]) -> Beginning:
+    """Writes nothing in the run. `lock` makes process 0 its only writer, and a finished run is read without it."""
+    config = task.config
+    if job.leads and max(run.steps(), default=0) < config.train.steps:
+        lock()
+    if doubt := history.check_init(run, command):
+        display.warn(doubt)
+    earlier = history.check(run, config, task.fixed_keys)
+
+    job.doing("indexing the data", long=True)
+    inputs = Inputs(config, display, EarlierData.of(run, earlier.data) if earlier else None, job.progress)
+    job.agree({"the training data": inputs.fingerprint()})
+
+    # Process 0 reads or makes the state, and the others get a copy.
     job.doing("preparing the first state", long=True)
     found = None
     if job.leads:
-        done, state = _resume(task, folder, display) or (0, task.begin(inputs, display))
+        restored = Checkpoints(run / CHECKPOINTS).read_newest(task.shapes(), display.warn)
+        done, state = restored or (0, task.begin(inputs, display))
         found = np.int32(done), state
     done, state = job.from_first(found, (np.int32(0), task.shapes()))
-    return int(done), state
-
-
-def _resume(task: Task, folder: Path, display: Display) -> tuple[int, State] | None:
-    changed, checkpoints = run_folder.adopt(folder, task.config, task.fixed_keys), Checkpoints(folder / "checkpoints")
-    if restored := checkpoints.read_newest(task.shapes(), display.warn):
-        checkpoints.set_aside_after(restored[0])
-        changes = "".join(f"; {key} was {old}" for key, (old, _) in changed.items())
-        display.say(f"Resuming from step {restored[0]}{changes}.")
-    return restored
+    if earlier and done < config.train.steps:
+        changes = "".join(f"; {key} was {old}" for key, (old, _) in differences(earlier, config).items())
+        display.say(f"Resuming from step {done}{changes}.")
+    return Beginning(run, command, earlier, inputs, int(done), state)

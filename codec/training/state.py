@@ -1,7 +1,6 @@
 """Everything that a run carries from step to step: one named pytree, the same in every layout."""
 
 from functools import cache, partial
-from itertools import count
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +15,7 @@ from codec.model.discriminator import Discriminator
 from codec.model.encodec import initial_variables, normalise, quantizer_of
 from codec.model.quantizer import Variables
 from codec.model.seanet import Encoder
+from codec.runs import models
 from codec.training import balancer, optimizers
 from parallel.mesh import to_host
 
@@ -36,6 +36,7 @@ class Start(NamedTuple):
 
     variables: Variables
     discriminator: Variables | None
+    fingerprint: str
 
 
 class TrainState(NamedTuple):
@@ -107,13 +108,12 @@ def initial(config: Config, sampler: ClipSampler, start: Start | None = None) ->
 
 
 def _first_latents(config: Config, variables: Variables, sampler: ClipSampler) -> np.ndarray:
-    wanted, latents = config.quantizer.kmeans_frames, np.zeros((0, config.model.latent_dim), np.float32)
-    for first in count(0, _KMEANS_BATCH):
-        if len(latents) >= wanted:
-            break
+    wanted, per_clip = config.quantizer.kmeans_frames, config.model.frames(config.clip_samples)
+    pieces = []
+    for first in range(0, -(-wanted // per_clip), _KMEANS_BATCH):
         audio = sampler.batch(0, range(first, first + _KMEANS_BATCH))
-        latents = np.concatenate([latents, _latents(config.model, variables["params"]["encoder"], audio)])
-    return latents[:wanted]
+        pieces.append(np.asarray(_latents(config.model, variables["params"]["encoder"], audio)))
+    return np.concatenate(pieces)[:wanted]
 
 
 @partial(jax.jit, static_argnums=0)
@@ -141,10 +141,5 @@ def _recount(config: ModelConfig, codebook: Variables, latents: Array) -> Variab
 
 def averaged_model(config: Config, state: TrainState) -> Model:
     """The model of a state that is on the host."""
-    centroids, usage = state.average.centroids, state.quantizer["ema"]["usage"]
-    variables = {
-        "params": state.average.generator,
-        "codebook": {"quantizer": {"centroids": centroids}},
-        "ema": {"quantizer": {"usage": usage, "sums": centroids * usage[..., None]}},
-    }
-    return Model(config.model, jax.tree.map(lambda x: np.asarray(x, np.float32), variables))
+    average = state.average
+    return models.averaged(config.model, average.generator, average.centroids, state.quantizer["ema"]["usage"])

@@ -1,17 +1,18 @@
 """What the training loop needs to know about the thing that it trains."""
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from jax.sharding import Mesh
 
 from codec.config.run import RunConfig
+from codec.runs.folder import Run
 from codec.training.display import Display
 from codec.training.health import Health
 from codec.training.inputs import Inputs
 from codec.training.logs import Logs
+from codec.training.memory import Need
 from codec.training.mesh_step import MeshStep, State
 
 
@@ -32,6 +33,12 @@ class Task(Protocol):
     def phases(self) -> Mapping[int, str]:
         """The first step of each program that the run needs, with a few words on it."""
 
+    def introduce(self, display: Display) -> None:
+        """Say what is trained, and warn of settings that are unlikely to be meant."""
+
+    def needs(self) -> list[Need]:
+        """Lower bounds that follow from the config, without the step's activations."""
+
     def mesh(self) -> Mesh: ...
 
     def shapes(self) -> State: ...
@@ -43,9 +50,15 @@ class Task(Protocol):
 
     def health(self, skipped: int, warn: Callable[[str], None]) -> Health: ...
 
-    def validate(self, state: State, clips: Sequence[np.ndarray], logs: Logs, number: int) -> None: ...
+    def validate(self, state: State, clips: Sequence[np.ndarray], logs: Logs, number: int, run: Run) -> None: ...
 
-    def export(self, state: State, number: int, folder: Path) -> None:
+    def keeps(self, number: int) -> bool:
+        """Whether this step must be saved, whatever `train.checkpoint_every` says."""
+
+    def export(self, state: State, number: int, run: Run) -> None:
         """Write what users load, after a checkpoint."""
 
-    def summarise(self, folder: Path, display: Display) -> None: ...
+    def is_exported(self, state: State, number: int, run: Run) -> bool:
+        """False if a command died between this step's checkpoint and its export."""
+
+    def summarise(self, run: Run, display: Display) -> None: ...

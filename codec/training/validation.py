@@ -2,26 +2,27 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from codec.coding.model import Model
+from codec.config import ModelConfig
 from codec.evaluation import metrics
 from codec.files import read_rows
+from codec.runs import models
+from codec.runs.folder import BEST, VALIDATION, Run
 from codec.training.display import Display
-from codec.training.logs import VALIDATION, Logs
+from codec.training.logs import Logs
 
 SAMPLES = 2
 
 
-def validate(model: Model, clips: Sequence[np.ndarray], logs: Logs, step: int) -> None:
-    """Each score is a mean over all of the [channels, samples] clips."""
+def validate(model: Model, clips: Sequence[np.ndarray], logs: Logs | None = None, step: int = 0) -> float:
+    """Log each score's mean over all of the [channels, samples] clips. Returns the one by which models are ranked."""
     scores = {}
     finest = model.encode(list(clips), model.bandwidths[-1])
     heard = np.unique(np.linspace(0, len(clips) - 1, SAMPLES).astype(int))
-    for number, index in enumerate(heard):
-        logs.sample(f"{number}_original", step, clips[index], model.sample_rate)
+    samples = {f"{number}_original": clips[index] for number, index in enumerate(heard)}
     for bandwidth in model.bandwidths:
         codebooks = model.config.codebooks_at(bandwidth)
         decoded = model.decode([replace(encoded, codes=encoded.codes[:codebooks]) for encoded in finest])
@@ -30,23 +31,44 @@ def validate(model: Model, clips: Sequence[np.ndarray], logs: Logs, step: int) -
         scores[key("mel_distance", bandwidth)] = np.mean(
             [metrics.mel_distance(*pair, model.sample_rate) for pair in pairs]
         )
-        for number, index in enumerate(heard):
-            logs.sample(f"{number}_{bandwidth:g}kbps", step, decoded[index], model.sample_rate)
-    logs.scalars(VALIDATION, step, scores)
+        samples |= {f"{number}_{bandwidth:g}kbps": decoded[index] for number, index in enumerate(heard)}
+    if logs:
+        for name, audio in samples.items():
+            logs.sample(name, step, audio, model.sample_rate)
+        logs.scalars(VALIDATION, step, scores)
+    return models.overall_score(scores)
+
+
+class Best:
+    """Keeps the run's best model up to date."""
+
+    def __init__(self) -> None:
+        self._score: float | None = None
+
+    def offer(self, model: Model, step: int, score: float, clips: Sequence[np.ndarray], run: Run) -> None:
+        if self._score is None:
+            # An earlier command's best is scored again, since the validation clips may have changed.
+            self._score = validate(models.load(run, BEST), clips) if models.saved_in(run / BEST) else np.inf
+        if score < self._score:
+            models.save(model, step, run / BEST)
+            self._score = score
 
 
 def key(score: str, bandwidth: float) -> str:
     return f"valid/{score}/{bandwidth:g}kbps"
 
 
-def show(folder: Path, bandwidths: Sequence[float], headings: Mapping[str, str], display: Display) -> bool:
+def show(run: Run, model: ModelConfig, headings: Mapping[str, str], display: Display) -> bool:
     """The first and the last value of each score, if there are any."""
-    if rows := read_rows(folder / VALIDATION):
+    if rows := read_rows(run / VALIDATION):
 
         def change(key: str) -> str:
-            return " -> ".join("NaN" if row[key] is None else f"{row[key]:.2f}" for row in (rows[0], rows[-1]))
+            return " -> ".join("NaN" if row.get(key) is None else f"{row[key]:.2f}" for row in (rows[0], rows[-1]))
 
         display.say(f"Validation scores, step {rows[0]['step']} -> step {rows[-1]['step']}:")
-        cells = ([f"{bandwidth:g}", *(change(key(score, bandwidth)) for score in headings)] for bandwidth in bandwidths)
+        cells = (
+            [model.describe_bandwidth(bandwidth), *(change(key(score, bandwidth)) for score in headings)]
+            for bandwidth in model.bandwidths
+        )
         display.table(["kbps", *headings.values()], cells)
     return bool(rows)

@@ -14,16 +14,18 @@ from codec.coding import entropy, language, predictor
 from codec.coding.encoded import split_codes
 from codec.coding.model import Model
 from codec.config.language import LanguageRun
-from codec.convert import native
+from codec.convert import folders, native
 from codec.data.audio import fit
-from codec.training import layout, validation
+from codec.errors import CodecError
+from codec.runs.folder import VALIDATION, Run
+from codec.training import layout, memory, validation
 from codec.training.display import Display
 from codec.training.health import Health
 from codec.training.inputs import Inputs
 from codec.training.language import state as states
 from codec.training.language.state import LanguageState
 from codec.training.language.step import LanguageStep, bits, chain
-from codec.training.logs import VALIDATION, Logs
+from codec.training.logs import Logs
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,22 @@ class LanguageTask:
     codec: Model
     home: Path
     """The native model folder that gets the result. It is made if there is none."""
+    name: str
+    """What `-m` calls the codec, once it has the result."""
     fixed_keys = ("model.", "lm.", "books", "optimizer.name")
     float64 = False
 
     @property
     def phases(self) -> dict[int, str]:
         return {1: "a language model over the codec's codes"}
+
+    def introduce(self, display: Display) -> None:
+        model, weights = self.config.model, sum(leaf.size for leaf in jax.tree.leaves(self.shapes().params))
+        display.say(f"Audio: {model.describe_audio()}, at {model.describe_bandwidths()} kbps.")
+        display.say(f"Language model: {weights:,} parameters ({2 * weights / 1e6:.1f} MB in integers).")
+
+    def needs(self) -> list[memory.Need]:
+        return memory.of_state_and_batch(self.config, self.shapes())
 
     def mesh(self) -> Mesh:
         return layout.checked_mesh(self.config, [([block.name for block in chain(self.config)], self.config.mesh.cuts)])
@@ -54,7 +66,7 @@ class LanguageTask:
     def health(self, skipped: int, warn: Callable[[str], None]) -> Health:
         return Health(skipped, warn)
 
-    def validate(self, state: LanguageState, clips: Sequence[np.ndarray], logs: Logs, number: int) -> None:
+    def validate(self, state: LanguageState, clips: Sequence[np.ndarray], logs: Logs, number: int, run: Run) -> None:
         model, scores = self.config.model, {}
         encoded = self.codec.encode(list(clips), model.bandwidths[-1])
         segments = [codes for item in encoded for codes in split_codes(model, item)]
@@ -63,17 +75,28 @@ class LanguageTask:
             scores |= {validation.key(name, bandwidth): cost for name, cost in costs.items()}
         logs.scalars(VALIDATION, number, scores)
 
-    def export(self, state: LanguageState, number: int, folder: Path) -> None:
+    def keeps(self, number: int) -> bool:
+        return False
+
+    def export(self, state: LanguageState, number: int, run: Run) -> None:
         """Only a finished one, since the folder keeps every one that may have written a file."""
+        self.codec._keep()
         if number >= self.config.train.steps:
             if not (self.home / "model.safetensors").exists():
                 native.save(self.codec, self.home)
             language.store(_in_integers(self.config, state.params), self.home)
 
-    def summarise(self, folder: Path, display: Display) -> None:
+    def is_exported(self, state: LanguageState, number: int, run: Run) -> bool:
+        stored = language.Shelf(folders.local(self.home).find)
+        try:
+            return stored.named(_in_integers(self.config, state.params).fingerprint) is not None
+        except CodecError:
+            return False
+
+    def summarise(self, run: Run, display: Display) -> None:
         scores = {"bits": f"bits a code (plain: {self.config.model.bits})", "float_bits": "before rounding to integers"}
-        validation.show(folder, self.config.model.bandwidths, scores, display)
-        display.say(f"Use it with: codec compress INPUT --lm -m {self.home}")
+        validation.show(run, self.config.model, scores, display)
+        display.say(f"Use it with: codec compress INPUT --lm -m {self.name}")
 
 
 def bits_a_code(config: LanguageRun, params: Any, segments: Sequence[np.ndarray], used: int) -> dict[str, float]:

@@ -4,7 +4,9 @@ Orbax loads a flipped bit without complaint and keeps a truncated checkpoint as 
 carries checksums, and reading falls back to the one before.
 """
 
+import errno
 import logging
+import os
 import shutil
 import sys
 import time
@@ -18,9 +20,16 @@ import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from codec.errors import CodecError
+from codec import files
+from codec.errors import CodecError, LaterVersion
+from codec.runs.folder import steps_in
 
 VERSION = 1
+_MACHINE_ERRORS = (
+    errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO, errno.EACCES, errno.EPERM, errno.ESTALE,
+    errno.ETIMEDOUT, errno.ENOTCONN, errno.EINTR,
+)  # fmt: skip
+"""They say nothing about a checkpoint's content."""
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
@@ -29,12 +38,8 @@ def named_leaves(tree: Any) -> dict[str, Any]:
     }
 
 
-def steps_in(folder: Path) -> list[int]:
-    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
-
-
-class _Damaged(Exception):
-    pass
+class Damaged(CodecError):
+    """The checkpoint could be read, and its content failed the checks."""
 
 
 class Checkpoints:
@@ -51,6 +56,7 @@ class Checkpoints:
                 ocp.training.Checkpointer(self.folder, context=context, cleanup_tmp_directories=True) as checkpointer,
             ):
                 checkpointer.save(step, leaves, force=True, custom_metadata=header)
+            files.sync(self.folder / str(step))
         except Exception as error:  # Orbax passes on whatever its storage layers raise.
             for draft in self.folder.glob(f"{step}.orbax-checkpoint-tmp*"):
                 shutil.rmtree(draft, ignore_errors=True)
@@ -62,14 +68,16 @@ class Checkpoints:
             # A kill halfway through removing it must not leave something that looks like a checkpoint.
             shutil.rmtree((self.folder / str(old)).rename(self.folder / f"{old}.orbax-checkpoint-tmp"))
 
-    def read_newest(self, like: Any, warn: Callable[[str], None] = lambda _: None) -> tuple[int, Any] | None:
+    def read_newest(
+        self, like: Any, warn: Callable[[str], None] = lambda _: None, up_to: int | None = None
+    ) -> tuple[int, Any] | None:
         """The newest whole checkpoint's step, and its state in the structure and dtypes of `like`."""
-        steps = steps_in(self.folder)
+        steps = [step for step in steps_in(self.folder) if up_to is None or step <= up_to]
         for step in reversed(steps):
             try:
-                stored = self._read(step)
-            except _Damaged as damage:
-                warn(f"checkpoint {self.folder / str(step)} is damaged: {damage}.")
+                stored = self.read(step)
+            except Damaged as damage:
+                warn(str(damage))
                 continue
             leaves = []
             for name, leaf in named_leaves(like).items():
@@ -80,31 +88,75 @@ class Checkpoints:
                 leaves.append(np.asarray(stored[name], leaf.dtype))
             return step, jax.tree.unflatten(jax.tree.structure(like), leaves)
         if steps:
-            raise CodecError(
+            raise Damaged(
                 f"Every checkpoint in {self.folder} is damaged. Start a new run from its model with --init."
             )
         return None
 
-    def set_aside_after(self, step: int) -> None:
-        """Rename the damaged checkpoints beyond the one resumed from, since those steps will be saved again."""
-        for later in (number for number in steps_in(self.folder) if number > step):
+    def set_aside_after(self, step: int) -> list[int]:
+        """Rename the damaged checkpoints beyond the one resumed from, which will be saved again. Returns their steps."""
+        damaged = [number for number in steps_in(self.folder) if number > step]
+        for later in damaged:
             shutil.rmtree(aside := self.folder / f"damaged-step-{later}.old", ignore_errors=True)
             (self.folder / str(later)).rename(aside)
+        return damaged
 
-    def _read(self, step: int) -> dict[str, Any]:
-        try:
-            with _orbax():
-                header: Any = ocp.metadata(self.folder / str(step)).custom_metadata
-                version, checksums = header["version"], dict(header["checksums"])
-                stored: Any = ocp.load(self.folder / str(step)) if version == VERSION else None
-        except Exception as error:  # Damage shows as many kinds of exception.
-            raise _Damaged(_reason(error)) from None
-        if stored is None:
-            raise CodecError(f"{self.folder / str(step)} has format version {version}; this release reads {VERSION}.")
-        for name in checksums.keys() | stored.keys():
-            if name not in stored or _checksum(stored[name]) != checksums.get(name):
-                raise _Damaged(f"the checksum of {name} is wrong")
-        return stored
+    def read(self, step: int) -> dict[str, Any]:
+        """The leaves by name. Orbax reports damage and a machine's passing trouble alike, so a failure is examined."""
+        path = self.folder / str(step)
+        for _ in range(2):
+            try:
+                return _load(path)
+            except (Damaged, LaterVersion):
+                raise
+            except Exception as error:  # Damage shows as many kinds of exception.
+                failure = error
+        if trouble := _machine_trouble(failure) or _unreadable_file(path):
+            raise CodecError(
+                f"Could not read the checkpoint {path}: {trouble}. It may well be whole, so it stays as it is. Run "
+                "the command again once that is mended."
+            )
+        raise Damaged(f"The checkpoint {path} is damaged: {_reason(failure)}.")
+
+
+def _load(path: Path) -> dict[str, Any]:
+    with _orbax():
+        header: Any = ocp.metadata(path).custom_metadata
+        version, checksums = header["version"], dict(header["checksums"])
+        stored: Any = ocp.load(path) if version == VERSION else None
+    if stored is None:
+        raise LaterVersion(path, version, VERSION)
+    for name in checksums.keys() | stored.keys():
+        if name not in stored or _checksum(stored[name]) != checksums.get(name):
+            raise Damaged(f"The checkpoint {path} is damaged: the checksum of {name} is wrong.")
+    return stored
+
+
+def _machine_trouble(error: BaseException | None) -> str | None:
+    """TensorStore passes the system's errors on only as text."""
+    while error is not None:
+        if isinstance(error, MemoryError):
+            return "out of memory"
+        for text in (*map(os.strerror, _MACHINE_ERRORS), "can't start new thread"):
+            if text in str(error):
+                return text
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _unreadable_file(path: Path) -> str | None:
+    """Why the system cannot give every byte of the checkpoint, if it cannot."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    try:
+        for folder, _, names in os.walk(path, onerror=fail):
+            for name in names:
+                Path(folder, name).read_bytes()
+    except OSError as error:
+        return _machine_trouble(error)
+    return None
 
 
 @contextmanager

@@ -1,0 +1,38 @@
+"""How quickly, and in how much memory, small inputs that ask for gigabytes are refused.
+
+python -m benchmarks.limits
+"""
+
+import gzip
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import soundfile
+
+from benchmarks.whole_process import measure
+from codec.convert import native
+from tests.cases import LIKE_24KHZ, random_model
+from tests.test_config import BOMB
+
+with tempfile.TemporaryDirectory() as scratch:
+    folder = Path(scratch)
+    native.save(random_model(LIKE_24KHZ), folder / "model")
+    soundfile.write(folder / "slow.wav", np.zeros(35_000), 1)
+    (folder / "blank.txt.gz").write_bytes(gzip.compress(b"\n" * 20_000_000))
+    (folder / "anchors.yaml").write_text(BOMB)
+    (folder / "deep.yaml").write_text("train: " + "[" * 100_000)
+    train = ["train", "--out", folder / "run"]
+    cases = {
+        "a batch of 1e9": [*train, "encodec_24khz", "train.batch_size=1e9"],
+        "k-means on 1e10 frames": [*train, "encodec_24khz", "quantizer.kmeans_frames=1e10"],
+        "1,024 filters and 8 LSTM layers": [*train, "encodec_24khz", "model.filters=1024", "model.lstm_layers=8"],
+        "a WAV at 1 Hz": ["compress", folder / "slow.wav", "-m", folder / "model"],
+        "20 million gzipped newlines": [*train, "encodec_24khz", "--data", folder / "blank.txt.gz"],
+        "nested anchors": [*train, folder / "anchors.yaml"],
+        "deep YAML": [*train, folder / "deep.yaml"],
+    }
+    for name, arguments in cases.items():
+        result = measure([sys.executable, "-m", "codec", *arguments], status=1)
+        print(f"{name}: {result['seconds']:.1f} s, {result['bytes'] / 1e6:.0f} MB", flush=True)

@@ -1,0 +1,54 @@
+"""Counting the recordings that fail while a run is drawing clips from them."""
+
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+
+from codec.data.corpus import Recording
+from codec.errors import CodecError
+
+_SAMPLED = 64
+
+
+class Unreadable:
+    def __init__(self, recordings: Sequence[Recording]) -> None:
+        self._recordings, self._reasons, self._lock = recordings, dict[str, str](), threading.Lock()
+        self._fatal: str | None = None
+
+    def __len__(self) -> int:
+        return len(self._reasons)
+
+    @property
+    def reasons(self) -> list[str]:
+        with self._lock:
+            return list(self._reasons.values())
+
+    def add(self, recording: Recording, error: CodecError) -> None:
+        """Raises if most of the corpus has gone."""
+        with self._lock:
+            if recording.location not in self._reasons:
+                self._reasons[recording.location] = str(error)
+                # Waiting until half of a large corpus has been drawn would take hours, so a sample is tried.
+                if len(self).bit_count() == 1 or len(self) % _SAMPLED == 0:
+                    self._fatal = self._fatal or self._try_sample()
+            if self._fatal:
+                raise CodecError(self._fatal)
+
+    def _try_sample(self) -> str | None:
+        total, failures = len(self._recordings), []
+        sample = np.linspace(0, total - 1, min(total, _SAMPLED)).round().astype(int)
+        for index in sample:
+            try:
+                with closing(self._recordings[index].blocks(size=1)) as blocks:
+                    next(blocks, None)
+            except CodecError as error:
+                failures.append(error)
+        if 2 * len(failures) <= len(sample):
+            return None
+        return (
+            f"Most of the {total:,} training files have gone since they were indexed: {len(failures)} of the "
+            f"{len(sample)} that were tried cannot be read. The first: {failures[0]} Put them back, and the same "
+            "command goes on from the last checkpoint."
+        )

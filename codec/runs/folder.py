@@ -1,0 +1,116 @@
+"""A run's folder: how it is recognised, and what it says about itself."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from codec import files, outputs
+from codec.config import validate
+from codec.config.resolve import read_values
+from codec.convert import native
+from codec.errors import CodecError, LaterVersion
+
+FORMAT, VERSION = "encodec-jax run", 2
+RECORD, CONFIG, HISTORY, RECORDINGS = "run.json", "config.yaml", "history.jsonl", "recordings.jsonl"
+METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
+CHECKPOINTS, MODEL, BEST, KEPT, SAMPLES, TENSORBOARD = "checkpoints", "model", "best", "kept", "samples", "tensorboard"
+_WRITTEN = (CONFIG, MODEL, CHECKPOINTS, METRICS, VALIDATION, RECORD, HISTORY, RECORDINGS, BEST, KEPT, SAMPLES)
+
+
+class Init(BaseModel):
+    """The model that `--init` named."""
+
+    source: str
+    preset: str | None = None
+    fingerprint: str
+
+    def __str__(self) -> str:
+        return f"{self.source} (fingerprint {self.fingerprint})"
+
+
+class Record(BaseModel):
+    """The content of `run.json`, which also marks the folder as a run."""
+
+    began_from: Init | Literal["random weights", "unknown"]
+    given_on_command_line: list[str] = []
+    """Which of the `data` section's `sources` and `valid` came from a flag or an override, and not from a file."""
+    config: dict[str, Any]
+    """That of the latest steps. Users may edit `config.yaml`, so changes are measured against this."""
+
+
+@dataclass(frozen=True)
+class Run:
+    """The folder need not exist yet."""
+
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def __truediv__(self, name: str) -> Path:
+        return self.path / name
+
+    def exists(self) -> bool:
+        """Version 1 had no mark, so such a run is known by two of three things that only a run has."""
+        if self.is_marked():
+            return True
+        if not (self / CONFIG).is_file():
+            return False
+        resolved = False
+        with suppress(CodecError, KeyError, TypeError):
+            values = read_values(self / CONFIG)
+            resolved = "plain_outer_blocks" in values["model"] and "keep_checkpoints" in values["train"]
+        return resolved + (self / CHECKPOINTS).is_dir() + native.is_folder(self / MODEL) >= 2
+
+    def is_marked(self) -> bool:
+        return files.read_object(self / RECORD).get("format") == FORMAT
+
+    def record(self) -> Record:
+        if not self.is_marked():
+            return Record(began_from="unknown", config=read_values(self / CONFIG))
+        stored = files.read_object(self / RECORD)
+        if stored.get("version") != VERSION:
+            raise LaterVersion(self / RECORD, stored.get("version"), VERSION)
+        return validate(Record, stored, str(self / RECORD))
+
+    def write_record(self, record: Record) -> None:
+        content = {"format": FORMAT, "version": VERSION, **record.model_dump()}
+        files.write_text(self / RECORD, json.dumps(content, indent=2) + "\n")
+
+    def trains_language_model(self) -> bool:
+        return "lm" in self.record().config
+
+    def steps(self) -> list[int]:
+        """Of its checkpoints."""
+        return steps_in(self / CHECKPOINTS)
+
+
+def steps_in(folder: Path) -> list[int]:
+    return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
+
+
+def for_training(out: str) -> Run:
+    """The run at `out`, or the place for a new one."""
+    if "://" in out:
+        raise CodecError(
+            f"{out} is not a local path. Mount the bucket (with gcsfuse, say) and give a folder in the mount."
+        )
+    run = Run(Path(out).expanduser())
+    ours = run.exists()
+    outputs.check_folder(run.path, "a training run", dict.fromkeys(_WRITTEN, ours))
+    if not ours and (outer := containing(run.path)):
+        raise CodecError(f"{out} is a part of the run {outer}. Choose another --out.")
+    return run
+
+
+def containing(path: Path) -> Run | None:
+    """The run among whose models or checkpoints `path` lies."""
+    real = path.resolve()
+    for part in (real, *real.parents):
+        if part.name in (MODEL, BEST, KEPT, CHECKPOINTS) and Run(part.parent).exists():
+            return Run(part.parent)
+    return None

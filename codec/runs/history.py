@@ -1,0 +1,115 @@
+"""What a later command may change in a run, and the log of what it did change."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from codec import files
+from codec.config import differences, dump, validate
+from codec.config.run import RunConfig
+from codec.data import sources
+from codec.errors import CodecError
+from codec.runs import models
+from codec.runs.folder import CHECKPOINTS, CONFIG, HISTORY, MODEL, SAMPLES, Init, Record, Run
+
+
+@dataclass(frozen=True)
+class Command:
+    """What a training command asks of a run, apart from its config."""
+
+    init: Init | None = None
+    data_keys: tuple[str, ...] = ()
+    """Which of `sources` and `valid` it gave on the command line."""
+    init_is_a_run: bool = False
+
+
+def with_absolute_sources(config: Any) -> Any:
+    """So that the run finds its audio from any working folder."""
+    data = config.data
+    places = {"sources": tuple(map(sources.absolute, data.sources)), "valid": data.valid and sources.absolute(data.valid)}
+    return config.model_copy(update={"data": data.model_copy(update=places)})
+
+
+def check(run: Run, config: RunConfig, fixed_keys: tuple[str, ...]) -> RunConfig | None:
+    """Refuse a command that contradicts the run. Returns the config of the run's latest steps, if it has taken any."""
+    if not run.exists():
+        return None
+    record = run.record()
+    if ("lm" in record.config) != hasattr(config, "lm"):
+        kind = "language model" if "lm" in record.config else "codec"
+        raise CodecError(f"{run} holds the run of a {kind}. Choose another --out.")
+    if not run.steps():
+        if (run / MODEL).exists():
+            raise CodecError(
+                f"{run} has a trained model but no checkpoint to go on from, and starting afresh would replace the "
+                f"model. Train it further in a new run: codec train --init {run} --out NEW_RUN"
+            )
+        return None
+    earlier = with_absolute_sources(validate(type(config), record.config, str(run / CONFIG)))
+    changed = differences(earlier, config).items()
+    if fixed := [f"{key} ({old} there, {new} here)" for key, (old, new) in changed if key.startswith(fixed_keys)]:
+        resume = "" if "lm" in record.config else f", or go on with `codec train {run}`"
+        raise CodecError(f"{run} holds a run of another model: {'; '.join(fixed)}. Choose another --out{resume}.")
+    return earlier
+
+
+def check_init(run: Run, command: Command) -> str | None:
+    """Refuse to resume a run that began from another model than `--init`. Returns a warning if that is in doubt."""
+    if (init := command.init) is None or not (run.exists() and run.steps()):
+        return None
+    began = run.record().began_from
+    if began == "unknown":
+        return f"{run} does not say what it began from. It goes on from its checkpoint, and --init has no effect."
+    if isinstance(began, Init) and began.fingerprint == init.fingerprint:
+        return None
+    # The same command must still resume when the run that it names has been trained further.
+    if isinstance(began, Init) and began.source == init.source and command.init_is_a_run:
+        return f"{init.source} has changed since {run} began from it. This run goes on from its own checkpoint."
+    raise CodecError(
+        f"{run} began from {began}, not from {init}. Choose another --out, or go on with `codec train {run}`."
+    )
+
+
+def prepare(run: Run, config: RunConfig, command: Command, done: int) -> Record:
+    """Make the folder ready for the steps after `done`. Returns the record for `log` and `commit`."""
+    before = run.record() if run.exists() else None
+    began = before.began_from if before and done else command.init or "random weights"
+    given = {*command.data_keys, *(before.given_on_command_line if before else ())}
+    record = Record(began_from=began, given_on_command_line=sorted(given), config=config.model_dump(mode="json"))
+    if before is None:
+        commit(run, record, config)
+    else:
+        for place in (run.path, run / SAMPLES):
+            files.remove_drafts(place)
+        models.keep_before_training(run, done)
+    (run / CHECKPOINTS).mkdir(exist_ok=True)
+    return record
+
+
+def log(run: Run, record: Record, done: int, changes: Mapping[str, Any]) -> None:
+    if changes or not done:
+        beginning = {} if done else record.model_dump(include={"began_from"})
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        rows = files.read_rows(run / HISTORY, ["step"])
+        files.write_rows(run / HISTORY, [*rows, {"step": done, "time": time, **beginning, **changes}])
+
+
+def commit(run: Run, record: Record, config: RunConfig) -> None:
+    """This comes after the log: if a command dies in between, the next finds the same changes and logs them again."""
+    run.write_record(record)
+    files.write_text(run / CONFIG, dump(config))
+
+
+def describe(run: Run) -> list[str]:
+    """A line for each change."""
+    lines = []
+    for row in files.read_rows(run / HISTORY, ["step"]):
+        parts = [f"{key} {old} -> {new}" for key, (old, new) in row.get("config", {}).items()]
+        if (data := row.get("data")) and "began_from" not in row:
+            parts.append(f"{data['new']:,} recordings new and {data['gone']:,} gone")
+        if damaged := row.get("damaged_checkpoints"):
+            parts.append(f"went back from the damaged checkpoint of step {max(damaged)}")
+        if parts:
+            lines.append(f"after step {row['step']}: {'; '.join(parts)}")
+    return lines

@@ -1,0 +1,277 @@
+"""The models of a run: the newest, the best, those kept for good, and those inside its checkpoints."""
+
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from codec import files, outputs
+from codec.coding.identity import Fingerprint
+from codec.coding.language import Shelf
+from codec.coding.model import Model
+from codec.config import ModelConfig, validate
+from codec.convert import detect, folders, native
+from codec.convert.weights import SafetensorsFile
+from codec.errors import CodecError, CodecWarning
+from codec.runs.folder import BEST, CHECKPOINTS, FORMAT, KEPT, MODEL, VALIDATION, Run
+
+_FINGERPRINT = "([0-9a-f]{16})-([0-9a-f]{16})"
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A native model folder in a run."""
+
+    folder: Path
+    step: int
+    fingerprint: Fingerprint
+
+
+def load(run: Run, step: int | str | None = None) -> Model:
+    """`step` is a number, `best`, a fingerprint, or None for the newest."""
+    if run.trains_language_model():
+        raise CodecError(f"{run} is a language model's run. Give the codec, which stores the result.")
+    if step is None:
+        model, number = _newest(run)
+    elif step == BEST:
+        model, number = _best(run)
+    elif match := re.fullmatch(_FINGERPRINT, str(step)):
+        if (found := _with_fingerprint(run, Fingerprint(*match.groups()), same_weights=True)) is None:
+            raise CodecError(f"The run {run} has no model with the fingerprint {step}.")
+        model, number = found
+    elif re.fullmatch("[0-9]{1,18}", str(step)):
+        model, number = _at_step(run, int(step)), int(step)
+    else:
+        raise CodecError(f"{step!r} is not a step of {run}. Give a number or `best`; `codec info {run}` lists them.")
+    return _attached(model, RunModels(Run(run.path.absolute()), number, chosen=step is not None))
+
+
+@dataclass(frozen=True)
+class RunModels:
+    """A loaded model's link to its run."""
+
+    run: Run
+    step: int | None
+    """None if the model does not say, as in a version 1 run."""
+    chosen: bool
+    """Whether the user asked for this very step."""
+
+    def keep(self, model: Model) -> None:
+        try:
+            keep(self.run, model, self.step)
+        except (CodecError, OSError) as error:
+            warnings.warn(
+                f"this model could not be kept in its run, and further training may replace it. {error} What it "
+                f"writes needs it, so make a copy: codec convert {self.run}@{model._fingerprint} FOLDER",
+                CodecWarning,
+                stacklevel=2,
+            )
+
+    def writer_of(self, model: Model, fingerprint: Fingerprint) -> Model:
+        same_codes = model._fingerprint.codebooks == fingerprint.codebooks
+        if model._fingerprint == fingerprint or (same_codes and self.chosen):
+            return model
+        found = _with_fingerprint(self.run, fingerprint, same_weights=True)
+        if found is None and not same_codes:
+            found = _with_fingerprint(self.run, fingerprint, same_weights=False)
+        if found is None:
+            return model
+        writer = _attached(found[0], RunModels(self.run, found[1], chosen=True))
+        with suppress(CodecError, OSError):
+            keep(self.run, writer, found[1])  # A version 1 run kept none of the models that wrote its files.
+        return writer
+
+
+def save(model: Model, step: int, folder: Path) -> None:
+    """The label is in the weights' own file, so that the two are replaced together."""
+    label = json.dumps({"step": step, "fingerprint": str(model._fingerprint)})
+    # Without its language models, which stay in one place for the whole run.
+    native.save(Model(model.config, model.variables, model.name), folder, {FORMAT: label})
+
+
+def keep(run: Run, model: Model, step: int | None) -> None:
+    """For good: nothing removes a model from `kept/`. Several commands may do this at once, beside training."""
+
+    def is_kept() -> bool:
+        return any(item.fingerprint == model._fingerprint for item in kept(run) if step in (None, item.step))
+
+    if is_kept():
+        return
+    (run / KEPT).mkdir(exist_ok=True)
+    number = _step_of(run, model) if step is None else step
+    try:
+        with outputs.published(run / KEPT / f"{number}-{model._fingerprint}", folder=True) as place:
+            save(model, number, place)
+    except CodecError:
+        if not is_kept():
+            raise
+
+
+def keep_before_training(run: Run, done: int) -> None:
+    """Keep the models that the steps after `done` would replace, and that the run could not make again."""
+    newest = saved_in(run / MODEL)
+    # A model without a label is from version 1, and nothing tells whether it has written a file.
+    if native.is_folder(run / MODEL) and (newest is None or newest.step > done):
+        with suppress(_Unreadable):
+            keep(run, *_read(run / MODEL))
+    if done == 0 and (run / BEST).exists():
+        with suppress(_Unreadable):
+            keep(run, *_read(run / BEST))
+        shutil.rmtree(run / BEST)
+    if not run.is_marked() and (step := best_step(run)) is not None:
+        with suppress(_Unreadable):
+            save(_at_step(run, step), step, run / BEST)
+
+
+def saved_in(folder: Path) -> Saved | None:
+    """None if the folder holds no model with a label."""
+    try:
+        label = json.loads(SafetensorsFile(folder / "model.safetensors").metadata[FORMAT])
+        return Saved(folder, int(label["step"]), Fingerprint(*label["fingerprint"].split("-")))
+    except (FileNotFoundError, KeyError, TypeError, ValueError):
+        return None
+
+
+def kept(run: Run) -> list[Saved]:
+    """The latest step first."""
+    matches = (re.fullmatch(rf"(\d+)-{_FINGERPRINT}", path.name) for path in (run / KEPT).glob("*"))
+    found = [Saved(run / KEPT / m[0], int(m[1]), Fingerprint(m[2], m[3])) for m in matches if m]
+    return sorted(found, key=lambda item: (item.step, item.folder.stat().st_mtime_ns), reverse=True)
+
+
+def saved(run: Run) -> list[Saved]:
+    return [*filter(None, (saved_in(run / MODEL), saved_in(run / BEST))), *kept(run)]
+
+
+def steps(run: Run) -> list[int]:
+    """All that can be loaded."""
+    return sorted({*run.steps(), *(item.step for item in saved(run))})
+
+
+def scores(run: Run) -> dict[int, float]:
+    """The validation score of each step that has one."""
+    rows = files.read_rows(run / VALIDATION, ["step"])
+    return {row["step"]: score for row in rows if np.isfinite(score := overall_score(row))}
+
+
+def overall_score(validation: dict[str, Any]) -> float:
+    """The mel distance, averaged over bandwidths; lower is better. SI-SNR would favour a low-pass filter."""
+    distances = [value for key, value in validation.items() if key.startswith("valid/mel_distance/")]
+    return float(np.mean(distances)) if distances and None not in distances else np.inf
+
+
+def best_step(run: Run) -> int | None:
+    """A version 1 run kept no best model, so there it is the best of those that are left."""
+    if best := saved_in(run / BEST):
+        return best.step
+    scored = scores(run)
+    return min((step for step in steps(run) if step in scored), key=scored.__getitem__, default=None)
+
+
+def averaged(config: ModelConfig, weights: Any, centroids: Any, usage: Any) -> Model:
+    """The model that these parts of a training state make."""
+    variables = {
+        "params": weights,
+        "codebook": {"quantizer": {"centroids": centroids}},
+        "ema": {"quantizer": {"usage": usage, "sums": centroids * usage[..., None]}},
+    }
+    return Model(config, jax.tree.map(lambda x: np.asarray(x, np.float32), variables))
+
+
+class _Unreadable(CodecError):
+    pass
+
+
+def _attached(model: Model, link: RunModels) -> Model:
+    model._run, model._languages = link, Shelf(folders.local(link.run / MODEL).find)
+    return model
+
+
+def _read(folder: Path) -> tuple[Model, int | None]:
+    try:
+        model = detect.read(str(folder)).model
+    except CodecError as error:
+        raise _Unreadable(str(error)) from None
+    # Training may have replaced the file since, so the label counts only if it is of these weights.
+    label = saved_in(folder)
+    return model, label.step if label and label.fingerprint == model._fingerprint else None
+
+
+def _from_checkpoint(run: Run, step: int) -> Model:
+    from codec.runs.checkpoints import Checkpoints, Damaged  # Orbax takes a second to import.
+
+    try:
+        leaves = Checkpoints(run / CHECKPOINTS).read(step)
+    except Damaged as damage:
+        raise _Unreadable(str(damage)) from None
+    average = unflatten_dict({name: leaf for name, leaf in leaves.items() if name.startswith("average.")}, sep=".")
+    config = validate(ModelConfig, run.record().config.get("model"), str(run))
+    return averaged(config, average["average"]["generator"], leaves["average.centroids"], leaves["quantizer.ema.usage"])
+
+
+def _newest(run: Run) -> tuple[Model, int | None]:
+    if (run / MODEL).is_dir():
+        return _read(run / MODEL)
+    if not (available := steps(run)):
+        raise CodecError(f"The run {run} has no model yet. One appears at its first checkpoint.")
+    return _at_step(run, available[-1]), available[-1]
+
+
+def _best(run: Run) -> tuple[Model, int | None]:
+    if saved_in(run / BEST):
+        return _read(run / BEST)
+    if (step := best_step(run)) is None:
+        raise CodecError(f"The run {run} has no best model: none of its steps has been validated (train.validate_every).")
+    return _at_step(run, step), step
+
+
+def _at_step(run: Run, step: int) -> Model:
+    places = [item.folder for item in saved(run) if item.step == step]
+    # A step that was taken twice, after going back to an earlier checkpoint, means the later of the two.
+    if step in run.steps() and run / MODEL not in places:
+        try:
+            return _from_checkpoint(run, step)
+        except _Unreadable:
+            if not places:
+                raise
+    for place in places:
+        model, number = _read(place)
+        if number == step:
+            return model
+    if step in run.steps():
+        return _from_checkpoint(run, step)
+    listed = ", ".join(map(str, steps(run))) or "none yet"
+    raise CodecError(f"The run {run} has not kept step {step}. It has {listed}. train.keep_every keeps more.")
+
+
+def _in_checkpoints(run: Run) -> Iterator[tuple[Model, int]]:
+    for step in reversed(run.steps()):
+        with suppress(_Unreadable):
+            yield _from_checkpoint(run, step), step
+
+
+def _with_fingerprint(run: Run, wanted: Fingerprint, same_weights: bool) -> tuple[Model, int | None] | None:
+    def fits(fingerprint: Fingerprint) -> bool:
+        return fingerprint == wanted if same_weights else fingerprint.codebooks == wanted.codebooks
+
+    def candidates() -> Iterator[tuple[Model, int | None]]:
+        yield from (_read(item.folder) for item in saved(run) if fits(item.fingerprint))
+        if native.is_folder(run / MODEL) and not saved_in(run / MODEL):
+            yield _read(run / MODEL)
+        yield from _in_checkpoints(run)
+
+    return next(((model, step) for model, step in candidates() if fits(model._fingerprint)), None)
+
+
+def _step_of(run: Run, model: Model) -> int:
+    """0 if no checkpoint tells."""
+    return next((step for other, step in _in_checkpoints(run) if other._fingerprint == model._fingerprint), 0)

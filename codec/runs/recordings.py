@@ -1,0 +1,65 @@
+"""The recordings that a run has used, and the side of the validation split that each was on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from codec import files
+from codec.config.run import DataConfig
+from codec.data import corpus, split
+from codec.data.corpus import Recording
+from codec.errors import CodecError
+from codec.runs.folder import RECORDINGS, Run
+
+
+@dataclass(frozen=True)
+class EarlierData:
+    """What a run's latest steps were taken on."""
+
+    run: Run
+    settings: DataConfig
+    rows: list[dict[str, Any]]
+    """Each has `identity`, `name` and `held_out`. A held-out recording that has gone stays, with `gone`."""
+
+    @staticmethod
+    def of(run: Run, settings: DataConfig) -> "EarlierData":
+        return EarlierData(run, settings, files.read_rows(run / RECORDINGS, ["identity", "name", "held_out"]))
+
+    def held_out(self, recordings: Sequence[Recording], share: float) -> list[bool]:
+        """Every recording keeps its side. A larger share only adds to validation, and a smaller one to training."""
+        if not self.rows and not self.run.is_marked():
+            return split.held_out_by_name(recordings, share)
+        before = 0 if self.settings.valid else self.settings.valid_share
+        rows = [row for row in self.rows if share == before or row["held_out"] == (share > before)]
+        by_identity, by_name = ({row[key]: row["held_out"] for row in rows} for key in ("identity", "name"))
+        # A file that was tagged or encoded anew has another identity, and is known by its name.
+        known = {item.identity: by_name[item.name] for item in recordings if item.name in by_name} | by_identity
+        return split.held_out(recordings, share, known)
+
+    def changes(self, settings: DataConfig, recordings: Sequence[Recording]) -> dict[str, int]:
+        """How many recordings are `new` and how many `gone`; empty if none is. It is an error if most have vanished."""
+        before = {row["identity"] for row in self.rows if not row.get("gone")}
+        now = {item.identity for item in recordings}
+        if not before or before == now:
+            return {}
+        gone = len(before - now)
+        if 2 * gone > len(before) and (settings.sources, settings.valid) == (self.settings.sources, self.settings.valid):
+            raise CodecError(
+                f"{gone:,} of the {len(before):,} recordings that {self.run} has used are gone from its sources, or "
+                f"have other content. The sources now hold {corpus.amount(recordings)}. Put the files back, or give "
+                f"their new place with --data. To go on with what is there, remove {self.run / RECORDINGS}."
+            )
+        return {"new": len(now - before), "gone": gone}
+
+
+def write(run: Run, training: Sequence[Recording], held_out: Sequence[Recording], earlier: EarlierData | None) -> None:
+    rows = [
+        {"identity": item.identity, "name": item.name, "held_out": side}
+        for side, recordings in ((False, training), (True, held_out))
+        for item in recordings
+    ]
+    if earlier:
+        present = {row["identity"] for row in rows}
+        rows += [row | {"gone": True} for row in earlier.rows if row["held_out"] and row["identity"] not in present]
+    if earlier is None or rows != earlier.rows:
+        files.write_rows(run / RECORDINGS, rows)

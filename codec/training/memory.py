@@ -1,0 +1,105 @@
+"""Refusing what cannot fit in memory, before it is tried.
+
+Sizes that follow from the config are lower bounds, and are checked at once. The compiled step knows its own exactly.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import psutil
+
+from codec.config.run import RunConfig
+from codec.errors import CodecError
+from parallel.packing import bytes_of
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Need(NamedTuple):
+    what: str
+    keys: str
+    """Those that make it smaller."""
+    host: int = 0
+    device: int = 0
+    """Bytes on each of `devices` local devices."""
+    devices: int = 1
+
+
+def of_state_and_batch(config: RunConfig, shapes: Any) -> list[Need]:
+    shards, devices = _shards_and_local_devices(config)
+    moments = bytes_of([value for name, value in shapes._asdict().items() if name.endswith("optimizer")])
+    whole = bytes_of(shapes)
+    placed = whole - moments + moments // (shards if config.mesh.shard_optimizer else 1)
+    batch = config.train.batch_size * config.clip_samples * config.model.channels * 4
+    network = "lm.width or lm.embedding" if hasattr(config, "lm") else "model.filters or model.lstm_layers"
+    clips = f"a batch of {config.train.batch_size:,} clips"
+    return [
+        Need("the weights with their optimiser's moments", network, whole, placed, devices),
+        Need(clips, "train.batch_size", batch // jax.process_count(), batch // shards, devices),
+    ]
+
+
+def of_activations(config: RunConfig) -> Need:
+    """Only the two layers at the sample rate that every step must hold at once, in 16 bits."""
+    shards, devices = _shards_and_local_devices(config)
+    clips = config.train.batch_size // (shards * config.mesh.microbatches)
+    size = clips * config.clip_samples * config.model.filters * 2 * 2
+    keys = "train.batch_size, or raise mesh.microbatches"
+    return Need(f"the activations of {clips:,} clips", keys, 0, size, max(1, devices // config.mesh.stages))
+
+
+def of_step(compiled: Any, devices: int) -> Need:
+    sizes = compiled.memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    keys = "train.batch_size, or raise mesh.microbatches"
+    return Need("the compiled step", keys, 0, held + sizes.temp_size_in_bytes, devices)
+
+
+def check(needs: Sequence[Need]) -> None:
+    if message := shortage(needs):
+        raise CodecError(message)
+
+
+def shortage(needs: Sequence[Need]) -> str | None:
+    """What to say if these cannot be in memory together."""
+    device = jax.local_devices()[0]
+    on_host = [need.host + (need.device * need.devices if device.platform == "cpu" else 0) for need in needs]
+    places = [("this machine", on_host, host_bytes())]
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        places.append((f"each {device.device_kind}", [need.device for need in needs], limit))
+    for place, sizes, available in places:
+        if sum(sizes) > available:
+            size, largest = max(zip(sizes, needs, strict=True))
+            return (
+                f"This run needs at least {_gigabytes(sum(sizes))} of memory, and {place} has {_gigabytes(available)}. "
+                f"{_gigabytes(size)} of that is for {largest.what}. Lower {largest.keys}."
+            )
+    return None
+
+
+def host_bytes() -> int:
+    """Memory and swap, within the limit that a container or a scheduler has set."""
+    limits = [psutil.virtual_memory().total]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            for level in (group, *group.parents):
+                with suppress(OSError, ValueError):  # Without a limit, the file says "max".
+                    if not controllers:
+                        limits.append(int((_CGROUPS / level / "memory.max").read_text()))
+                    elif controllers == "memory":
+                        limits.append(int((_CGROUPS / "memory" / level / "memory.limit_in_bytes").read_text()))
+    return min(limits) + psutil.swap_memory().total
+
+
+def _shards_and_local_devices(config: RunConfig) -> tuple[int, int]:
+    shards = config.mesh.data or max(1, jax.device_count() // config.mesh.stages)
+    return shards, min(jax.local_device_count(), shards * config.mesh.stages)
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB"

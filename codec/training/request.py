@@ -1,0 +1,123 @@
+"""From what `codec train` was given to a run and its task."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from codec import loading
+from codec.config import Config, preset_names, resolve
+from codec.config.resolve import flatten, parse_override, read_values
+from codec.errors import CodecError
+from codec.runs import folder, history
+from codec.runs.folder import CONFIG, Init, Run
+from codec.runs.history import Command
+from codec.training import finetune
+from codec.training.codec_task import CodecTask
+
+_DATA_KEYS = ("sources", "valid")
+
+
+@dataclass(frozen=True)
+class Request:
+    recipe: str | None
+    """A preset, a YAML file or a run."""
+    overrides: Sequence[str]
+    data: Mapping[str, Any]
+    """The `data` section's keys that flags gave."""
+    init: str | None = None
+    preset: str | None = None
+
+    def run(self, out: str | None) -> Run:
+        if out is None and (named := self._named_run()):
+            return named
+        default = f"{Path(self.init).stem}-finetuned" if self.init else Path(self.recipe or "demo").stem
+        return folder.for_training(out or f"runs/{default}")
+
+    def timeout_seconds(self, run: Run) -> float:
+        """Reading a model starts JAX, so with --init only the mesh's keys can be checked before the processes join."""
+        if self.init:
+            mesh = [item for item in self.overrides if item.startswith("mesh.")]
+            return resolve(self._recipe_file() or "demo", mesh, {"data": {"weights": []}}).mesh.timeout_seconds
+        return self._config(run).mesh.timeout_seconds
+
+    def task(self, run: Run) -> tuple[CodecTask, Command]:
+        given = data_keys(self.data, self.overrides)
+        if self.init:
+            return self._fine_tuning(self.init, run, given)
+        if self._names(run) and not run.steps() and isinstance(began := run.record().began_from, Init):
+            # It was stopped before its first checkpoint, so it starts from the same model again.
+            return replace(self, init=began.source, preset=began.preset).task(run)
+        return CodecTask(self._config(run)), Command(None, given)
+
+    def _config(self, run: Run) -> Config:
+        recipe = self._recipe_file() or "demo"
+        return history.with_absolute_sources(resolve(recipe, self.overrides, self._data_layer(run, recipe)))
+
+    def _data_layer(self, run: Run, recipe: str | Path) -> dict[str, Any]:
+        own = {} if self._names(run) else own_data(run, read_values(recipe), data_keys(self.data, self.overrides))
+        return {"data": own | dict(self.data)}
+
+    def _fine_tuning(self, model: str, run: Run, given: tuple[str, ...]) -> tuple[CodecTask, Command]:
+        recipe, source = self._recipe_file(), loading.locate(model)
+        flags = self._data_layer(run, recipe or (source.run / CONFIG if source else "demo"))
+        config, start = finetune.configure(model, self.preset, recipe, self.overrides, flags)
+        local = source or Path(model).expanduser().exists()
+        init = Init(
+            source=_absolute(model) if local else model,
+            preset=_absolute(self.preset) if self.preset and Path(self.preset).is_file() else self.preset,
+            fingerprint=start.fingerprint,
+        )
+        return CodecTask(history.with_absolute_sources(config), start), Command(init, given, bool(source))
+
+    def _named_run(self) -> Run | None:
+        if self.recipe is None or self.recipe in preset_names():
+            return None
+        path = Path(self.recipe).expanduser()
+        if (run := Run(path.parent if path.name == CONFIG else path)).exists():
+            if run.trains_language_model():
+                raise CodecError(f"{run} is a language model's run. Repeat its `codec train-lm` command to resume it.")
+            return run
+        if path.is_dir():
+            raise CodecError(f"{path} is a folder, and not a run. To train on the audio in it, give it with --data.")
+        if place := loading.locate(self.recipe):
+            raise CodecError(
+                f"A run resumes from its newest checkpoint: codec train {place.run}. To go on from another step, "
+                f"start a new run: codec train --init {self.recipe} --out NEW_RUN"
+            )
+        return None
+
+    def _names(self, run: Run) -> bool:
+        named = self._named_run()
+        return named is not None and named.path.resolve() == run.path.resolve()
+
+    def _recipe_file(self) -> str | None:
+        named = self._named_run()
+        return str(named / CONFIG) if named else self.recipe
+
+
+def data_keys(flags: Mapping[str, Any], overrides: Sequence[str]) -> tuple[str, ...]:
+    """Which of `sources` and `valid` a command line gives."""
+    overridden = {key for item in overrides for key in flatten(parse_override(item))}
+    return tuple(key for key in _DATA_KEYS if key in flags or f"data.{key}" in overridden)
+
+
+def own_data(run: Run, recipe: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
+    """The run's own sources, for a command that does not repeat them. A file's count only if no flag overrode them."""
+    if not run.exists():
+        return {}
+    record, stated = run.record(), recipe.get("data")
+    stored, stated = record.config.get("data", {}), stated if isinstance(stated, dict) else {}
+    own = {
+        key: stored[key]
+        for key in _DATA_KEYS
+        if stored.get(key) and key not in given and (key in record.given_on_command_line or not stated.get(key))
+    }
+    if "sources" in own and not stated.get("weights"):
+        own["weights"] = stored.get("weights", [])
+    return own
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
