@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from codec.loading import load
     from codec.model.quantizer import ResidualQuantizer
 
+__version__ = "0.2.0"
 __all__ = [
     "CodecError",
     "Encoded",

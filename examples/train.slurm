@@ -13,7 +13,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
-srun --label codec train "$@"
+# SLURM 22.05 to 23.11 does not pass --cpus-per-task on to srun.
+srun --label --cpus-per-task="$SLURM_CPUS_PER_TASK" codec train "$@"
 status=$?
 if [ "$status" -eq 143 ]; then
   scontrol requeue "$SLURM_JOB_ID"

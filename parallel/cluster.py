@@ -2,12 +2,14 @@
 
 import importlib.util
 import os
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import jax
 
+from parallel import gpus, host
 from parallel.errors import ParallelError
 
 _LAUNCHERS = {
@@ -26,8 +28,14 @@ class Cluster:
     index: int | None = None
     """Both None on a TPU pod, where only joining tells."""
     coordinator: str | None = None
-    """None where JAX derives it from the launcher's variables."""
-    local_device: int | None = None
+    """None where the launcher does not name one."""
+    one_machine: bool = False
+    """Whether the launcher says that all processes are on this machine."""
+
+    @property
+    def needs_address(self) -> bool:
+        """Whether process 0 has to say where it listens. JAX can tell that for a TPU pod and for SLURM's nodes."""
+        return self.coordinator is None and (self.launcher == "ompi" or self.one_machine)
 
 
 def detect(
@@ -38,7 +46,6 @@ def detect(
 ) -> Cluster | None:
     """From the arguments, or else from a launcher's variables. None for a process on its own. Nothing is contacted."""
     launcher = next((name for name, keys in _LAUNCHERS.items() if all(key in environment for key in keys)), None)
-    local_device = None
     if count is not None or index is not None or (coordinator and not launcher):
         if coordinator is None or count is None or index is None:
             raise ParallelError("--coordinator, --num-processes and --process-id go together.")
@@ -51,12 +58,24 @@ def detect(
         # torchrun's agent may be listening on MASTER_PORT itself.
         port = _number(environment, "MASTER_PORT") + (environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
         coordinator = coordinator or f"{environment['MASTER_ADDR']}:{port}"
-        local_device = _number(environment, "LOCAL_RANK") if environment.get("LOCAL_WORLD_SIZE", "1") != "1" else None
+    coordinator = coordinator or environment.get("JAX_COORDINATOR_ADDRESS")
+    one_machine = {
+        "ompi": environment.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(count),
+        "slurm": environment.get("SLURM_STEP_NUM_NODES") == "1",
+    }.get(launcher, False)
     if not 0 <= index < count:
         raise ParallelError(f"Process {index} cannot be one of {count}: they are numbered from 0.")
     if coordinator is not None and not (all(parts := coordinator.rpartition(":")) and parts[2].isdecimal()):
         raise ParallelError(f"The coordinator must be HOST:PORT, not {coordinator}.")
-    return Cluster(launcher, count, index, coordinator, local_device) if count > 1 else None
+    return Cluster(launcher, count, index, coordinator, one_machine) if count > 1 else None
+
+
+def own_address(cluster: Cluster) -> str:
+    """Where process 0 can listen: a port that is free now, unless JAX_COORDINATOR_PORT names one."""
+    name = "127.0.0.1" if cluster.one_machine else socket.gethostname()
+    with socket.socket() as probe:
+        probe.bind((name if cluster.one_machine else "", 0))
+        return f"{name}:{os.environ.get('JAX_COORDINATOR_PORT') or probe.getsockname()[1]}"
 
 
 def join(cluster: Cluster, patience_seconds: float) -> None:
@@ -66,14 +85,13 @@ def join(cluster: Cluster, patience_seconds: float) -> None:
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     loopback = (cluster.coordinator or "").startswith(("127.", "localhost:"))
-    methods = {"slurm": "slurm", "ompi": "ompi", "tpu": None}
+    detection = {"slurm": "slurm", "tpu": None}.get(cluster.launcher, "deactivate")
     try:
         jax.distributed.initialize(
             cluster.coordinator,
             cluster.count,
             cluster.index,
-            local_device_ids=cluster.local_device,
-            cluster_detection_method=methods.get(cluster.launcher, "deactivate"),
+            cluster_detection_method="deactivate" if cluster.coordinator else detection,
             coordinator_bind_address=cluster.coordinator if loopback else None,
             initialization_timeout=int(patience_seconds),
             heartbeat_timeout_seconds=int(patience_seconds),
@@ -81,6 +99,10 @@ def join(cluster: Cluster, patience_seconds: float) -> None:
         )
     except ValueError as error:
         raise ParallelError(f"Could not join the other processes ({error}). Give --coordinator HOST:PORT.") from None
+    if cluster.launcher != "tpu":
+        views = host.exchange(gpus.view() if gpus.supported() else gpus.View([]), patience_seconds)
+        if not gpus.chosen_by_user():
+            gpus.take(gpus.share([gpus.View(*view) for view in views], host.process_id()))
 
 
 def _number(environment: Mapping[str, str], key: str) -> int:

@@ -9,14 +9,28 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from parallel import collectives
 from parallel.blocks import PyTree
 from parallel.errors import ParallelError
+from parallel.groups import axis_group
+from parallel.mesh import DATA, make_mesh
 
 _meetings = itertools.count()
+
+
+def process_id() -> int:
+    """This process's number as the launcher gave it, and as messages name it. Process 0 runs the coordinator.
+
+    On a TPU pod `jax.process_index()` is often another number. Unlike that, this does not start JAX's backends.
+    """
+    return runtime().process_id
+
+
+def process_count() -> int:
+    return runtime().num_processes
 
 
 def barrier(timeout_seconds: float = 300) -> None:
@@ -33,26 +47,26 @@ def wait(tree: PyTree, timeout_seconds: float = 300) -> PyTree:
 
 def exchange(value: Any, timeout_seconds: float) -> list[Any]:
     """Every process's JSON value. It goes through the coordinator, so it needs no device and no compilation."""
-    if jax.process_count() == 1:
+    if process_count() == 1:
         return [value]
     client = runtime().client
     folder, values, deadline = f"parallel/{next(_meetings)}/", {}, time.monotonic() + timeout_seconds
 
     def collect() -> None:
-        client.key_value_set(f"{folder}{jax.process_index()}", json.dumps(value))
+        client.key_value_set(f"{folder}{process_id()}", json.dumps(value))
         pause = 0.002
-        while len(values) < jax.process_count() and time.monotonic() < deadline:
+        while len(values) < process_count() and time.monotonic() < deadline:
             time.sleep(pause := min(0.2, 1.5 * pause))
             values.update(
                 {int(key.rpartition("/")[2]): json.loads(text) for key, text in client.key_value_dir_get(folder)}
             )
 
     _finishes(collect, timeout_seconds)
-    if missing := [index for index in range(jax.process_count()) if index not in values]:
+    if missing := [index for index in range(process_count()) if index not in values]:
         # Not even our own value came back, so the store is what does not answer.
         late = missing if values else [0]
         raise ParallelError(f"{name_processes(late)} did not reach the barrier within {timeout_seconds:g} s.")
-    return [values[index] for index in range(jax.process_count())]
+    return [values[index] for index in range(process_count())]
 
 
 def agree(facts: Mapping[str, Any], timeout_seconds: float) -> None:
@@ -66,18 +80,28 @@ def agree(facts: Mapping[str, Any], timeout_seconds: float) -> None:
 
 def from_first(tree: PyTree | None, like: PyTree, timeout_seconds: float) -> PyTree:
     """Process 0's NumPy arrays, bit for bit, on every process. The others know only their shapes and dtypes."""
-    if jax.process_count() == 1:
+    if process_count() == 1:
         return tree
     leaves, structure = jax.tree.flatten(like)
     ends = np.cumsum([leaf.size * leaf.dtype.itemsize for leaf in leaves])
     data = np.zeros(-(-ends[-1] // 4), np.uint32)
-    if jax.process_index() == 0:
+    nothing = np.zeros_like(data)
+    if process_id() == 0:
         data.view(np.uint8)[: ends[-1]] = np.concatenate(
             [np.ravel(leaf).view(np.uint8) for leaf in jax.tree.leaves(tree)]
         )
-    mesh = Mesh(np.array([jax.local_devices(index)[0] for index in range(jax.process_count())]), ("process",))
-    rows = jax.make_array_from_process_local_data(NamedSharding(mesh, P("process")), data[None])
-    send = jax.shard_map(lambda row: collectives.broadcast(row[0], 0), mesh=mesh, in_specs=P("process"), out_specs=P())
+    # Over all devices, since a TPU's chips reach one another only through their neighbours.
+    mesh = make_mesh()
+    devices, first = list(mesh.devices.flat), exchange(jax.process_index(), timeout_seconds)[0]
+    sender = next(rank for rank, device in enumerate(devices) if device.process_index == first)
+    rows = jax.make_array_from_callback(
+        (len(devices), len(data)),
+        NamedSharding(mesh, P(DATA)),
+        lambda index: (data if index and index[0].start == sender else nothing)[None],
+    )
+    send = jax.shard_map(
+        lambda row: collectives.broadcast(row[0], sender, axis_group(DATA)), mesh=mesh, in_specs=P(DATA), out_specs=P()
+    )
     compiled = jax.jit(send).lower(rows).compile()
     barrier(timeout_seconds)
     pieces = np.split(np.array(wait(compiled(rows), timeout_seconds)).view(np.uint8), ends)[:-1]

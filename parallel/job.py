@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,15 @@ import jax
 
 from parallel import host
 from parallel.blocks import PyTree
-from parallel.cluster import Cluster, join
+from parallel.cluster import Cluster, join, own_address
 from parallel.errors import ParallelError
 from parallel.lifeline import held_open
 from parallel.watchdog import Watchdog
 
 _FOLDER_SECONDS = 10
+_FRESH_MOUNTS = (
+    "mount gcsfuse with --metadata-cache-ttl-secs=0 --metadata-cache-negative-ttl-secs=0, and NFS with actimeo=1"
+)
 _UNTIL_THE_WATCHDOG_ENDS_IT = 4e6
 """Seconds. Only the watchdog knows whether the others are still making progress."""
 
@@ -27,7 +31,7 @@ class Job:
 
     def __init__(self, watchdog: Watchdog, timeout_seconds: float) -> None:
         self._watchdog, self._timeout, self._long = watchdog, timeout_seconds, long_seconds(timeout_seconds)
-        self.leads, self.alone = jax.process_index() == 0, jax.process_count() == 1
+        self.leads, self.alone = host.process_id() == 0, host.process_count() == 1
 
     def doing(self, phase: str, step: int | None = None, long: bool = False) -> None:
         self._watchdog.enter(phase, step, self._long if long else self._timeout)
@@ -42,6 +46,10 @@ class Job:
 
     def agree(self, facts: Mapping[str, Any]) -> None:
         host.agree(facts, self._waiting(None))
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every process's JSON value."""
+        return host.exchange(value, self._waiting(None))
 
     def from_first(self, tree: PyTree | None, like: PyTree) -> PyTree:
         return host.from_first(tree, like, self._waiting(None))
@@ -70,9 +78,12 @@ def running(
         join(cluster, patience)
     index, count = (cluster.index, cluster.count) if cluster else (None, None)
     if index is None or count is None:
-        index, count = jax.process_index(), jax.process_count()
+        index, count = host.process_id(), host.process_count()
     # Two jobs that were given one folder must not hear each other.
-    identity = [cluster and cluster.coordinator, *map(os.environ.get, ("SLURM_JOB_ID", "PMIX_NAMESPACE"))]
+    identity = [
+        cluster and cluster.coordinator,
+        *map(os.environ.get, ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")),
+    ]
     watchdog = Watchdog(
         folder / f".job-{hashlib.sha256(str(identity).encode()).hexdigest()[:12]}", index, count, timeout_seconds
     )
@@ -80,16 +91,21 @@ def running(
     cleanup.callback(watchdog.stop)
     try:
         if cluster and cluster.index is not None:
+            if cluster.needs_address:
+                address = watchdog.share_address(own_address(cluster) if index == 0 else None)
+                cluster = replace(cluster, coordinator=address)
             join(cluster, patience)
         if count > 1 and index == 0:
             cleanup.enter_context(held_open(int(host.runtime().coordinator_address.rpartition(":")[2])))
         watchdog.enter("starting the devices", None, long_seconds(timeout_seconds))
         job = Job(watchdog, timeout_seconds)
+        jax.devices()  # Every process has to take part in this.
         for process, unseen in enumerate(host.exchange(watchdog.unseen(_FOLDER_SECONDS), patience)):
             if unseen:
                 raise ParallelError(
                     f"process {process} does not share its run folder with {host.name_processes(unseen)}. "
-                    f"All need one folder, on a file system that they all see; here it is {folder.absolute()}."
+                    f"All need one folder, on a file system that they all see; here it is {folder.absolute()}. "
+                    f"Changes must show within {_FOLDER_SECONDS} s: {_FRESH_MOUNTS}."
                 )
         yield job
         job.meet()

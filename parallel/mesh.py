@@ -1,6 +1,7 @@
 """The data x stage mesh, and moving arrays between it and the host."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import jax
@@ -21,7 +22,23 @@ def make_mesh(data: int | None = None, stages: int = 1, devices: Sequence[jax.De
         raise ParallelError(
             f"{data} data shards x {stages} stages need {data * stages} devices; there are {len(devices)}."
         )
-    return Mesh(np.array(devices[: data * stages]).reshape(data, stages), (DATA, STAGE))
+    return Mesh(_arranged(devices, data, stages), (DATA, STAGE))
+
+
+def _arranged(devices: Sequence[jax.Device], data: int, stages: int) -> np.ndarray:
+    """On a TPU, neighbours in the mesh are neighbours on its links, and only the data axis spans several slices."""
+    if devices[0].platform == "tpu" and data * stages == len(devices):
+        from jax.experimental import mesh_utils
+
+        slices = len({getattr(device, "slice_index", 0) for device in devices})
+        # Any order gives the same results, so a shape that cannot follow the links only loses speed.
+        with suppress(NotImplementedError, ValueError, AssertionError):
+            if slices == 1:
+                return mesh_utils.create_device_mesh((data, stages), devices, allow_split_physical_axes=True)
+            return mesh_utils.create_hybrid_device_mesh(
+                (data // slices, stages), (slices, 1), devices, allow_split_physical_axes=True
+            )
+    return np.array(devices[: data * stages]).reshape(data, stages)
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
@@ -40,7 +57,13 @@ def local_examples(mesh: Mesh, batch_size: int) -> list[int]:
 
 def global_batch(mesh: Mesh, rows: np.ndarray, batch_size: int) -> jax.Array:
     """A global batch from this process's `local_examples`."""
-    return jax.make_array_from_process_local_data(by_example(mesh), rows, (batch_size, *rows.shape[1:]))
+    examples = local_examples(mesh, batch_size)
+
+    def shard(index: Any) -> np.ndarray:
+        wanted = range(batch_size)[index[0]]
+        return rows[examples.index(wanted[0]) :][: len(wanted)]
+
+    return jax.make_array_from_callback((batch_size, *rows.shape[1:]), by_example(mesh), shard)
 
 
 def to_host(tree: Any) -> Any:

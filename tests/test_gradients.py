@@ -59,7 +59,7 @@ def test_convolution_gradients_keep_the_layout_that_is_fast_inside_a_scan():
 def test_lstm():
     def gradients(function):
         def loss(*operands):
-            hidden, cells = function(*operands)
+            hidden, cells = function(*operands, None)
             return jnp.sin(hidden).sum() + cells[-1].sum()
 
         return jax.jit(jax.grad(loss, (0, 1, 2)))(normal(3, 12), (normal(2, 3), -normal(2, 3)), normal(6, 2, 12))

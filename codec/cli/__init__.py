@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from codec.cli import compress, convert, decompress, evaluate, info, prepare, tokenize, train, train_lm
+import codec
+from codec.cli import compress, convert, decompress, doctor, evaluate, info, prepare, tokenize, train, train_lm
 from codec.errors import CodecError, CodecWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -23,6 +24,7 @@ for _command in (
     prepare.prepare,
     convert.convert,
     info.info,
+    doctor.doctor,
 ):
     app.command()(_command)
 app.command("eval")(evaluate.evaluate)
@@ -30,9 +32,7 @@ app.command("eval")(evaluate.evaluate)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from importlib import metadata
-
-        print(f"encodec-jax {metadata.version('encodec-jax')}")
+        print(f"encodec-jax {codec.__version__}")
         raise typer.Exit
 
 

@@ -2,26 +2,29 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from codec.cli import runtime
 from codec.errors import CodecError
-from codec.runs.folder import Run
+from codec.runs.folder import COMPILED
 from parallel import ParallelError, cluster
 from parallel.job import Job, running
 
 
 @contextmanager
-def job(run: Run, timeout_seconds: float, flags: tuple[str | None, int | None, int | None] | None) -> Iterator[Job]:
+def job(folder: Path, timeout_seconds: float, flags: tuple[str | None, int | None, int | None] | None) -> Iterator[Job]:
     """`flags` are the coordinator, the number of processes and this one's index; None for no cluster at all.
 
-    Reading a model starts JAX, which has to wait until the processes have joined: do it inside.
+    Several processes share their compiled programs in `folder`. Reading a model starts JAX, which has
+    to wait until the processes have joined: do it inside.
     """
-    runtime.cache_compilations()
-    runtime.keep_freed_memory()
-    runtime.allow_slow_collectives()
     try:
         others = flags and cluster.detect(*flags)
-        with running(others, run.path, timeout_seconds, explained=(CodecError, OSError)) as joined:
+        runtime.cache_compilations((folder / COMPILED).absolute() if others else None)
+        runtime.keep_freed_memory()
+        runtime.allow_the_cpu_too()
+        runtime.allow_slow_collectives()
+        with running(others, folder, timeout_seconds, explained=(CodecError, OSError)) as joined:
             joined.doing("reading the model and planning", long=True)
             yield joined
     except ParallelError as error:

@@ -5,17 +5,22 @@ import os
 import platform
 import signal
 import sys
+from pathlib import Path
 
 from codec.files import cache_folder
 
 
-def cache_compilations() -> None:
-    """Keep compiled programs between commands, unless the user has chosen a place."""
+def cache_compilations(shared: Path | None = None) -> None:
+    """Keep compiled programs between commands, unless the user has chosen a place.
+
+    Several processes need a `shared` folder. Only the first writes to the cache, and if it alone finds a program there,
+    the others wait for ever for its part in tuning that program.
+    """
     import jax
 
     if jax.config.jax_compilation_cache_dir is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        jax.config.update("jax_compilation_cache_dir", str(shared or cache_folder() / "xla"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if shared else 0.05)
     # Source locations would make a cached program depend on who called it.
     jax.config.update("jax_traceback_in_locations_limit", 0)
 
@@ -25,6 +30,14 @@ def use_only_the_cpu() -> None:
     import jax
 
     jax.config.update("jax_platforms", "cpu")
+
+
+def allow_the_cpu_too() -> None:
+    """The first weights and validation are computed on the CPU, also if JAX_PLATFORMS names only an accelerator."""
+    import jax
+
+    if (chosen := jax.config.jax_platforms) and "cpu" not in chosen.split(","):
+        jax.config.update("jax_platforms", f"{chosen},cpu")
 
 
 def allow_slow_collectives() -> None:
@@ -43,7 +56,10 @@ def unwind_on_sigterm() -> None:
 
 def keep_freed_memory() -> None:
     """XLA allocates a step's buffers afresh each time. If glibc returns them to the system, every page faults again."""
-    if platform.libc_ver()[0] == "glibc":
+    from parallel import gpus
+
+    # Beside an accelerator the buffers are not the host's, and one arena would only make the loader's threads queue.
+    if platform.libc_ver()[0] == "glibc" and gpus.only_cpu_expected():
         trim_threshold, top_pad, mmap_threshold, arena_max = -1, -2, -3, -8
         # Only the main arena can keep blocks of more than 64 MiB, and a glibc before 2.35 accepts only the lower
         # threshold. Blocks over 1 GiB are still returned: fragmentation can double what they take.

@@ -28,6 +28,9 @@ def train(
     tpu: Annotated[
         str | None, typer.Option(metavar="TOPOLOGY", help="With --dry-run: compile for this TPU, such as v5e:2x4.")
     ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Write a JAX trace of five steps for TensorBoard.")
+    ] = False,
     coordinator: Coordinator = None,
     num_processes: NumProcesses = None,
     process_id: ProcessId = None,
@@ -51,9 +54,9 @@ def train(
     flags = {key: value for key, value in (("sources", data), ("valid", valid)) if value}
     request = Request(name, overrides, flags, init, preset)
     run, cluster = request.run(out), None if dry_run else (coordinator, num_processes, process_id)
-    with launch.job(run, request.timeout_seconds(run), cluster) as job:
+    with launch.job(run.path, request.timeout_seconds(run), cluster) as job:
         task, command = request.task(run)
         if dry_run:
             return plans.report(task, Display(), tpu)
-        signal = loop.train(job, task, run, command)
+        signal = loop.train(job, task, run, command, profile)
     raise typer.Exit(128 + signal if signal else 0)

@@ -8,9 +8,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from codec.coding import streams
-from codec.coding.passes import Inner, Outer, Pass
+from codec.coding.passes import ROWS, Inner, Outer, Pass, SplitPass
+from codec.coding.whole_pass import WholePass, rows_for
 from codec.config import ModelConfig
 from codec.data.audio import fit
+from codec.model import platforms
 from codec.model.encodec import quantizer_of
 from codec.model.quantizer import Variables
 
@@ -31,15 +33,23 @@ class Engine:
         self._variables = jax.device_put(
             {"params": unflatten_dict(params), "codebook": jax.device_get(variables["codebook"])}
         )
+        device = platforms.current_device()
+        self.accelerated = (platforms.forced() or device.platform) != "cpu"
+        self.rows = rows_for(config, device) if self.accelerated else ROWS
+        """How many clips it codes at a time."""
         self._outer_encoder = Outer(self.config, True, self._variables)
 
     def encoder(self, codebooks: int | None) -> Pass:
         """From audio to codes, or to latents if `codebooks` is None."""
-        return Pass(self._outer_encoder, Inner(self.config, True, self._variables, codebooks))
+        if self.accelerated:
+            return WholePass(self.config, True, self._variables, self.rows, codebooks)
+        return SplitPass(self._outer_encoder, Inner(self.config, True, self._variables, codebooks))
 
     @cached_property
     def decoder(self) -> Pass:
-        return Pass(Inner(self.config, False, self._variables), Outer(self.config, False, self._variables))
+        if self.accelerated:
+            return WholePass(self.config, False, self._variables, self.rows)
+        return SplitPass(Inner(self.config, False, self._variables), Outer(self.config, False, self._variables))
 
     def encoder_stream(self, codebooks: int) -> streams.Stream:
         return streams.encoder_stream(self.config, self._variables, codebooks, self.encoder(codebooks))

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-import constriction
 import jax
 import numpy as np
 
+from codec import optional
 from codec.coding import predictor
 from codec.coding.language import LanguageModel
 
@@ -23,7 +23,8 @@ class Coder:
         self._past = np.full((model.config.frames, codebooks), -1, np.int32)
 
     def encode(self, codes: np.ndarray) -> bytes:
-        encoder, family = constriction.stream.queue.RangeEncoder(), constriction.stream.model.Categorical(perfect=False)
+        stream = optional.constriction().stream
+        encoder, family = stream.queue.RangeEncoder(), stream.model.Categorical(perfect=False)
         for symbols, frequencies in self._tables(codes):
             encoder.encode(symbols.ravel(), family, _exactly(frequencies.reshape(-1, self._size)))
         return encoder.get_compressed().astype("<u4").tobytes()
@@ -35,14 +36,15 @@ class Coder:
 
     def decode(self, data: bytes, frames: int) -> np.ndarray:
         """Raises ValueError for bytes that no codes give."""
-        decoder = constriction.stream.queue.RangeDecoder(np.frombuffer(data, "<u4").astype(np.uint32))
+        stream = optional.constriction().stream
+        decoder = stream.queue.RangeDecoder(np.frombuffer(data, "<u4").astype(np.uint32))
         span, codebooks = self._past.shape
         history = np.concatenate([self._past, np.full((frames, codebooks), -1, np.int32)])
         for frame in range(frames):
             summary, known = predictor.summarise(self._weights, history[frame : frame + span]), history[frame + span]
             for stage in range(codebooks):
                 frequencies = predictor.frequencies(predictor.guess(self._weights, summary, known))
-                table = constriction.stream.model.Categorical(_exactly(frequencies), perfect=False)
+                table = stream.model.Categorical(_exactly(frequencies), perfect=False)
                 try:
                     known[stage] = decoder.decode(table)
                 except AssertionError as error:  # constriction's way of saying so

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +17,7 @@ from codec.coding import predictor
 from codec.config import validate
 from codec.config.language import LanguageConfig
 from codec.errors import CodecError, LaterVersion
+from codec.model import platforms
 
 FORMAT, VERSION = "encodec-jax language model", 1
 NEWEST = "lm.safetensors"
@@ -46,10 +46,7 @@ class LanguageModel:
     @cached_property
     def placed(self) -> predictor.Weights:
         """On the CPU if JAX may use it: decoding takes one small step a code, and each waits for the range coder."""
-        device = None
-        with suppress(RuntimeError):
-            device = jax.local_devices(backend="cpu")[0]
-        return jax.device_put(dict(self.weights), device)
+        return jax.device_put(dict(self.weights), platforms.cpu_device())
 
 
 class Shelf:

@@ -1,4 +1,4 @@
-"""The encoder or the decoder over clips of any length, as two parts with opposite needs.
+"""The encoder or the decoder on a CPU, over clips of any length, as two parts with opposite needs.
 
 The outer part, from the sample rate to the frame rate, has large activations and no state: its windows go one row
 at a time, which fits a cache, and on several threads. The inner part has the LSTM, which reads all its weights for
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -19,6 +19,7 @@ import numpy as np
 from codec.coding.windows import Window, Windows
 from codec.config import ModelConfig, SEANetConfig
 from codec.data.audio import fit
+from codec.model import platforms
 from codec.model.encodec import quantizer_of
 from codec.model.layers import Layer
 from codec.model.quantizer import Variables
@@ -32,6 +33,14 @@ _CACHED_VALUES = 1 << 21
 _THREADS = min(4, os.cpu_count() or 1)
 
 
+class Pass(Protocol):
+    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        """The output for one recording that arrives in [steps, features] chunks."""
+
+    def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The output for each [steps, features] clip, which is the one that it gets alone."""
+
+
 @cache
 def _pool(device: Any) -> ThreadPoolExecutor:
     """One for each device, so that `codec tokenize` keeps them all busy."""
@@ -41,7 +50,7 @@ def _pool(device: Any) -> ThreadPoolExecutor:
 class Outer:
     def __init__(self, config: ModelConfig, encoding: bool, variables: Variables) -> None:
         network, layers, _ = _parts(config, encoding)
-        large = _OUTER_FRAMES[1] * config.hop * network.filters > _CACHED_VALUES and jax.default_backend() == "cpu"
+        large = _OUTER_FRAMES[1] * config.hop * network.filters > _CACHED_VALUES
         self._windows = Windows(config, network, layers, config.hop if encoding else 1, _OUTER_FRAMES[not large])
         self._function, self._compiled = partial(_outer, config, encoding, variables), set[int]()
 
@@ -55,10 +64,10 @@ class Outer:
 
     def _ahead(self, windows: Iterable[Window]) -> Iterator[np.ndarray]:
         """In order, with a few under way."""
-        device, pending = jax.config.jax_default_device, deque[Future]()
+        device, forms, pending = jax.config.jax_default_device, platforms.forced(), deque[Future]()
 
         def work(window: Window) -> np.ndarray:
-            with jax.default_device(device):
+            with jax.default_device(device), platforms.forcing(forms):
                 return np.asarray(self._function(window.x, window.lengths))[0, window.kept]
 
         for window in windows:
@@ -90,24 +99,20 @@ class Inner:
         return [row[: len(clip)] for row, clip in zip(y, clips, strict=False)]
 
     def _in_turn(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
-        network = self._network
-        zeros = jax.device_put(np.zeros((rows, network.filters << len(network.strides)), np.float32))
-        carry = {f"layer_{index}": (zeros, zeros) for index in range(network.lstm_layers)}
+        carry = empty_carry(self._network, rows)
         for window in windows:
             y, carry = self._function(window.x, window.lengths, {"carry": carry, "window": {"span": window.span}})
             yield np.asarray(y)[:, window.kept]
 
 
-class Pass:
+class SplitPass:
     def __init__(self, first: Outer | Inner, second: Outer | Inner) -> None:
         self._first, self._second = first, second
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """The output for one recording that arrives in [steps, features] chunks."""
         return self._second.chunks(self._first.chunks(chunks))
 
     def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The output for each [steps, features] clip, which is the one that it gets alone."""
         order = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
         outputs: dict[int, np.ndarray] = {}
         while len(order) > ROWS // 2:
@@ -124,7 +129,12 @@ def _parts(config: ModelConfig, encoding: bool) -> tuple[SEANetConfig, list[Laye
     return (network, layers[:-inner], layers[-inner:]) if encoding else (network, layers[inner:], layers[:inner])
 
 
-def _run(layers: list[Layer], params: Variables, x: Any, lengths: Any, state: Variables) -> tuple[Any, Any]:
+def empty_carry(network: SEANetConfig, rows: int) -> dict[str, Any]:
+    zeros = jax.device_put(np.zeros((rows, network.filters << len(network.strides)), np.float32))
+    return {f"layer_{index}": (zeros, zeros) for index in range(network.lstm_layers)}
+
+
+def run_layers(layers: list[Layer], params: Variables, x: Any, lengths: Any, state: Variables) -> tuple[Any, Any]:
     carry = {}
     for layer in layers:
         own = state if layer.name == "lstm" else {}
@@ -133,11 +143,12 @@ def _run(layers: list[Layer], params: Variables, x: Any, lengths: Any, state: Va
     return x, carry
 
 
-# Full precision everywhere, so that a GPU or TPU gives the codes that a CPU gives.
 @partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _outer(config: ModelConfig, encoding: bool, variables: Variables, x: Any, lengths: Any) -> Any:
-    y, _ = _run(_parts(config, encoding)[1], variables["params"]["encoder" if encoding else "decoder"], x, lengths, {})
+    y, _ = run_layers(
+        _parts(config, encoding)[1], variables["params"]["encoder" if encoding else "decoder"], x, lengths, {}
+    )
     return y if encoding else finish(config, y)
 
 
@@ -150,5 +161,5 @@ def _inner(
     quantizer = partial(quantizer_of(config).apply, {"codebook": variables["codebook"]["quantizer"]})
     params = variables["params"]["encoder" if encoding else "decoder"]
     x = x if encoding else quantizer(x, method="decode")
-    y, carry = _run(_parts(config, encoding)[2], params, x, lengths, state)
+    y, carry = run_layers(_parts(config, encoding)[2], params, x, lengths, state)
     return y if codebooks is None else quantizer(y, codebooks, method="encode"), carry

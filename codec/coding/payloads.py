@@ -8,6 +8,7 @@ from typing import IO
 
 import numpy as np
 
+from codec import optional
 from codec.coding.encoded import Encoded, segment_frames, split_codes
 from codec.coding.entropy import Coder
 from codec.coding.language import LanguageModel
@@ -65,6 +66,7 @@ class EntropyCoded(Plain):
 
     def __init__(self, file: IO[bytes], config: ModelConfig, codebooks: int, model: LanguageModel) -> None:
         super().__init__(file, config, codebooks)
+        optional.constriction()  # Its absence must not be taken for damage later.
         self._new_coder = lambda: Coder(model, codebooks)
         self.checksum = 0
         """Of the codes written or read so far."""

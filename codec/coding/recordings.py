@@ -9,7 +9,6 @@ import numpy as np
 
 from codec.coding.encoded import overlap_add
 from codec.coding.engine import Engine
-from codec.coding.passes import ROWS
 from codec.data.audio import cut
 from codec.data.decoders import BLOCK
 from codec.model import loudness
@@ -40,7 +39,7 @@ class Counted:
 def encode(engine: Engine, blocks: Iterable[np.ndarray], codebooks: int) -> Iterator[Segment]:
     config, encoder = engine.config, engine.encoder(codebooks)
     if config.segment_length and config.segment_stride:
-        for group in _groups(cut(blocks, config.segment_length, config.segment_stride)):
+        for group in _groups(cut(blocks, config.segment_length, config.segment_stride), engine.rows):
             scales, scaled = zip(*(loudness.normalised(piece, config.loudness_scale) for piece in group), strict=True)
             yield from (Segment(scale, [codes]) for scale, codes in zip(scales, encoder.clips(scaled), strict=True))
     elif config.loudness_scale:
@@ -73,10 +72,10 @@ def _decoded(engine: Engine, segments: Iterable[Segment]) -> Iterator[np.ndarray
         for scale, codes in segments:
             yield from (block * (1 if scale is None else scale) for block in engine.decoder.chunks(codes))
         return
-    for group in _groups((scale, np.concatenate(list(codes))) for scale, codes in segments):
+    for group in _groups(((scale, np.concatenate(list(codes))) for scale, codes in segments), engine.rows):
         for (scale, _), audio in zip(group, engine.decoder.clips([codes for _, codes in group]), strict=True):
             yield audio * (1 if scale is None else scale)
 
 
-def _groups(items: Iterator[Item]) -> Iterator[list[Item]]:
-    return iter(lambda: list(islice(items, ROWS)), [])
+def _groups(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
+    return iter(lambda: list(islice(items, size)), [])

@@ -5,6 +5,7 @@ Shapes cannot tell the sample rate, causality, padding, loudness scale or segmen
 
 import hashlib
 import json
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from codec.config import ModelConfig, preset_names, resolve_model
 from codec.convert import native, tensors
 from codec.convert.imported import Imported, ImportedDiscriminator
 from codec.convert.weights import SafetensorsFile, WeightsFile, open_weights, state_dict, write_safetensors
-from codec.errors import CodecError
+from codec.errors import CodecError, CodecWarning
 
 _RELEASED = {"d7cc33bc": "encodec_24khz", "7e698e3e": "encodec_48khz"}
 """By the start of the file's SHA-256, which is also in its name."""
@@ -67,6 +68,14 @@ def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Impo
     )
     if config is None:
         raise NeedsPreset(file.path, kind, stored)
+    if preset == "encodec_32khz" and not header:
+        warnings.warn(
+            "the preset encodec_32khz pads with zeros, as AudioCraft does, and facebook/encodec_32khz in transformers "
+            "pads by reflection. For weights from there, give a YAML file that extends the preset with "
+            "`model: {padding: reflect}`, or codes will differ near the ends.",
+            CodecWarning,
+            stacklevel=2,
+        )
     name = str(header.get("name") or (not from_trainer and meta_name(config)) or OWN_NAME)
     model = Model(config, tensors.from_torch(config, stored, file.path), name)
     return Imported(kind, model, partial(_sibling_discriminator, file.path)) if from_trainer else Imported(kind, model)

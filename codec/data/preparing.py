@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from codec import files, outputs
+from codec import files, optional, outputs
 from codec.data.audio import conform, cut
 from codec.data.corpus import Corpus, Recording
 from codec.data.datasets import PREPARED_NAME, PREPARED_VERSION
@@ -25,6 +25,7 @@ def prepare(
     progress: Callable[[float, float], None],
 ) -> list[str]:
     """Each file keeps its rate and channels unless they are given. Returns why files were left out or cut short."""
+    optional.array_record()
     import tensorflow_datasets as tfds
 
     numbers = dict.fromkeys(("start", "sample_rate", "channels"), np.int64)
@@ -50,14 +51,12 @@ def prepare(
 
 def _write_shards(records: Iterator[bytes], folder: Path) -> tuple[list[int], int]:
     """Into files named 0, 1 and so on. Returns the number of records in each, and the bytes of all."""
-    from array_record.python.array_record_module import ArrayRecordWriter
-
     lengths, total, record = [], 0, next(records, None)
     while record is not None:
         path, count, size = folder / str(len(lengths)), 0, 0
         try:
             # PCM hardly compresses, and a group of one record can be read alone.
-            writer = ArrayRecordWriter(str(path), "group_size:1,uncompressed")
+            writer = optional.array_record().ArrayRecordWriter(str(path), "group_size:1,uncompressed")
             while record is not None and size < SHARD_BYTES:
                 writer.write(record)
                 count, size, record = count + 1, size + len(record), next(records, None)

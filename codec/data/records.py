@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+from codec import optional
 from codec.errors import CodecError
 
 _TFRECORD_HEAD, _TFRECORD_TAIL = 12, 4
@@ -47,9 +48,7 @@ def _is_array_record(path: str) -> bool:
 
 
 def _reader(path: str) -> Any:
-    from array_record.python.array_record_module import ArrayRecordReader
-
-    reader = ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
+    reader = optional.array_record().ArrayRecordReader(path, "readahead_buffer_size:0,max_parallelism:0")
     if not reader.ok():
         raise CodecError(f"{path} is cut short or damaged.")
     return reader

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from codec.model import platforms
+
 KMEANS_ITERATIONS = 10
 
 
@@ -11,9 +13,17 @@ def nearest(centroids: Float[Array, "codes dim"], frames: Float[Array, "frames d
     # GPUs and TPUs multiply in reduced precision by default, which flips near-tied codes.
     products = jnp.einsum("fd,cd->fc", frames, centroids, precision="highest")
     distances = jnp.sum(jnp.square(centroids), -1) - 2 * products
-    # Two minima are 15 times as fast as argmin on a CPU. The first of equals wins, and NaN gives code 0.
+    return platforms.choose(distances, cpu=_by_two_minima, gpu=_by_argmin)
+
+
+def _by_argmin(distances: Array) -> Array:
+    return jnp.argmin(distances, -1).astype(jnp.int32)
+
+
+def _by_two_minima(distances: Array) -> Array:
+    """15 times as fast as argmin on a CPU. The first of equals wins, and NaN gives code 0."""
     farther = distances > distances.min(-1, keepdims=True)
-    return jnp.where(farther, jnp.inf, jnp.arange(len(centroids), dtype=jnp.float32)).min(-1).astype(jnp.int32)
+    return jnp.where(farther, jnp.inf, jnp.arange(distances.shape[-1], dtype=jnp.float32)).min(-1).astype(jnp.int32)
 
 
 def statistics(

@@ -9,10 +9,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
-from codec.model import cpu_gradients
+from codec.model import cpu_gradients, platforms
 from codec.model.geometry import Geometry, nhwc
 
 _GROUP = 4
@@ -38,7 +37,7 @@ def conv1d(
 def conv2d(
     x: Float[Array, "batch height width inputs"], kernel: Float[Array, "rows taps inputs outputs"], geometry: Geometry
 ) -> Float[Array, "batch out_height out_width outputs"]:
-    return _convolve(x, kernel, geometry)
+    return _convolve(x, kernel, geometry, platforms.current_precision())
 
 
 def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
@@ -64,30 +63,38 @@ def _in_groups(x: Array, kernel: Array, geometry: Geometry) -> Array:
     return y.reshape(*y.shape[:2], -1, outputs)[:, :, :steps]
 
 
-def _special_forms(kernel: Array, geometry: Geometry) -> dict[str, Callable[[Array, Array], Array]]:
-    """By platform."""
+def _forms(kernel: Array, geometry: Geometry) -> tuple[Callable, Callable | None]:
+    """The plain form, and the TPU's if it has one for this layer."""
     narrow = kernel.shape[0] > 1 and kernel.shape[3] * _GROUP <= 128 and geometry.dilation[1] == 1
-    return {"tpu": partial(_in_groups, geometry=geometry)} if narrow else {}
+    return partial(_plain, geometry=geometry), partial(_in_groups, geometry=geometry) if narrow else None
 
 
-def _value(x: Array, kernel: Array, geometry: Geometry) -> Array:
-    if forms := _special_forms(kernel, geometry):
-        return lax.platform_dependent(x, kernel, default=partial(_plain, geometry=geometry), **forms)
-    return _plain(x, kernel, geometry)
+def _value(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> Array:
+    plain, grouped = _forms(kernel, geometry)
+    with jax.default_matmul_precision(precision):
+        return platforms.choose(x, kernel, cpu=plain, gpu=plain, tpu=grouped)
 
 
-def _forward(x: Array, kernel: Array, geometry: Geometry) -> tuple[Array, tuple[Array, Array]]:
-    return _value(x, kernel, geometry), (x, kernel)
+def _forward(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> tuple[Array, tuple[Array, Array]]:
+    return _value(x, kernel, geometry, precision), (x, kernel)
 
 
-def _backward(geometry: Geometry, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+def _backward(
+    geometry: Geometry, precision: str | None, operands: tuple[Array, Array], cotangent: Array
+) -> tuple[Array, Array]:
     def by_autodiff(form: Callable, x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
         return jax.vjp(form, x, kernel)[1](cotangent)
 
-    forms = {"default": partial(_plain, geometry=geometry)} | _special_forms(operands[1], geometry)
-    rules = {platform: partial(by_autodiff, form) for platform, form in forms.items()}
-    return lax.platform_dependent(*operands, cotangent, cpu=partial(cpu_gradients.gradients, geometry), **rules)
+    plain, grouped = _forms(operands[1], geometry)
+    with jax.default_matmul_precision(precision):
+        return platforms.choose(
+            *operands,
+            cotangent,
+            cpu=partial(cpu_gradients.gradients, geometry),
+            gpu=partial(by_autodiff, plain),
+            tpu=partial(by_autodiff, grouped) if grouped else None,
+        )
 
 
-_convolve = jax.custom_vjp(_value, nondiff_argnums=(2,))
+_convolve = jax.custom_vjp(_value, nondiff_argnums=(2, 3))
 _convolve.defvjp(_forward, _backward)

@@ -1,12 +1,15 @@
 """The whole codec as one module."""
 
+from contextlib import AbstractContextManager
+from typing import Any
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from codec.config.architecture import ModelConfig
-from codec.model import loudness
+from codec.model import loudness, platforms
 from codec.model.layers import AnyArray
 from codec.model.quantizer import ResidualQuantizer, Variables
 from codec.model.seanet import Decoder, Encoder
@@ -33,7 +36,11 @@ def rescale(audio: Audio, scale: Scale) -> Audio:
 
 
 class EnCodec(nn.Module):
-    """Codes its input in one piece; `codec.Model` adds segments and long recordings."""
+    """Codes its input in one piece; `codec.Model` adds segments and long recordings.
+
+    It multiplies in true float32, so that an accelerator gives a CPU's codes, unless the caller has set
+    `jax.default_matmul_precision`.
+    """
 
     config: ModelConfig
 
@@ -44,17 +51,24 @@ class EnCodec(nn.Module):
 
     def __call__(self, audio: GivenAudio, bandwidth: float | None = None) -> Audio:
         """The round trip, with gradients that pass straight through the quantizer."""
-        x, scale = normalise(self.config, jnp.asarray(audio))
-        quantized = self.quantizer(self.encoder(x), self.config.codebooks_at(bandwidth))
-        return rescale(self.decoder(quantized.values)[:, : audio.shape[1]], scale)
+        with _full_precision():
+            x, scale = normalise(self.config, jnp.asarray(audio))
+            quantized = self.quantizer(self.encoder(x), self.config.codebooks_at(bandwidth))
+            return rescale(self.decoder(quantized.values)[:, : audio.shape[1]], scale)
 
     def encode(self, audio: GivenAudio, bandwidth: float | None = None) -> tuple[Codes, Scale]:
-        x, scale = normalise(self.config, jnp.asarray(audio))
-        return self.quantizer.encode(self.encoder(x), self.config.codebooks_at(bandwidth)), scale
+        with _full_precision():
+            x, scale = normalise(self.config, jnp.asarray(audio))
+            return self.quantizer.encode(self.encoder(x), self.config.codebooks_at(bandwidth)), scale
 
     def decode(self, codes: Codes, scale: Float[AnyArray, "batch"] | None = None) -> Audio:
         """Gives whole frames: cut the result to the length that was encoded."""
-        return rescale(self.decoder(self.quantizer.decode(codes)), None if scale is None else jnp.asarray(scale))
+        with _full_precision():
+            return rescale(self.decoder(self.quantizer.decode(codes)), None if scale is None else jnp.asarray(scale))
+
+
+def _full_precision() -> AbstractContextManager[Any]:
+    return jax.default_matmul_precision(platforms.current_precision() or "highest")
 
 
 def initial_variables(config: ModelConfig, key: Array) -> Variables:

@@ -1,6 +1,7 @@
 """SEANet's LSTM."""
 
 import math
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -8,10 +9,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from codec.model import platforms
 from codec.model.layers import Layer, declare, declare_bias, widen
 from codec.model.padding import Lengths, Signal
 
 Carry = tuple[Array, Array]
+_UNROLL = 15
+"""Frames in each turn of the loop on an accelerator. It divides the 75 or 150 of a training clip."""
 
 
 class LSTM(Layer):
@@ -56,7 +60,7 @@ def _cell(gates: Array, cell: Array) -> Carry:
 
 def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tuple[Carry, Array]:
     if span is None:
-        hidden, cells = _states(kernel, start, gates)
+        hidden, cells = _states(kernel, start, gates, platforms.current_precision())
         return (hidden[-1], cells[-1]), hidden
 
     def step(carry: Carry, item: tuple[Array, Array]) -> tuple[Carry, Carry]:
@@ -64,21 +68,21 @@ def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tup
         carry = _cell(item[1] + hidden @ kernel, cell)
         return carry, carry
 
-    _, (hidden, cells) = jax.lax.scan(step, start, (jnp.arange(len(gates)), gates))
+    _, (hidden, cells) = platforms.scan(step, start, (jnp.arange(len(gates)), gates), _UNROLL)
     return (hidden[span[1] - 1], cells[span[1] - 1]), hidden
 
 
-def _states_forward(kernel: Array, start: Carry, gates: Array) -> tuple[Carry, tuple]:
+def _states_forward(kernel: Array, start: Carry, gates: Array, precision: str | None) -> tuple[Carry, tuple]:
     def step(carry: Carry, from_input: Array) -> tuple[Carry, Any]:
-        total = from_input + carry[0] @ kernel
+        total = from_input + jnp.matmul(carry[0], kernel, precision=precision)
         carry = _cell(total, carry[1])
         return carry, (carry, total)
 
-    _, (states, totals) = jax.lax.scan(step, start, gates)
+    _, (states, totals) = platforms.scan(step, start, gates, _UNROLL)
     return states, (kernel, start, states, totals)
 
 
-def _states_backward(saved: tuple, cotangents: Carry) -> tuple[Array, Carry, Array]:
+def _states_backward(precision: str | None, saved: tuple, cotangents: Carry) -> tuple[Array, Carry, Array]:
     """Autodiff would add to the kernel's gradient at every step. Here it is one product after the scan."""
     kernel, start, states, totals = saved
     hidden, cells = (jnp.concatenate([first[None], rest[:-1]]) for first, rest in zip(start, states, strict=True))
@@ -87,18 +91,18 @@ def _states_backward(saved: tuple, cotangents: Carry) -> tuple[Array, Carry, Arr
     def step(later: Carry, item: tuple[Array, Array, Carry]) -> tuple[Carry, Array]:
         total, cell, own = item
         d_total, d_cell = jax.vjp(_cell, total, cell)[1](jax.tree.map(jnp.add, later, own))
-        return (d_total @ transposed, d_cell), d_total
+        return (jnp.matmul(d_total, transposed, precision=precision), d_cell), d_total
 
-    d_start, d_gates = jax.lax.scan(
-        step, jax.tree.map(jnp.zeros_like, start), (totals, cells, cotangents), reverse=True
+    d_start, d_gates = platforms.scan(
+        step, jax.tree.map(jnp.zeros_like, start), (totals, cells, cotangents), _UNROLL, reverse=True
     )
-    return jnp.einsum("tbi,tbo->io", hidden, d_gates), d_start, d_gates
+    return jnp.einsum("tbi,tbo->io", hidden, d_gates, precision=precision), d_start, d_gates
 
 
-@jax.custom_vjp
-def _states(kernel: Array, start: Carry, gates: Array) -> Carry:
+@partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _states(kernel: Array, start: Carry, gates: Array, precision: str | None) -> Carry:
     """The hidden and cell states after each step."""
-    return _states_forward(kernel, start, gates)[0]
+    return _states_forward(kernel, start, gates, precision)[0]
 
 
 _states.defvjp(_states_forward, _states_backward)

@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from codec.model import codebook
+from codec.model import codebook, platforms
 from codec.model.layers import AnyArray, widen
 
 Variables = dict[str, Any]
+_UNROLL = 8
+"""Stages in each turn of the loop on an accelerator."""
 
 
 class Quantized(NamedTuple):
@@ -58,11 +60,10 @@ class ResidualQuantizer(nn.Module):
         fixed = jax.lax.stop_gradient(frames)
 
         def stage(residual: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
-            skipped = residual, jnp.zeros_like(residual[:, 0], jnp.int32)
-            left, codes = jax.lax.cond(item[0], lambda: _subtract_nearest(residual, item[1]), lambda: skipped)
+            left, codes = platforms.choose(residual, *item, cpu=_stage_if_active, gpu=_stage_masked)
             return left, (residual, left, codes)
 
-        left, (given, errors, codes) = jax.lax.scan(stage, fixed, (on, self._centroids(frames.dtype)))
+        left, (given, errors, codes) = platforms.scan(stage, fixed, (on, self._centroids(frames.dtype)), _UNROLL)
         if self.is_mutable_collection("ema") and not self.is_initializing():
             usage, sums = jax.vmap(lambda x, ids: codebook.statistics(x, ids, self.codebook_size))(given, codes)
             rate = on.astype(frames.dtype) * (1 - self.decay)
@@ -81,7 +82,7 @@ class ResidualQuantizer(nn.Module):
         self, features: Float[AnyArray, "*frames dim"], codebooks: int | None = None
     ) -> Int[Array, "*frames used"]:
         frames = widen(features).reshape(-1, self.dim)
-        _, codes = jax.lax.scan(_subtract_nearest, frames, self._centroids(frames.dtype)[:codebooks])
+        _, codes = platforms.scan(_subtract_nearest, frames, self._centroids(frames.dtype)[:codebooks], _UNROLL)
         return codes.T.reshape(*features.shape[:-1], len(codes))
 
     def decode(self, codes: Int[AnyArray, "*frames used"]) -> Float[Array, "*frames dim"]:
@@ -132,3 +133,14 @@ class ResidualQuantizer(nn.Module):
 def _subtract_nearest(residual: Array, centroids: Array) -> tuple[Array, Array]:
     codes = codebook.nearest(centroids, residual)
     return residual - centroids[codes], codes
+
+
+def _stage_if_active(residual: Array, active: Array, centroids: Array) -> tuple[Array, Array]:
+    skipped = residual, jnp.zeros_like(residual[:, 0], jnp.int32)
+    return jax.lax.cond(active, lambda: _subtract_nearest(residual, centroids), lambda: skipped)
+
+
+def _stage_masked(residual: Array, active: Array, centroids: Array) -> tuple[Array, Array]:
+    """A conditional makes an accelerator wait for the host, which takes longer than a search that is thrown away."""
+    left, codes = _subtract_nearest(residual, centroids)
+    return jnp.where(active, left, residual), jnp.where(active, codes, 0)

@@ -23,6 +23,7 @@ from orbax.checkpoint import v1 as ocp
 from codec import files
 from codec.errors import CodecError, LaterVersion
 from codec.runs.folder import steps_in
+from parallel import host
 
 VERSION = 1
 _MACHINE_ERRORS = (
@@ -88,13 +89,11 @@ class Checkpoints:
                 leaves.append(np.asarray(stored[name], leaf.dtype))
             return step, jax.tree.unflatten(jax.tree.structure(like), leaves)
         if steps:
-            raise Damaged(
-                f"Every checkpoint in {self.folder} is damaged. Start a new run from its model with --init."
-            )
+            raise Damaged(f"Every checkpoint in {self.folder} is damaged. Start a new run from its model with --init.")
         return None
 
     def set_aside_after(self, step: int) -> list[int]:
-        """Rename the damaged checkpoints beyond the one resumed from, which will be saved again. Returns their steps."""
+        """Rename the damaged checkpoints after `step`, since those steps will be saved again. Returns their steps."""
         damaged = [number for number in steps_in(self.folder) if number > step]
         for later in damaged:
             shutil.rmtree(aside := self.folder / f"damaged-step-{later}.old", ignore_errors=True)
@@ -164,8 +163,10 @@ def _orbax() -> Iterator[Any]:
     context = ocp.Context()
     # With OCDBT, a path such as "run [2]" is taken for a glob, and the checkpoint is silently unreadable.
     context.array.saving.use_ocdbt = False
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
+    context.multiprocessing.primary_host = host.process_id()
+    context.multiprocessing.active_processes = {host.process_id()}
+    if jax.process_index() != host.process_id():
+        _use_process_id()
     # Orbax warns about the absence of OCDBT files, and logs a traceback for each failure that we report ourselves.
     level, hook = logging.root.manager.disable, sys.unraisablehook
     logging.disable(logging.CRITICAL)
@@ -179,6 +180,14 @@ def _orbax() -> Iterator[Any]:
     finally:
         logging.disable(level)
         sys.unraisablehook = hook
+
+
+def _use_process_id() -> None:
+    """On a TPU pod a process has two numbers. Orbax's two layers each go by another, unless this flag of its is set."""
+    from absl import flags
+
+    flags.FLAGS["experimental_orbax_use_distributed_process_id"].value = True
+    flags.FLAGS.mark_as_parsed()
 
 
 def _checksum(leaf: Any) -> int:

@@ -18,6 +18,7 @@ FORMAT, VERSION = "encodec-jax run", 2
 RECORD, CONFIG, HISTORY, RECORDINGS = "run.json", "config.yaml", "history.jsonl", "recordings.jsonl"
 METRICS, VALIDATION = "metrics.jsonl", "validation.jsonl"
 CHECKPOINTS, MODEL, BEST, KEPT, SAMPLES, TENSORBOARD = "checkpoints", "model", "best", "kept", "samples", "tensorboard"
+COMPILED = ".compiled"
 _WRITTEN = (CONFIG, MODEL, CHECKPOINTS, METRICS, VALIDATION, RECORD, HISTORY, RECORDINGS, BEST, KEPT, SAMPLES)
 
 
@@ -93,13 +94,17 @@ def steps_in(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdecimal())
 
 
-def for_training(out: str) -> Run:
-    """The run at `out`, or the place for a new one."""
+def local_path(out: str) -> Path:
     if "://" in out:
         raise CodecError(
             f"{out} is not a local path. Mount the bucket (with gcsfuse, say) and give a folder in the mount."
         )
-    run = Run(Path(out).expanduser())
+    return Path(out).expanduser()
+
+
+def for_training(out: str) -> Run:
+    """The run at `out`, or the place for a new one."""
+    run = Run(local_path(out))
     ours = run.exists()
     outputs.check_folder(run.path, "a training run", dict.fromkeys(_WRITTEN, ours))
     if not ours and (outer := containing(run.path)):

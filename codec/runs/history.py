@@ -27,7 +27,10 @@ class Command:
 def with_absolute_sources(config: Any) -> Any:
     """So that the run finds its audio from any working folder."""
     data = config.data
-    places = {"sources": tuple(map(sources.absolute, data.sources)), "valid": data.valid and sources.absolute(data.valid)}
+    places = {
+        "sources": tuple(map(sources.absolute, data.sources)),
+        "valid": data.valid and sources.absolute(data.valid),
+    }
     return config.model_copy(update={"data": data.model_copy(update=places)})
 
 

@@ -230,7 +230,9 @@ def _best(run: Run) -> tuple[Model, int | None]:
     if saved_in(run / BEST):
         return _read(run / BEST)
     if (step := best_step(run)) is None:
-        raise CodecError(f"The run {run} has no best model: none of its steps has been validated (train.validate_every).")
+        raise CodecError(
+            f"The run {run} has no best model: none of its steps has been validated (train.validate_every)."
+        )
     return _at_step(run, step), step
 
 

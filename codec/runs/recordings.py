@@ -43,7 +43,10 @@ class EarlierData:
         if not before or before == now:
             return {}
         gone = len(before - now)
-        if 2 * gone > len(before) and (settings.sources, settings.valid) == (self.settings.sources, self.settings.valid):
+        if 2 * gone > len(before) and (settings.sources, settings.valid) == (
+            self.settings.sources,
+            self.settings.valid,
+        ):
             raise CodecError(
                 f"{gone:,} of the {len(before):,} recordings that {self.run} has used are gone from its sources, or "
                 f"have other content. The sources now hold {corpus.amount(recordings)}. Put the files back, or give "

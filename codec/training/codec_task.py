@@ -60,7 +60,7 @@ class CodecTask:
     def needs(self) -> list[memory.Need]:
         model, frames = self.config.model, self.config.quantizer.kmeans_frames
         latents, distances = frames * model.latent_dim * 4, frames * model.codebook_size * 4
-        kmeans = memory.Need(f"k-means on {frames:,} frames", "quantizer.kmeans_frames", latents, latents + distances)
+        kmeans = memory.Need(f"k-means on {frames:,} frames", "quantizer.kmeans_frames", 2 * latents + distances)
         return [*memory.of_state_and_batch(self.config, self.shapes()), kmeans]
 
     def mesh(self) -> Mesh:

@@ -2,8 +2,6 @@
 
 import math
 import os
-import shutil
-import subprocess
 from collections.abc import Sequence
 from itertools import product
 
@@ -15,7 +13,7 @@ from codec.config.run import RunConfig
 from codec.errors import CodecError
 from codec.training import chain
 from codec.training.chain import Phase
-from parallel import ParallelError, make_mesh, partition
+from parallel import ParallelError, gpus, make_mesh, partition
 from parallel.mesh import DATA
 
 GPU_INSTALL = "make demo EXTRA=cuda12"
@@ -91,13 +89,7 @@ def describe(config: RunConfig, mesh: Mesh, devices: int | None = None) -> str:
 
 def idle_gpu_advice() -> str | None:
     """What to say if the machine has an NVIDIA GPU that this JAX cannot use."""
-    if jax.default_backend() != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu" or not shutil.which("nvidia-smi"):
-        return None
-    try:
-        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=10).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    if not listed.startswith("GPU"):
+    if jax.default_backend() != "cpu" or os.environ.get("JAX_PLATFORMS") == "cpu" or not gpus.listed():
         return None
     return (
         f"This machine has a GPU, but this JAX runs on the CPU only. In a checkout, `{GPU_INSTALL}` installs the GPU "

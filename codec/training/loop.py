@@ -12,12 +12,13 @@ from jax.sharding import Mesh
 
 from codec import files
 from codec.config import differences
-from codec.runs.folder import Run
+from codec.runs.folder import TENSORBOARD, Run
 from codec.runs.history import Command
 from codec.training import layout, memory, startup
 from codec.training.display import Display
 from codec.training.health import DataHealth, Health
 from codec.training.mesh_step import MeshStep, Metrics, State
+from codec.training.profiling import Profiler
 from codec.training.recorder import Recorder, due
 from codec.training.startup import Beginning
 from codec.training.task import Task
@@ -26,7 +27,7 @@ from parallel.mesh import global_batch, local_examples, to_host
 from parallel.signals import stop_requests
 
 
-def train(job: Job, task: Task, run: Run, command: Command) -> int:
+def train(job: Job, task: Task, run: Run, command: Command, profile: bool = False) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
     config = task.config
     with ExitStack() as stack:
@@ -49,7 +50,8 @@ def train(job: Job, task: Task, run: Run, command: Command) -> int:
             # Each process reads other clips, so each speaks of its own.
             data_health = enter(closing(DataHealth(sampler.unreadable, (display if job.leads else Display()).warn)))
             batches = enter(sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
-            loop = _Loop(task, mesh, job, display, health, data_health, stack)
+            profiler = enter(closing(Profiler(run / TENSORBOARD, steps, display))) if profile and job.leads else None
+            loop = _Loop(task, mesh, job, display, health, data_health, profiler, stack)
             signal = loop.run(beginning, steps, batches)
         elif job.leads:
             _leave_finished(task, beginning, display, lock)
@@ -75,6 +77,7 @@ class _Loop:
     display: Display
     health: Health
     data_health: DataHealth
+    profiler: Profiler | None
     cleanup: ExitStack
     recorder: Recorder | None = None
 
@@ -94,7 +97,7 @@ class _Loop:
                     state = self._prime(step, state, audio, number)
                 job.doing("computing", number)
                 started = time.monotonic()
-                state, metrics = step(state, audio, number, stop.signal)
+                state, metrics = self._take(step, state, audio, number, stop.signal)
                 if number == steps.start:
                     jax.block_until_ready(metrics)
                     self._start_recording(beginning, waited + time.monotonic() - started)
@@ -108,9 +111,20 @@ class _Loop:
                     signal, pending = self._record(*pending) or signal, None
                     self._keep(step, state, number, saving or bool(signal))
                 if signal and number < settings.steps:
+                    self._finish(number)
                     self.display.say(f"Saved step {number}. The same command goes on from there.")
                     return signal
+            self._finish(settings.steps)
         return 0
+
+    def _take(self, step: MeshStep, state: State, audio: jax.Array, number: int, signal: int) -> tuple[State, Metrics]:
+        if self.profiler is None:
+            return step(state, audio, number, signal)
+        self.profiler.before(number)
+        with jax.profiler.StepTraceAnnotation("train", step_num=number):
+            result = step(state, audio, number, signal)
+        self.profiler.after(number, result)
+        return result
 
     def _compile(self, number: int) -> MeshStep:
         self.job.doing("compiling", number, long=True)
@@ -132,7 +146,7 @@ class _Loop:
         return state
 
     def _start_recording(self, beginning: Beginning, first_step_seconds: float) -> None:
-        self.job.doing("validating", beginning.done, long=True)
+        self.job.doing("starting the logs", beginning.done, long=True)
         if self.job.leads:
             self.recorder = self.cleanup.enter_context(closing(Recorder(self.task, beginning, first_step_seconds)))
         self.job.meet(beginning.done)
@@ -152,10 +166,16 @@ class _Loop:
         self.job.doing("gathering the state", number, long=True)
         whole = step.gather(state)
         host = to_host(whole) if self.recorder else whole
-        self.job.doing("validating", number, long=True)
-        if self.recorder and due(self.task.config, number, self.task.config.train.validate_every):
-            self.recorder.validate(number, host)
         self.job.doing("saving", number, long=True)
         if self.recorder and saving:
             self.recorder.save(number, host)
+        self.job.doing("validating", number, long=True)
+        if self.recorder and due(self.task.config, number, self.task.config.train.validate_every):
+            self.recorder.validate(number, host)
+        self.job.meet(number)
+
+    def _finish(self, number: int) -> None:
+        self.job.doing("saving and validating", number, long=True)
+        if self.recorder:
+            self.recorder.wait()
         self.job.meet(number)

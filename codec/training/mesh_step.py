@@ -1,6 +1,7 @@
 """A training step compiled for a mesh, whatever it trains."""
 
 from abc import ABC, abstractmethod
+from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +26,7 @@ class MeshStep(ABC):
 
     def __init__(self, config: RunConfig, mesh: Mesh, shapes: State) -> None:
         self.mesh, self._shapes, self._sharded = mesh, shapes, config.mesh.shard_optimizer
+        self._true_float32 = config.train.true_float32
         self.audio_shape = jax.ShapeDtypeStruct(
             (config.train.batch_size, config.clip_samples, config.model.channels), jnp.float32
         )
@@ -82,5 +84,6 @@ class MeshStep(ABC):
         return jax.device_put(state, replicated(self.mesh)) if self._sharded else state
 
     def _step(self, state: State, audio: Array, step: Array, signals: Array, constants: Any) -> tuple[State, Metrics]:
-        state, metrics = self.advance(state, audio, step, *constants)
+        with jax.default_matmul_precision("highest") if self._true_float32 else nullcontext():
+            state, metrics = self.advance(state, audio, step, *constants)
         return state, metrics | {"signal": signals.max()}

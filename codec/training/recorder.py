@@ -4,11 +4,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from codec import files
 from codec.config import differences
 from codec.config.run import RunConfig
 from codec.runs import history, recordings
 from codec.runs.checkpoints import Checkpoints
-from codec.runs.folder import CHECKPOINTS, METRICS
+from codec.runs.folder import CHECKPOINTS, METRICS, VALIDATION
+from codec.training.background import Background
 from codec.training.logs import Logs
 from codec.training.mesh_step import State
 from codec.training.startup import Beginning
@@ -40,13 +42,19 @@ class Recorder:
 
         self._logs = Logs(run.path, done)
         self._clips = inputs.validation_clips() if config.train.validate_every else []
+        # Apart, so that a checkpoint which a signal asks for never waits for a validation.
+        self._saving, self._validating = Background("saving"), Background("validating")
         if done:
-            task.export(beginning.state, done, run)
-        else:
-            self.validate(0, beginning.state)
+            self._saving.start(task.export, beginning.state, done, run)
+        # The last command may have died between this step's checkpoint and its scores.
+        scored = any(row["step"] == done for row in files.read_rows(run / VALIDATION))
+        if not scored and (done == 0 or due(beginning.earlier or config, done, config.train.validate_every)):
+            self.validate(done, beginning.state)
         self._logged_step, self._logged_time, self._waited = done, time.monotonic() - first_step_seconds, 0.0
 
     def step(self, number: int, values: Mapping[str, float], waited: float) -> None:
+        self._saving.check()
+        self._validating.check()
         self._waited += waited
         if due(self._config, number, self._config.train.log_every):
             seconds = time.monotonic() - self._logged_time
@@ -59,12 +67,22 @@ class Recorder:
             self._logged_step, self._logged_time, self._waited = number, self._logged_time + seconds, 0.0
 
     def validate(self, number: int, state: State) -> None:
+        """This and `save` return at once, unless the one before is still under way."""
         if self._clips:
-            self._task.validate(state, self._clips, self._logs, number, self._run)
+            self._validating.start(self._task.validate, state, self._clips, self._logs, number, self._run)
 
     def save(self, number: int, state: State) -> None:
-        self._checkpoints.save(number, state, self._config.train.keep_checkpoints)
-        self._task.export(state, number, self._run)
+        self._saving.start(self._save, number, state)
+
+    def wait(self) -> None:
+        self._saving.wait()
+        self._validating.wait()
 
     def close(self) -> None:
+        self._saving.close()
+        self._validating.close()
         self._logs.close()
+
+    def _save(self, number: int, state: State) -> None:
+        self._checkpoints.save(number, state, self._config.train.keep_checkpoints)
+        self._task.export(state, number, self._run)

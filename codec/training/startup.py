@@ -16,7 +16,8 @@ import parallel
 from codec.config import differences
 from codec.config.resolve import flatten
 from codec.config.run import RunConfig
-from codec.runs import history
+from codec.model import platforms
+from codec.runs import file_system, history
 from codec.runs.checkpoints import Checkpoints
 from codec.runs.folder import CHECKPOINTS, Run
 from codec.runs.history import Command
@@ -27,19 +28,27 @@ from codec.training.mesh_step import State
 from codec.training.task import Task
 from parallel.job import Job
 
-_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "soxr", "soundfile", "av")
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "soxr", "soundfile", "av")
 _LOCAL_KEYS = ("data.sources", "data.valid", "data.threads")
 """Each machine may keep the data in a place of its own. What is found there is compared instead."""
 
 
-def setup_facts(config: RunConfig) -> dict[str, Any]:
-    """What all processes must have in common. Programs that differ hang, or give wrong numbers in silence."""
+def software() -> dict[str, str]:
+    """The versions of all that decides a step's result."""
     sources = sorted(path for package in (codec, parallel) for path in Path(package.__path__[0]).rglob("*.py"))
     return {
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        **{name: metadata.version(name) for name in _PACKAGES},
+        "encodec-jax's code": hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12],
+    }
+
+
+def setup_facts(config: RunConfig) -> dict[str, Any]:
+    """What all processes must have in common. Programs that differ hang, or give wrong numbers in silence."""
+    return {
         **{key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in _LOCAL_KEYS},
-        **{f"the version of {name}": metadata.version(name) for name in _PACKAGES},
-        "the version of Python": ".".join(platform.python_version_tuple()[:2]),
-        "the hash of encodec-jax's code": hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12],
+        **{f"the version of {name}": version for name, version in software().items()},
+        platforms.VARIABLE: platforms.forced(),
         "the kind of device": jax.local_devices()[0].device_kind,
     }
 
@@ -63,6 +72,7 @@ def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lo
     config = task.config
     if job.leads and max(run.steps(), default=0) < config.train.steps:
         lock()
+        file_system.check(run.path)
     if doubt := history.check_init(run, command):
         display.warn(doubt)
     earlier = history.check(run, config, task.fixed_keys)

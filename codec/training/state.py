@@ -11,6 +11,7 @@ from jaxtyping import Array
 from codec.coding.model import Model
 from codec.config import Config, ModelConfig
 from codec.data.clips import ClipSampler
+from codec.model import platforms
 from codec.model.discriminator import Discriminator
 from codec.model.encodec import initial_variables, normalise, quantizer_of
 from codec.model.quantizer import Variables
@@ -88,7 +89,15 @@ def shapes(config: Config) -> TrainState:
 
 
 def initial(config: Config, sampler: ClipSampler, start: Start | None = None) -> TrainState:
-    """The state before step 1, on the host: `start`, or random weights with k-means codebooks."""
+    """The state before step 1, on the host: `start`, or random weights with k-means codebooks.
+
+    The CPU makes it, since an accelerator draws other numbers from the same key.
+    """
+    with platforms.on_the_cpu():
+        return _initial(config, sampler, start)
+
+
+def _initial(config: Config, sampler: ClipSampler, start: Start | None) -> TrainState:
     # The default generator takes three times as long to compile for so many shapes.
     keys, settings = jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3), config.discriminator
     variables = start.variables if start else jax.jit(initial_variables, static_argnums=0)(config.model, keys[0])
@@ -117,6 +126,7 @@ def _first_latents(config: Config, variables: Variables, sampler: ClipSampler) -
 
 
 @partial(jax.jit, static_argnums=0)
+@jax.default_matmul_precision("highest")
 def _latents(config: ModelConfig, params: Variables, audio: Array) -> Array:
     latents: Any = Encoder(config).apply({"params": params}, normalise(config, audio)[0])
     return latents.reshape(-1, config.latent_dim)

@@ -13,17 +13,19 @@ import numpy as np
 from codec import files
 from codec.coding import recordings
 from codec.coding.encoded import Encoded
+from codec.coding.engine import Engine
 from codec.coding.model import Model
-from codec.coding.passes import ROWS
 from codec.coding.tokens import version_1
 from codec.coding.tokens.folder import FAILED, model_for, write_header
 from codec.coding.tokens.index import Index, Row, whereabouts
 from codec.data.audio import conform
 from codec.data.corpus import Corpus, Recording
 from codec.errors import CodecError
+from codec.model import platforms
 
 _BATCHED_SECONDS = 30
-"""Recordings up to this long are coded several at a time. Longer ones go through in blocks."""
+"""A batch holds at most this much audio for each row that the device offers."""
+_READERS = 4
 _NEAR_TIES = 0.1
 """The share of a recording's codes that may differ when it is coded again on other hardware."""
 
@@ -86,47 +88,57 @@ def tokenize(
 
 
 def _on_all_devices(model: Model, todo: Sequence[Recording], bandwidth: float | None) -> Iterator[_Result]:
-    """Each device has a copy of the model and takes the next group when it is free. Similar lengths go together."""
-    ordered = sorted(todo, key=lambda item: -item.seconds)
-    short = [item for item in ordered if item.seconds <= _BATCHED_SECONDS]
-    groups = [[item] for item in ordered[: len(ordered) - len(short)]]
-    groups += [short[start : start + ROWS] for start in range(0, len(short), ROWS)]
-    devices, local = queue.SimpleQueue[Any](), threading.local()
-    for device in jax.local_devices():
+    """Each device has a copy of the model and takes the next group when it is free."""
+    # An accelerator has two workers, so that one reads files while the other's batch runs.
+    workers = jax.local_devices() * (2 if model._engine.accelerated else 1)
+    devices, local, forms = queue.SimpleQueue[Any](), threading.local(), platforms.forced()
+    for device in workers:
         devices.put(device)
 
     def claim_device() -> None:
         local.device, local.model = devices.get(), Model(model.config, model.variables)
 
     def work(group: list[Recording]) -> list[_Result]:
-        with jax.default_device(local.device):
+        with jax.default_device(local.device), platforms.forcing(forms):
             return _encode(local.model, group, bandwidth)
 
-    pool = ThreadPoolExecutor(jax.local_device_count(), initializer=claim_device)
+    pool = ThreadPoolExecutor(len(workers), initializer=claim_device)
     try:
-        for results in pool.map(work, groups):
+        for results in pool.map(work, _groups(todo, model._engine)):
             yield from results
     finally:
         pool.shutdown(cancel_futures=True)
 
 
+def _groups(todo: Sequence[Recording], engine: Engine) -> Iterator[list[Recording]]:
+    """Similar lengths go together. A recording that is alone goes through in blocks, and so may have any length."""
+    ordered, start = sorted(todo, key=lambda item: -item.seconds), 0
+    while start < len(ordered):
+        fitting = min(engine.rows, int(engine.rows * _BATCHED_SECONDS / ordered[start].seconds))
+        # A CPU gains nothing from a batch that is not full.
+        size = max(1, fitting) if engine.accelerated or fitting == engine.rows else 1
+        yield ordered[start : start + size]
+        start += size
+
+
 def _encode(model: Model, group: list[Recording], bandwidth: float | None) -> list[_Result]:
-    results: list[_Result] = []
-    clips, origins = {}, {}
-    for item in group:
-        blocks = conform(item.blocks(), item.sample_rate, model.sample_rate, model.channels, item.path)
-        try:
-            origins[item] = _origin(item)
-            if len(group) == 1:
-                results.append(
-                    (item, _Coded(_encode_blocks(model, recordings.Counted(blocks), bandwidth), origins[item]))
-                )
-            else:
-                clips[item] = np.concatenate(list(blocks)).T
-        except CodecError as error:
-            results.append((item, str(error) if item.path in str(error) else f"{item.path}: {error}"))
-    batched = zip(clips, model.encode(list(clips.values()), bandwidth), strict=True)
-    return results + [(item, _Coded(encoded, origins[item])) for item, encoded in batched]
+    if len(group) == 1:
+        alone = _read(model, group[0], lambda blocks: _encode_blocks(model, recordings.Counted(blocks), bandwidth))
+        return [(group[0], alone if isinstance(alone, str) else _Coded(*alone))]
+    with ThreadPoolExecutor(_READERS) as readers:
+        found = list(readers.map(lambda item: _read(model, item, lambda blocks: np.concatenate(list(blocks)).T), group))
+    codes = iter(model.encode([result[0] for result in found if not isinstance(result, str)], bandwidth))
+    coded = [result if isinstance(result, str) else _Coded(next(codes), result[1]) for result in found]
+    return list(zip(group, coded, strict=True))
+
+
+def _read(model: Model, item: Recording, use: Callable[[Iterator[np.ndarray]], Any]) -> tuple[Any, Row] | str:
+    """What `use` makes of the recording's blocks, and where they came from; or why they could not be read."""
+    try:
+        origin = _origin(item)
+        return use(conform(item.blocks(), item.sample_rate, model.sample_rate, model.channels, item.path)), origin
+    except CodecError as error:
+        return str(error) if item.path in str(error) else f"{item.path}: {error}"
 
 
 def _origin(item: Recording) -> Row:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from codec.config.language import LanguageRun
+from codec.model import platforms
 from codec.model.language import Guesser, Summariser
 from codec.training import optimizers
 from parallel.mesh import to_host
@@ -40,7 +41,8 @@ def shapes(config: LanguageRun) -> LanguageState:
 
 def initial(config: LanguageRun, centroids: np.ndarray) -> LanguageState:
     """The tables start from the codebooks, so that near codes are near from the first step and sums are latents."""
-    state = to_host(jax.jit(partial(_random, config))(jax.random.key(config.train.seed, impl="rbg")))
+    with platforms.on_the_cpu():  # An accelerator draws other numbers from the same key.
+        state = to_host(jax.jit(partial(_random, config))(jax.random.key(config.train.seed, impl="rbg")))
     centroids = np.asarray(centroids[: config.codebooks], float)
     centroids = centroids - np.median(centroids, axis=1, keepdims=True)
     flat = centroids.reshape(-1, centroids.shape[-1])

@@ -48,7 +48,9 @@ def bits(logits: Array, codes: Array) -> Array:
 
 def _encode(config: LanguageRun, _: None, batch: Batch, context: Context) -> Array:
     audio, finest = jax.lax.stop_gradient(batch.audio), config.model.bandwidths[-1]
-    encoded: Any = EnCodec(config.model).apply(context.shared, audio, finest, method="encode")
+    # It must learn the codes that `compress` makes, whatever precision the rest of the step has.
+    with jax.default_matmul_precision("highest"):
+        encoded: Any = EnCodec(config.model).apply(context.shared, audio, finest, method="encode")
     return encoded[0]
 
 

@@ -1,0 +1,1 @@
+"""`codec doctor`: whether this machine or cluster gives right results, before a long job depends on it."""

@@ -1,0 +1,69 @@
+"""Choosing among forms of a computation that give the same result, each fast on one kind of hardware.
+
+The choice is made when a program is lowered, so one trace serves a CPU, a GPU and a TPU.
+"""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+
+from codec.errors import CodecError
+
+VARIABLE = "CODEC_FORMS"
+"""This environment variable forces one platform's forms on any hardware. `gpu` is XLA's plain convolution."""
+_FORMS = ("cpu", "gpu", "tpu")
+_forced = jax.make_user_context(None)
+
+
+def forced() -> str | None:
+    name = _forced.value or os.environ.get(VARIABLE) or None
+    if name not in (None, *_FORMS):
+        raise CodecError(f"{VARIABLE}={name} is none of {', '.join(_FORMS)}. Unset it to let the hardware decide.")
+    return name
+
+
+def forcing(name: str | None) -> AbstractContextManager[Any]:
+    """Within the block, this thread traces that platform's forms."""
+    return _forced(name)
+
+
+def choose(*operands: Any, cpu: Callable, gpu: Callable, tpu: Callable | None = None) -> Any:
+    """Call one of the forms on the operands. A TPU takes the GPU's unless it has its own."""
+    forms = {"cpu": cpu, "gpu": gpu, "tpu": tpu or gpu}
+    if name := forced():
+        return forms[name](*operands)
+    special = {name: form for name, form in forms.items() if form is not gpu}
+    return lax.platform_dependent(*operands, default=gpu, **special) if special else gpu(*operands)
+
+
+def scan(step: Callable, start: Any, inputs: Any, unroll: int | bool, reverse: bool = False) -> Any:
+    """`lax.scan`, unrolled on an accelerator, where the host's driving of a turn costs more than a small step."""
+    rolled = partial(lax.scan, step, reverse=reverse)
+    return choose(start, inputs, cpu=rolled, gpu=partial(rolled, unroll=unroll))
+
+
+def current_device() -> jax.Device:
+    """The one that a new array goes to."""
+    (device,) = jax.device_put(0).devices()
+    return device
+
+
+def cpu_device() -> jax.Device | None:
+    """None if JAX_PLATFORMS rules it out."""
+    with suppress(RuntimeError):
+        return jax.local_devices(backend="cpu")[0]
+    return None
+
+
+def on_the_cpu() -> AbstractContextManager[Any]:
+    return jax.default_device(device) if (device := cpu_device()) else nullcontext()
+
+
+def current_precision() -> str | None:
+    """Of matrix products. A custom gradient may be traced after the block that set it has ended, so it carries it."""
+    return jax.config.jax_default_matmul_precision

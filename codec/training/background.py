@@ -1,0 +1,38 @@
+"""Work that goes on beside the steps."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from codec.model import platforms
+
+
+class Background:
+    """One job at a time, on a thread that computes on the CPU. A job's error is raised by the next call here."""
+
+    def __init__(self, name: str) -> None:
+        self._pool = ThreadPoolExecutor(1, name)
+        self._job: Future[None] | None = None
+
+    def start(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Waits for the job before, so that copies of the state cannot pile up."""
+
+        def run() -> None:
+            with platforms.on_the_cpu():
+                work(*arguments)
+
+        self.wait()
+        self._job = self._pool.submit(run)
+
+    def check(self) -> None:
+        if self._job and self._job.done():
+            self.wait()
+
+    def wait(self) -> None:
+        job, self._job = self._job, None
+        if job:
+            job.result()
+
+    def close(self) -> None:
+        """Lets the last job end. After another error, its own is not raised."""
+        self._pool.shutdown()
