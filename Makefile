@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed$(if $(EXTRA),-$(EXTRA))
 PYTEST = -m pytest -n 2 --durations 10
 
-.PHONY: install demo test test-slow test-reference lint bench
+.PHONY: install demo test test-slow test-reference test-accelerator lint packaging bench
 
 install: $(INSTALLED)
 
@@ -39,8 +39,18 @@ $(REFERENCE)/.ready: pyproject.toml tests/reference/requirements.txt
 test-reference: $(REFERENCE)/.ready
 	$(REFERENCE)/bin/python $(PYTEST) -m reference -rs tests/reference
 
-bench: install $(REFERENCE)/.ready
-	$(BIN)/python -m benchmarks.versus $(REFERENCE)/bin/python $(CASES)
+# With READY=1 these two install nothing, and run in the environment of $(PYTHON) as it is.
+OURS = $(if $(READY),$(PYTHON),$(BIN)/python)
+THEIRS = $(if $(READY),$(PYTHON),$(REFERENCE)/bin/python)
+
+test-accelerator: $(if $(READY),,install)
+	$(OURS) -m pytest -o addopts= --confcutdir tests/accelerator --durations 10 tests/accelerator
+
+bench: $(if $(READY),,install $(REFERENCE)/.ready)
+	$(OURS) -m benchmarks.versus $(THEIRS) $(CASES)
+
+packaging: install
+	.ci/packaging $(BIN)
 
 lint: install
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 import codec
 from codec.config import ModelConfig, resolve
 from codec.data import SAMPLE
+from codec.model import platforms
 from codec.model.encodec import variable_shapes
 from codec.runs.checkpoints import named_leaves
 
@@ -74,6 +75,14 @@ def random_model(config, seed=0):
             values[path] = 0.02 * draw + {"gain": 1.5, "norm_scale": 1}.get(path[-1], 0)
     values["ema", "quantizer", "sums"] = values["codebook", "quantizer", "centroids"] / config.codebook_size
     return codec.Model(config, unflatten_dict(values))
+
+
+def with_forms(name, model):
+    """A copy whose engine takes that platform's path. Call it under `platforms.forcing` to get its kernels too."""
+    with platforms.forcing(name):
+        copy = codec.Model(model.config, model.variables)
+        assert copy._engine.accelerated == (name != "cpu")
+    return copy
 
 
 def relative_error(actual, expected, floor=0.0):

@@ -1,3 +1,4 @@
+import errno
 import os
 from pathlib import Path
 
@@ -76,3 +77,16 @@ def recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.yaml").write_text(RECIPE)
     return "a.yaml"
+
+
+@pytest.fixture
+def cannot_rename(monkeypatch):
+    """As a flat bucket under gcsfuse, which refuses to rename a folder that holds anything."""
+    rename = os.rename
+
+    def refusing(source, target):
+        if os.path.isdir(source) and os.listdir(source):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", refusing)

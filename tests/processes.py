@@ -62,6 +62,9 @@ def _inject(fault, at):
     def failing(steps, iterator):
         for step in steps:
             if step == at:
+                # Checkpoints are written in the background, and the tests count on the one before the fault.
+                while not (Path(sys.argv[sys.argv.index("--out") + 1]) / "model").exists():
+                    time.sleep(0.02)
                 print(f"fault at {time.time()}", flush=True)
                 if fault == "raises":
                     raise RuntimeError("the loader broke")
@@ -74,6 +77,25 @@ def _inject(fault, at):
             yield failing(steps, iterator)
 
     ClipSampler.batches = patched
+
+
+def _swap_process_indices():
+    """As on a TPU pod, where the devices number the processes otherwise than the launcher does."""
+    import jax
+
+    from parallel import host, job
+
+    join = job.join
+
+    def swapping(*arguments):
+        join(*arguments)
+        state = host.runtime()
+        own, state.process_id = state.process_id, 1 - state.process_id
+        jax.devices()
+        state.process_id = own
+        print(f"process {own} has index {jax.process_index()}", flush=True)
+
+    job.join = swapping
 
 
 def _collectives():
@@ -125,4 +147,6 @@ if __name__ == "__main__":
 
         if "@" in role:
             _inject(role.partition("@")[0], int(role.partition("@")[2]))
-        main([role if role == "train-lm" else "train", *rest])
+        if role == "swapped":
+            _swap_process_indices()
+        main([role if role in ("train-lm", "doctor") else "train", *rest])

@@ -1,18 +1,29 @@
 """The step and the coder lower for GPUs and TPUs, and `--dry-run --tpu` compiles with the TPU's own compiler."""
 
 import importlib.util
+import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from codec.coding import predictor
+import codec
+from codec.cli import runtime
+from codec.coding import payloads, predictor
+from codec.config import resolve
+from codec.config.language import resolve_language
+from codec.convert import meta, tensors
+from codec.errors import CodecWarning
 from codec.training import layout
 from codec.training.chain import Phase
+from codec.training.language.step import Batch, chain
 from codec.training.step import Step
-from tests.cases import LIKE_24KHZ, LIKE_48KHZ, random_model, real_audio
+from parallel import Context, gpus
+from tests import torch_files
+from tests.cases import LIKE_24KHZ, LIKE_48KHZ, SPEECH, random_model, real_audio, with_forms
 from tests.layouts import config_for
 from tests.test_entropy import random_params
 
@@ -33,17 +44,55 @@ def test_the_step_lowers_with_xlas_own_convolution_gradients():
         assert "collective_permute" in text and "all_reduce" in text and "[f, 0, 1, b]x[i, 0, 1, o]" in text
 
 
+def products(text):
+    return [line for line in text.splitlines() if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
+
+
+def loop_turns(text):
+    """No loop of the step lies in another, or in a function that is called twice."""
+    bounds = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
+    assert len(bounds) == text.count("stablehlo.while")
+    return sum(map(int, bounds))
+
+
+@pytest.mark.slow
+def test_the_24khz_step_leaves_the_host_little_to_drive():
+    config = resolve("encodec_24khz", ["mesh.data=1", "train.batch_size=2"])
+    traced = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced
+    for platform in PLATFORMS:
+        text = lowered(traced, platform)
+        assert text.count("stablehlo.case") <= 4 and loop_turns(text) <= 150
+    assert loop_turns(traced.lower().as_text()) == 8 * 75 + 32
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_true_float32_reaches_every_product_of_the_step(exact):
+    config = config_for(f"train.true_float32={exact}", "model.residual_layers=0", "discriminator.windows=[64]")
+    lines = products(lowered(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced, "cuda"))
+    assert all("HIGHEST" in line for line in lines) == exact and len(lines) > 50
+
+
+def test_the_module_and_the_language_models_encoder_make_codes_at_full_precision():
+    model, audio = random_model(LIKE_24KHZ), real_audio(LIKE_24KHZ, 640).mT
+    # The inner jit has its gradient traced after the module's call has ended.
+    gradient = jax.grad(lambda variables: jax.jit(model.module.apply)(variables, audio).sum())
+    config = resolve_language(LIKE_24KHZ, [], {"books": ""})
+    with jax.default_matmul_precision("bfloat16"):
+        learnt = jax.jit(lambda v: chain(config)[0].rule(None, Batch(audio, None), Context(None, v))[0]).trace(
+            model.variables
+        )
+    for traced in (jax.jit(gradient).trace(model.variables), learnt):
+        assert (lines := products(lowered(traced, "cuda"))) and all("HIGHEST" in line for line in lines)
+
+
 @pytest.mark.parametrize("config", [LIKE_24KHZ, LIKE_48KHZ], ids=["24", "48"])
 def test_the_coder_lowers_at_full_precision(config):
-    model = random_model(config)
+    model = with_forms("gpu", random_model(config))
     encoder, decoder, lengths = model._engine.encoder(8), model._engine.decoder, np.array([48], np.int32)
-    state = {"carry": {}, "window": {"span": np.array([0, 1], np.int32)}}
-    latents, codes = np.zeros((1, 48, 8), np.float32), np.zeros((1, 48, 8), np.int32)
+    state, codes = {"carry": {}, "window": {"span": np.array([0, 1], np.int32)}}, np.zeros((1, 48, 8), np.int32)
     calls = [
-        (encoder._first._function, real_audio(config, 48 * 320).mT, lengths),
-        (encoder._second._function, latents, lengths, state),
-        (decoder._first._function, codes, lengths, state),
-        (decoder._second._function, latents, lengths),
+        (encoder._function, real_audio(config, 48 * 320).mT, lengths, state),
+        (decoder._function, codes, lengths, state),
     ]
     if config.causal:
         calls += [
@@ -52,9 +101,8 @@ def test_the_coder_lowers_at_full_precision(config):
         ]
     for function, *arguments in calls:
         for platform in PLATFORMS:
-            lines = lowered(jax.jit(lambda *given, f=function: f(*given)).trace(*arguments), platform).splitlines()
-            products = [line for line in lines if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
-            assert products and all("HIGHEST" in line for line in products)
+            lines = products(lowered(jax.jit(lambda *given, f=function: f(*given)).trace(*arguments), platform))
+            assert lines and all("HIGHEST" in line for line in lines)
 
 
 @pytest.mark.parametrize("platform", ["cpu", *PLATFORMS])
@@ -82,3 +130,40 @@ def test_a_dry_run_compiles_for_a_named_tpu(tmp_path):
     # The TPU library has no business on a network here.
     output = subprocess.check_output(["unshare", "--map-root-user", "--net", *command], cwd=tmp_path, text=True)
     assert "2 data shards x 2 stages x 1 microbatch on 4 of 4 TPU v5" in output and "Memory a device" in output
+
+
+@pytest.mark.slow
+def test_the_accelerator_suite_fails_on_a_cpu(request):
+    command = ["make", "test-accelerator", "READY=1", f"PYTHON={sys.executable}"]
+    done = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True)
+    assert done.returncode != 0 and "JAX has no GPU or TPU here" in done.stdout + done.stderr
+
+
+def test_the_allocator_is_tuned_only_for_a_cpu(monkeypatch):
+    calls = []
+    monkeypatch.setattr(runtime.platform, "libc_ver", lambda: ("glibc", ""))
+    monkeypatch.setattr(runtime.ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=lambda *given: calls.append(given)))
+    for platform, tuned in (("cuda", False), ("tpu", False), ("cpu", True)):
+        monkeypatch.setattr(gpus, "_first_platform", lambda platform=platform: platform)
+        runtime.keep_freed_memory()
+        assert bool(calls) == tuned
+
+
+def test_training_needs_neither_constriction_nor_array_record(recipe, ok, refused, monkeypatch):
+    missing = ["constriction", "array_record", "array_record.python.array_record_module"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({missing})); import codec.training.loop, codec.compression"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    for name in missing:
+        monkeypatch.setitem(sys.modules, name, None)
+    ok("train", recipe)
+    assert "no wheel for Windows" in refused("prepare", SPEECH, "prepared")
+    with pytest.raises(codec.CodecError, match="no wheel for Arm Linux"):
+        payloads.EntropyCoded(None, LIKE_24KHZ, 8, None)
+
+
+def test_a_bare_32khz_state_dict_gets_a_word_on_padding(tmp_path, monkeypatch):
+    model = random_model(LIKE_24KHZ)
+    monkeypatch.setattr(meta, "preset_config", lambda _: LIKE_24KHZ)
+    path = torch_files.save(tmp_path / "w.th", tensors.to_torch(LIKE_24KHZ, model.variables))
+    with pytest.warns(CodecWarning, match="pads by reflection"):
+        codec.load(path, "encodec_32khz")

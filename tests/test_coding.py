@@ -71,7 +71,7 @@ def test_any_length_in_any_blocks_has_the_latents_of_one_window(name, length, cu
     audio, engine = real_audio(model.config, length)[0].T, model._engine
     windowed = np.concatenate(list(engine.encoder(None).chunks(np.split(audio, sorted(cuts)))))
     whole = np.asarray(one_window(model)(fit(audio, 9000)[None], np.array([length], np.int32)))
-    np.testing.assert_allclose(windowed, whole[0, : model.config.frames(length)], atol=1e-5)
+    np.testing.assert_allclose(windowed, whole[0, : model.config.frames(length)], atol=1e-5 * np.abs(windowed).max())
 
 
 @pytest.mark.parametrize(

@@ -182,3 +182,30 @@ def test_whatever_was_written_along_the_way_decodes_to_the_same_audio(recipe, ru
         action()
         lab.check()
     assert len(lab.writers) > 1 and len(Run(RUN).steps()) == 2 and fingerprint(RUN) not in lab.writers
+
+
+def test_a_version_1_run_keeps_every_model_that_it_holds_and_its_architecture(recipe, ok, refused):
+    ok("train", recipe, "train.validate_every=0")
+    second, config = fingerprint("runs/a@2"), (RUN / "config.yaml").read_text()
+    (RUN / "run.json").unlink()
+    (RUN / "config.yaml").write_text(config.replace("padding: zero", "padding: reflect"))
+    assert "model.padding (zero there, reflect here)" in refused("train", RUN, "train.steps=8")
+    (RUN / "config.yaml").write_text(config)
+    ok("train", RUN, "train.steps=8")
+    assert fingerprint("runs/a@2") == second and "taken over from format version 1" in ok("info", RUN)
+
+
+def test_other_validation_clips_do_not_cost_the_best_model(recipe, ok):
+    ok("train", recipe, "--data", write_corpus(Path("a"), ["1.wav", "2.wav"]))
+    best = fingerprint("runs/a@best")
+    output = ok("train", RUN, "--valid", SAMPLE / "music", "train.steps=6")
+    assert "1 recordings move between training and validation" in output
+    assert [item.fingerprint for item in models.kept(Run(RUN))] == [best]
+
+
+def test_a_kept_model_that_has_lost_its_weights_is_kept_again(recipe, ok):
+    ok("train", recipe, "train.keep_every=4")
+    (weights,) = RUN.glob("kept/*/model.safetensors")
+    weights.unlink()
+    ok("compress", SPEECH, "a.ecdc", "-m", RUN)
+    assert weights.exists()

@@ -1,5 +1,6 @@
 """Several real processes: they agree with one device, and whatever goes wrong they end with a message."""
 
+import os
 import pickle
 import re
 import time
@@ -13,7 +14,7 @@ from codec.runs.checkpoints import Checkpoints
 from codec.runs.folder import steps_in
 from codec.training import state
 from tests import layouts
-from tests.cases import assert_identical
+from tests.cases import assert_close, assert_identical
 from tests.processes import free_port, started
 
 slow = pytest.mark.slow
@@ -162,3 +163,49 @@ def test_process_0_killed_while_the_others_wait_at_a_barrier_is_named_whatever_t
         wait_until(lambda: any((tmp_path / "run" / "checkpoints").glob("*-tmp")), processes[0])
         processes[0].popen.kill()
         assert processes[1].finish(120) == 1 and "process 0 is behind" in processes[1].output
+
+
+@slow
+def test_processes_whose_index_is_not_their_id_save_resume_and_agree_with_one_device(tmp_path, run):
+    exact = ["train.precision=float64", "train.validate_every=4"]
+    for steps in (3, 5):
+        with started(tmp_path, [command("swapped", tmp_path, *exact, f"train.steps={steps}")] * 2) as processes:
+            assert [process.finish() for process in processes] == [0, 0], processes[0].output + processes[1].output
+    assert "process 0 has index 1" in processes[0].output and "Resuming from step 3" in processes[0].output
+    assert "damaged" not in processes[0].output and "Training on" not in processes[1].output
+    assert run("train", *SMALL, *exact, "train.steps=5", "mesh.data=1", "--out", tmp_path / "one")[0] == 0
+    two, one = (Checkpoints(tmp_path / name / "checkpoints").read(5) for name in ("run", "one"))
+    assert_close(two, one, 1e-5)
+
+
+@slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_two_devices_a_process_on_one_core(tmp_path):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        finish(tmp_path, devices=2)
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@slow
+def test_a_third_process_hears_of_a_second_ones_death_through_the_first(tmp_path):
+    more = f"mesh.timeout_seconds={2 * DEADLINE}", "train.batch_size=6"
+    with started(
+        tmp_path, [command(role, tmp_path, *more) for role in ("healthy", "SIGKILL@7", "healthy")]
+    ) as processes:
+        for survivor in processes[::2]:
+            assert survivor.finish() == 1 and re.search("process 1 is behind: .*silent", survivor.output), (
+                survivor.output
+            )
+
+
+@slow
+def test_several_processes_keep_their_compiled_programs_in_the_run(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    finish(tmp_path)
+    assert (
+        list((tmp_path / "run" / ".compiled").glob("jit__step*")) and not (tmp_path / "home/encodec-jax/xla").exists()
+    )

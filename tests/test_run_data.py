@@ -1,7 +1,6 @@
 """A recording keeps its side of the validation split, and audio that goes missing is never passed over in silence."""
 
 import shutil
-import time
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,6 @@ from codec.data import sources, split
 from codec.files import read_rows
 from codec.training.display import Display
 from codec.training.inputs import Inputs
-from parallel.watchdog import Watchdog
 from tests.cases import contents, write_corpus
 from tests.runs import after_step
 
@@ -120,24 +118,3 @@ def test_an_interrupted_index_keeps_its_progress(tmp_path, monkeypatch):
     assert len(signs) >= 40
     monkeypatch.setattr(sources, "_probe", lambda path: probed.append(Path(path).name) or probe(path))
     assert len(sources.index(str(tmp_path)).recordings) == 40 and probed == ["9.wav"]
-
-
-def test_progress_counts_as_life_for_the_process_and_for_those_that_wait(tmp_path, monkeypatch):
-    verdicts = []
-    monkeypatch.setattr("parallel.watchdog.BEAT_SECONDS", 0.02)
-    monkeypatch.setattr(Watchdog, "end", lambda self, verdict, stacks=False: verdicts.append(verdict))
-    indexing, waiting = dogs = [Watchdog(tmp_path, index, 2, 60) for index in (0, 1)]
-    try:
-        for dog in dogs:
-            dog.enter("indexing", None, 1)
-        waiting.enter("waiting", None, 1)
-        while min(dog._clock for dog in dogs) < 2.5:
-            indexing.progress()
-            time.sleep(0.01)
-        assert not verdicts
-        while not verdicts and indexing._clock < 10:
-            time.sleep(0.01)
-        assert "process 0 is behind: indexing" in verdicts[0]
-    finally:
-        for dog in dogs:
-            dog.stop()

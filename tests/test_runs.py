@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from importlib import metadata
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import codec
 from codec.config import resolve
 from codec.convert import native
 from codec.files import read_rows
+from codec.runs.checkpoints import Checkpoints
+from codec.training import validation
 from tests.cases import contents, random_model, write_corpus
 from tests.runs import Killed, after_step, kill
 
@@ -138,3 +141,42 @@ def test_start_up_and_a_dry_run_say_the_true_rates_and_the_size(recipe, ok):
     assert "1.38 (-b 2) kbps" in ok("info", RUN) and "1.38 (-b 2) kbps" in repr(model)
     assert model.config.codebooks_at(2) == model.config.codebooks_at(1.38) == 2
     assert "Warning" not in ok("train", recipe, "--dry-run", "--out", "other")
+
+
+def test_steps_go_on_while_a_checkpoint_is_written_and_a_model_validated(recipe, ok, monkeypatch):
+    later, waited = threading.Event(), []
+
+    def held_back(function):
+        def call(*arguments):
+            if 2 in [item for item in arguments if isinstance(item, int)][:1]:
+                waited.append(later.wait(60))
+            return function(*arguments)
+
+        return call
+
+    monkeypatch.setattr(Checkpoints, "save", held_back(Checkpoints.save))
+    monkeypatch.setattr(validation, "validate", held_back(validation.validate))
+    after_step(monkeypatch, 4, later.set)
+    ok("train", recipe)
+    assert waited == [True, True] and [row["step"] for row in read_rows(RUN / "validation.jsonl")] == [0, 2, 4]
+
+
+def test_a_save_that_fails_in_the_background_ends_the_run(recipe, refused, monkeypatch):
+    def full(*_):
+        raise codec.CodecError("the disk is full")
+
+    monkeypatch.setattr(Checkpoints, "save", full)
+    assert "the disk is full" in refused("train", recipe, "train.steps=2")
+    assert "the disk is full" in refused("train", recipe, "train.steps=1000")
+    assert read_rows(RUN / "metrics.jsonl")[-1]["step"] <= 4
+
+
+def test_profile_writes_a_trace(recipe, ok):
+    assert "Traced from step 3" in ok("train", recipe, "--profile")
+    (trace,) = RUN.glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    assert b"step_num" in trace.read_bytes()
+
+
+def test_a_folder_that_cannot_rename_is_refused_before_any_work(recipe, refused, cannot_rename):
+    output = refused("train", recipe)
+    assert "--rename-dir-limit" in output and "Training on" not in output and not RUN.exists()

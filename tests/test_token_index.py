@@ -122,3 +122,10 @@ def test_a_foreign_or_later_header_is_one_message(tokenize, refused, text):
     assert ("Upgrade" if "version" in text else "is not from codec tokenize") in output and contents(
         Path("t")
     ) == before
+
+
+def test_an_array_that_was_cut_short_is_coded_again(tokenize, between):
+    tokenize(write_corpus(Path("a"), NAMES)), between()
+    Path("t/codes/1.wav.npy").write_bytes(Path("t/codes/1.wav.npy").read_bytes()[:-2])
+    assert "1 recordings coded and 1 there" in tokenize("a")
+    assert_holds({name: f"a/{name}" for name in NAMES})

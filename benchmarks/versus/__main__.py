@@ -116,13 +116,13 @@ def main(folder: Path, python: str, *words: str) -> None:
         tools = {"train": ["AudioCraft"], "stream": []}.get(case.split()[0], ["encodec", "transformers"])
         theirs = {tool: [python, "-m", "benchmarks.versus.theirs", folder, *case.split(), tool] for tool in tools}
         report(case, workers({OURS: [*ours, *case.split()], **theirs}), work[case] / rate)
-    command, files = Path(sys.executable).with_name("codec"), (folder / "in.wav", folder / "out.ecdc")
+    command, files = (sys.executable, "-m", "codec"), (folder / "in.wav", folder / "out.ecdc")
     commands = {
         "command compress": {
-            OURS: [command, "compress", *files, "-f", "-m", folder / "native"],
+            OURS: [*command, "compress", *files, "-f", "-m", folder / "native"],
             "encodec": [python, "-m", "benchmarks.versus.their_script", folder / "weights.safetensors", *files],
         },
-        "command --help": {OURS: [command, "--help"]},
+        "command --help": {OURS: [*command, "--help"]},
     }
     for case in (case for case in commands if not words or any(word in case for word in words)):
         report(case, in_turn({name: partial(measure, line, WORKERS) for name, line in commands[case].items()}))

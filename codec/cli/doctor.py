@@ -1,5 +1,6 @@
 """`codec doctor`."""
 
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -23,6 +24,10 @@ def doctor(
     from codec.runs import folder
 
     place = folder.local_path(out)
+    existed = place.exists()
     with launch.job(place, _TIMEOUT_SECONDS, (coordinator, num_processes, process_id)) as job:
         healthy = report.run(job, place)
+    if not existed:
+        with suppress(OSError):
+            place.rmdir()
     raise typer.Exit(0 if healthy else 1)

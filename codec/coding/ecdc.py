@@ -101,7 +101,8 @@ class Reader:
         if language is None or language.books != header["books"] or language.codebooks < header["nc"]:
             raise CodecError(
                 f"{self.name} needs the language model {header['model']}, which this model lacks. "
-                "Use the model folder that compressed it, with its lm*.safetensors files."
+                "Use the model folder that compressed it, with its lm*.safetensors files, or the whole run. If they "
+                "were deleted, repeating the `codec train-lm` command restores them from its checkpoint."
             )
         return self._verified(payloads.EntropyCoded(self._file, config, header["nc"], language))
 

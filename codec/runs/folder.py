@@ -72,7 +72,12 @@ class Run:
 
     def record(self) -> Record:
         if not self.is_marked():
-            return Record(began_from="unknown", config=read_values(self / CONFIG))
+            config = read_values(self / CONFIG)
+            if "lm" not in config and native.is_folder(self / MODEL):
+                config["model"] = files.read_object(self / MODEL / "config.json").get(
+                    "model"
+                )  # Users do not edit that.
+            return Record(began_from="unknown", config=config)
         stored = files.read_object(self / RECORD)
         if stored.get("version") != VERSION:
             raise LaterVersion(self / RECORD, stored.get("version"), VERSION)

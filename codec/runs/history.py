@@ -52,8 +52,11 @@ def check(run: Run, config: RunConfig, fixed_keys: tuple[str, ...]) -> RunConfig
     earlier = with_absolute_sources(validate(type(config), record.config, str(run / CONFIG)))
     changed = differences(earlier, config).items()
     if fixed := [f"{key} ({old} there, {new} here)" for key, (old, new) in changed if key.startswith(fixed_keys)]:
-        resume = "" if "lm" in record.config else f", or go on with `codec train {run}`"
-        raise CodecError(f"{run} holds a run of another model: {'; '.join(fixed)}. Choose another --out{resume}.")
+        resume = f", or go on with `codec train {run}`, after undoing any such edit of {run / CONFIG}"
+        raise CodecError(
+            f"{run} holds a run of another model: {'; '.join(fixed)}. Choose another --out"
+            f"{'' if 'lm' in record.config else resume}."
+        )
     return earlier
 
 
@@ -107,10 +110,16 @@ def commit(run: Run, record: Record, config: RunConfig) -> None:
 def describe(run: Run) -> list[str]:
     """A line for each change."""
     lines = []
-    for row in files.read_rows(run / HISTORY, ["step"]):
+    for number, row in enumerate(files.read_rows(run / HISTORY, ["step"])):
         parts = [f"{key} {old} -> {new}" for key, (old, new) in row.get("config", {}).items()]
         if (data := row.get("data")) and "began_from" not in row:
             parts.append(f"{data['new']:,} recordings new and {data['gone']:,} gone")
+            if data.get("changed_sides"):
+                parts.append(f"{data['changed_sides']:,} moved between training and validation")
+        if "began_from" in row and number:
+            parts.append("started afresh")
+        if "from_version" in row:
+            parts.append(f"taken over from format version {row['from_version']}, which logged no changes")
         if damaged := row.get("damaged_checkpoints"):
             parts.append(f"went back from the damaged checkpoint of step {max(damaged)}")
         if parts:

@@ -101,11 +101,16 @@ def save(model: Model, step: int, folder: Path) -> None:
 def keep(run: Run, model: Model, step: int | None) -> None:
     """For good: nothing removes a model from `kept/`. Several commands may do this at once, beside training."""
 
+    def same() -> list[Path]:
+        return [i.folder for i in kept(run) if i.fingerprint == model._fingerprint and step in (None, i.step)]
+
     def is_kept() -> bool:
-        return any(item.fingerprint == model._fingerprint for item in kept(run) if step in (None, item.step))
+        return any(saved_in(folder) and native.is_folder(folder) for folder in same())
 
     if is_kept():
         return
+    for incomplete in same():
+        shutil.rmtree(incomplete)
     (run / KEPT).mkdir(exist_ok=True)
     number = _step_of(run, model) if step is None else step
     try:
@@ -118,8 +123,16 @@ def keep(run: Run, model: Model, step: int | None) -> None:
 
 def keep_before_training(run: Run, done: int) -> None:
     """Keep the models that the steps after `done` would replace, and that the run could not make again."""
+    if run.trains_language_model():
+        return
+    if not run.is_marked():
+        # Nothing tells which of a version 1 run's models have written a file.
+        for model, number in _in_checkpoints(run):
+            keep(run, model, number)
+        if (step := best_step(run)) is not None:
+            with suppress(_Unreadable):
+                save(_at_step(run, step), step, run / BEST)
     newest = saved_in(run / MODEL)
-    # A model without a label is from version 1, and nothing tells whether it has written a file.
     if native.is_folder(run / MODEL) and (newest is None or newest.step > done):
         with suppress(_Unreadable):
             keep(run, *_read(run / MODEL))
@@ -127,9 +140,6 @@ def keep_before_training(run: Run, done: int) -> None:
         with suppress(_Unreadable):
             keep(run, *_read(run / BEST))
         shutil.rmtree(run / BEST)
-    if not run.is_marked() and (step := best_step(run)) is not None:
-        with suppress(_Unreadable):
-            save(_at_step(run, step), step, run / BEST)
 
 
 def saved_in(folder: Path) -> Saved | None:

@@ -36,11 +36,16 @@ class EarlierData:
         known = {item.identity: by_name[item.name] for item in recordings if item.name in by_name} | by_identity
         return split.held_out(recordings, share, known)
 
-    def changes(self, settings: DataConfig, recordings: Sequence[Recording]) -> dict[str, int]:
-        """How many recordings are `new` and how many `gone`; empty if none is. It is an error if most have vanished."""
+    def changes(
+        self, settings: DataConfig, training: Sequence[Recording], held_out: Sequence[Recording]
+    ) -> dict[str, int]:
+        """How many recordings are `new`, `gone` or have `changed_sides`, if any. It is an error if most are gone."""
+        recordings, sides = [*training, *held_out], {row["identity"]: row["held_out"] for row in self.rows}
         before = {row["identity"] for row in self.rows if not row.get("gone")}
         now = {item.identity for item in recordings}
-        if not before or before == now:
+        crossed = sum(sides.get(item.identity) is True for item in training)
+        crossed += sum(sides.get(item.identity) is False for item in held_out)
+        if not before or (before == now and not crossed):
             return {}
         gone = len(before - now)
         if 2 * gone > len(before) and (settings.sources, settings.valid) == (
@@ -52,7 +57,7 @@ class EarlierData:
                 f"have other content. The sources now hold {corpus.amount(recordings)}. Put the files back, or give "
                 f"their new place with --data. To go on with what is there, remove {self.run / RECORDINGS}."
             )
-        return {"new": len(now - before), "gone": gone}
+        return {"new": len(now - before), "gone": gone, "changed_sides": crossed}
 
 
 def write(run: Run, training: Sequence[Recording], held_out: Sequence[Recording], earlier: EarlierData | None) -> None:

@@ -1,5 +1,6 @@
 """What a run says on the terminal."""
 
+import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,7 +17,9 @@ class Display:
     """A progress bar on a terminal, and an occasional line in a file."""
 
     def __init__(self, quiet: bool = False) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, quiet=quiet)
+        # mpirun gives its processes a terminal even when their output goes to a file.
+        terminal = False if "OMPI_COMM_WORLD_SIZE" in os.environ else None
+        self._console = Console(markup=False, highlight=False, emoji=False, quiet=quiet, force_terminal=terminal)
         self._bar = Progress(
             MofNCompleteColumn(),
             BarColumn(),

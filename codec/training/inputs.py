@@ -12,6 +12,7 @@ from codec.data import SAMPLE, corpus, sources, split
 from codec.data.clips import ClipSampler, spread
 from codec.data.corpus import Recording
 from codec.errors import CodecError
+from codec.runs.folder import RECORDINGS
 from codec.runs.recordings import EarlierData
 from codec.training import memory
 from codec.training.display import Display
@@ -37,16 +38,13 @@ class Inputs:
         else:
             self.held_out = [item for recordings in corpora for item in self._hold_out(recordings)]
         self.training, shares = self._leave_out_validation(corpora)
-        self.changes = earlier.changes(settings, self.training + self.held_out) if earlier else {}
+        self.changes = earlier.changes(settings, self.training, self.held_out) if earlier else {}
 
         origin = "" if settings.sources else " of the bundled sample (--data gives your own)"
         display.say(
             f"Training on {corpus.amount(self.training)}{origin}; validating on {corpus.amount(self.held_out)}."
         )
-        if self.changes:
-            new, gone = self.changes["new"], self.changes["gone"]
-            tell = display.warn if gone else display.say
-            tell(f"{new:,} recordings are new since the run's last step, and {gone:,} are gone.")
+        self._tell_changes()
         if not self.held_out and config.train.validate_every:
             display.warn("no file is held out, so the validation scores are of training audio.")
         self.sampler = ClipSampler(self.training, config, shares)
@@ -68,6 +66,20 @@ class Inputs:
             with suppress(CodecError):
                 clips.append(excerpt.read(model.sample_rate, model.channels).T)
         return [clip for clip in clips if clip.any()]
+
+    def _tell_changes(self) -> None:
+        display, earlier = self._display, self.earlier
+        new, gone, crossed = (self.changes.get(key, 0) for key in ("new", "gone", "changed_sides"))
+        if new or gone:
+            tell = display.warn if gone else display.say
+            tell(f"{new:,} recordings are new since the run's last step, and {gone:,} are gone.")
+        if crossed:
+            display.warn(
+                f"{crossed:,} recordings move between training and validation, so scores from here on do not compare "
+                "with earlier ones, and may be of audio that was trained on."
+            )
+        if earlier and not earlier.rows and earlier.run.is_marked():
+            display.warn(f"{earlier.run / RECORDINGS} is missing, so the validation split is drawn anew.")
 
     def _index(self, source: str) -> list[Recording]:
         def progress(done: int, total: int) -> None:

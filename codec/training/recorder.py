@@ -32,6 +32,7 @@ class Recorder:
         record = history.prepare(run, config, beginning.command, done)
         counts = {"training": len(inputs.training), "validation": len(inputs.held_out)}
         changes: dict[str, Any] = {
+            "from_version": 1 if done and not run.is_marked() else None,
             "config": differences(beginning.earlier, config) if beginning.earlier else None,
             "data": inputs.changes | counts if inputs.changes or not done else None,
             "damaged_checkpoints": self._checkpoints.set_aside_after(done),

@@ -11,7 +11,7 @@ from codec.config import Config, preset_names, resolve
 from codec.config.resolve import flatten, parse_override, read_values
 from codec.errors import CodecError
 from codec.runs import folder, history
-from codec.runs.folder import CONFIG, Init, Run
+from codec.runs.folder import CONFIG, RECORD, Init, Run
 from codec.runs.history import Command
 from codec.training import finetune
 from codec.training.codec_task import CodecTask
@@ -78,6 +78,8 @@ class Request:
         if (run := Run(path.parent if path.name == CONFIG else path)).exists():
             if run.trains_language_model():
                 raise CodecError(f"{run} is a language model's run. Repeat its `codec train-lm` command to resume it.")
+            if not (run / CONFIG).is_file() or not read_values(run / CONFIG):
+                raise CodecError(f"{run / CONFIG} is missing or empty. Restore it from `config` in {run / RECORD}.")
             return run
         if path.is_dir():
             raise CodecError(f"{path} is a folder, and not a run. To train on the audio in it, give it with --data.")

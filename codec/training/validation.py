@@ -1,5 +1,6 @@
 """Scores of the averaged weights on held-out clips, at each bandwidth."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -47,11 +48,20 @@ class Best:
 
     def offer(self, model: Model, step: int, score: float, clips: Sequence[np.ndarray], run: Run) -> None:
         if self._score is None:
-            # An earlier command's best is scored again, since the validation clips may have changed.
-            self._score = validate(models.load(run, BEST), clips) if models.saved_in(run / BEST) else np.inf
+            self._score = _score_again(run, clips)
         if score < self._score:
             models.save(model, step, run / BEST)
             self._score = score
+
+
+def _score_again(run: Run, clips: Sequence[np.ndarray]) -> float:
+    """Of an earlier command's best. If the clips have changed since, it stays the best on the old ones, and is kept."""
+    if (saved := models.saved_in(run / BEST)) is None:
+        return np.inf
+    score = validate(best := models.load(run, BEST), clips)
+    if not math.isclose(score, models.scores(run).get(saved.step, score), rel_tol=1e-3):
+        models.keep(run, best, saved.step)
+    return score
 
 
 def key(score: str, bandwidth: float) -> str:

@@ -43,9 +43,10 @@ class Index:
     def __init__(self, folder: Path, source: str) -> None:
         self._folder, self._source = folder, source
         removed, current = (
-            {row["name"]: row for row in files.read_rows(folder / name, ["name", "codes"])} for name in (REMOVED, INDEX)
+            {row["name"]: row for row in files.read_rows(folder / name, ["name", "codes", "frames"])}
+            for name in (REMOVED, INDEX)
         )
-        self.rows = {name: row for name, row in (removed | current).items() if os.path.isfile(folder / row["codes"])}
+        self.rows = {name: row for name, row in (removed | current).items() if _has_array(folder, row)}
         self._listed = current.keys() & self.rows.keys()
         self._listed_before = set(self._listed)
         self._names = set(self.rows)
@@ -135,6 +136,14 @@ class Index:
         self._names.add(name)
         self._arrays.add(array.casefold())
         return {"name": name, "codes": array}
+
+
+def _has_array(folder: Path, row: Row) -> bool:
+    """Version 1 could list an array that a full disk had cut short."""
+    try:
+        return np.load(folder / row["codes"], mmap_mode="r").shape[-1] == row["frames"]
+    except (FileNotFoundError, EOFError, ValueError):
+        return False
 
 
 def _location(row: Row) -> str:

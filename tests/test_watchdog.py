@@ -1,0 +1,78 @@
+"""The watchdog's threads, in one process and on a quick clock."""
+
+import time
+from collections import Counter
+
+import pytest
+
+from parallel import watchdog
+from parallel.watchdog import Watchdog
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """Starts a watchdog for each process. Each one's verdict is noted instead of ending anything."""
+    dogs = []
+
+    def end(self, verdict, stacks=False):
+        self._write(verdict)
+        self.verdict = verdict
+        self._stopped.set()
+
+    def start(count, timeout=60):
+        dogs.extend(Watchdog(tmp_path, index, count, timeout) for index in range(count))
+        assert not any(dog.unseen(30) for dog in dogs)
+        return dogs
+
+    monkeypatch.setattr(watchdog, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(Watchdog, "end", end)
+    yield start
+    for dog in dogs:
+        dog.stop()
+
+
+def verdicts(dogs):
+    for dog in dogs:
+        dog._thread.join(60)
+    return {dog.verdict for dog in dogs}
+
+
+def test_traffic_is_linear_and_all_still_learn_who_is_behind_and_which_deadline_passed(job, monkeypatch):
+    reads, read = Counter(), Watchdog._read
+    monkeypatch.setattr(Watchdog, "_read", lambda self, peer: reads.update([(self._index, peer)]) or read(self, peer))
+    dogs = job(6)
+    for dog in dogs:
+        dog.enter("loading data", 7, 0.5 if dog is dogs[4] else 60)
+        if dog is not dogs[4]:
+            dog.enter("computing", 7, 60)
+    (verdict,) = verdicts(dogs)
+    assert verdict.startswith("process 4 is behind: step 7, loading data. The deadline of 0.5 s has passed")
+    assert len(reads) == 2 * 5
+
+
+def test_a_stall_of_all_blames_nobody(job):
+    dogs = job(2)
+    dogs[1].enter("computing", 1, 60), dogs[0].enter("computing", 1, 0.5)
+    assert "all processes are stuck together" in verdicts(dogs).pop()
+
+
+def test_progress_counts_as_life_for_the_process_and_for_those_that_wait(job):
+    dogs = job(3)
+    for dog in dogs:
+        dog.enter("indexing", None, 1.5)
+        if dog is not dogs[2]:
+            dog.enter("waiting", None, 1.5)
+    until = dogs[0]._clock + 3
+    while dogs[0]._clock < until:
+        dogs[2].progress()
+        assert all(dog._thread.is_alive() for dog in dogs)
+        time.sleep(0.01)
+    assert "process 2 is behind: indexing" in verdicts(dogs).pop()
+
+
+def test_a_file_whose_changes_do_not_show_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(watchdog, "BEAT_SECONDS", 0.02)
+    dog = Watchdog(tmp_path, 0, 2, 60)
+    (tmp_path / "1").write_text('{"phase": "cached for ever", "deadline": 60}')
+    assert dog.unseen(0.5) == [1]
+    dog.stop()
