@@ -103,6 +103,22 @@ def join(cluster: Cluster, patience_seconds: float) -> None:
         views = host.exchange(gpus.view() if gpus.supported() else gpus.View([]), patience_seconds)
         if not gpus.chosen_by_user():
             gpus.take(gpus.share([gpus.View(*view) for view in views], host.process_id()))
+        _use_equal_threads(patience_seconds)
+
+
+def _use_equal_threads(patience_seconds: float) -> None:
+    """XLA orders a CPU program's collectives differently for another number of threads, and the job then hangs.
+
+    So all processes use as many as the one with the fewest cores. JAX's cache does not key on that number, and only
+    process 0 finds its programs there, so each number gets a cache of its own.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
+    threads = min(host.exchange(int(chosen) if chosen.isdecimal() else cores, patience_seconds))
+    if gpus.only_cpu_expected():
+        os.environ["PJRT_NPROC"] = str(threads)
+        if cache := jax.config.jax_compilation_cache_dir:
+            jax.config.update("jax_compilation_cache_dir", os.path.join(cache, f"threads-{threads}"))
 
 
 def _number(environment: Mapping[str, str], key: str) -> int:

@@ -147,6 +147,8 @@ if __name__ == "__main__":
 
         if "@" in role:
             _inject(role.partition("@")[0], int(role.partition("@")[2]))
+        if role == "pinned":
+            os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
         if role == "swapped":
             _swap_process_indices()
         main([role if role in ("train-lm", "doctor") else "train", *rest])

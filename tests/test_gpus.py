@@ -36,6 +36,7 @@ def launch(tmp_path, monkeypatch):
     """Joins each process of two nodes in turn, and returns the physical GPUs that each ends up with."""
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(gpus, "supported", lambda: True)
+    monkeypatch.setattr(cluster, "_use_equal_threads", lambda _: None)
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: None)
     monkeypatch.setattr(jax.config, "update", (settings := {}).__setitem__)
 

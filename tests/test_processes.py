@@ -180,13 +180,12 @@ def test_processes_whose_index_is_not_their_id_save_resume_and_agree_with_one_de
 
 @slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-def test_two_devices_a_process_on_one_core(tmp_path):
-    cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])
-    try:
-        finish(tmp_path, devices=2)
-    finally:
-        os.sched_setaffinity(0, cores)
+@pytest.mark.parametrize(("devices", "pinned"), [(1, [1]), (2, [0, 1])])
+def test_processes_that_are_pinned_to_one_core_run_the_program_of_the_others(tmp_path, unbroken, devices, pinned):
+    """`unbroken` has put a program for all cores in the cache."""
+    roles = ["pinned" if index in pinned else "healthy" for index in (0, 1)]
+    with started(tmp_path, [command(role, tmp_path) for role in roles], devices=devices) as processes:
+        assert [process.finish(200) for process in processes] == [0, 0], processes[0].output + processes[1].output
 
 
 @slow
@@ -207,5 +206,5 @@ def test_several_processes_keep_their_compiled_programs_in_the_run(tmp_path, mon
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     finish(tmp_path)
     assert (
-        list((tmp_path / "run" / ".compiled").glob("jit__step*")) and not (tmp_path / "home/encodec-jax/xla").exists()
+        list((tmp_path / "run" / ".compiled").rglob("jit__step*")) and not (tmp_path / "home/encodec-jax/xla").exists()
     )

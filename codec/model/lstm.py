@@ -15,7 +15,7 @@ from codec.model.padding import Lengths, Signal
 
 Carry = tuple[Array, Array]
 _UNROLL = 15
-"""Frames in each turn of the loop on an accelerator. It divides the 75 or 150 of a training clip."""
+"""Frames in each turn of the loop on a GPU. It divides the 75 or 150 of a training clip."""
 
 
 class LSTM(Layer):

@@ -42,9 +42,9 @@ def choose(*operands: Any, cpu: Callable, gpu: Callable, tpu: Callable | None = 
 
 
 def scan(step: Callable, start: Any, inputs: Any, unroll: int | bool, reverse: bool = False) -> Any:
-    """`lax.scan`, unrolled on an accelerator, where the host's driving of a turn costs more than a small step."""
+    """`lax.scan`, unrolled on a GPU, where the host drives each turn. A TPU runs its loops itself."""
     rolled = partial(lax.scan, step, reverse=reverse)
-    return choose(start, inputs, cpu=rolled, gpu=partial(rolled, unroll=unroll))
+    return choose(start, inputs, cpu=rolled, gpu=partial(rolled, unroll=unroll), tpu=rolled)
 
 
 def current_device() -> jax.Device:

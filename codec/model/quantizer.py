@@ -12,7 +12,7 @@ from codec.model.layers import AnyArray, widen
 
 Variables = dict[str, Any]
 _UNROLL = 8
-"""Stages in each turn of the loop on an accelerator."""
+"""Stages in each turn of the loop on a GPU."""
 
 
 class Quantized(NamedTuple):
