@@ -6,7 +6,7 @@ import pytest
 from codec.coding.streams import Stream
 from codec.doctor import cluster
 from codec.doctor.numerics import Numerics
-from codec.model import platforms, quantizer
+from codec.model import lstm, platforms, quantizer
 from codec.runs.checkpoints import Checkpoints
 from tests.processes import started
 
@@ -42,6 +42,7 @@ def test_planted_wrong_results_are_named(run, tmp_path, monkeypatch):
     """In the accelerators' form of the quantizer's training step, in a stream, in a sum and in a checkpoint."""
     masked, read, all_reduce = quantizer._stage_masked, Checkpoints.read, cluster.parallel.all_reduce
     join = Stream._join
+    monkeypatch.setattr(lstm, "_UNROLL", 2)  # A CPU takes minutes to compile more.
     monkeypatch.setattr(quantizer, "_stage_masked", lambda residual, *rest: masked(1.05 * residual, *rest))
     monkeypatch.setattr(cluster.parallel, "all_reduce", lambda x, _: all_reduce(x, "max"))
     monkeypatch.setattr(Stream, "_join", lambda *given: join(*given) // 2)

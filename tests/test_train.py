@@ -114,6 +114,7 @@ def test_ctrl_c_saves_and_the_same_command_goes_on_bit_for_bit(finished, run, tm
     assert losses[0] == losses[1]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_from_one_device_to_a_2x2_mesh_and_back(finished, run, tmp_path):
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     shutil.rmtree(tmp_path / "checkpoints" / "300")

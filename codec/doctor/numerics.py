@@ -78,7 +78,8 @@ class Numerics:
     def codes(self) -> str:
         audio, (expected, heard) = self._clips, self._on_the_cpu
         differing, errors = [], []
-        for device in jax.local_devices():
+        # The training step has tried every device, and each further one here would compile again.
+        for device in dict.fromkeys([jax.local_devices()[0], jax.local_devices()[-1]]):
             with jax.default_device(device):
                 model = self._model()
                 differing.append(_differing_frames(model.encode(audio, model.bandwidths[-1]).codes, expected.codes))
