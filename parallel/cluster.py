@@ -100,8 +100,9 @@ def join(cluster: Cluster, patience_seconds: float) -> None:
     except ValueError as error:
         raise ParallelError(f"Could not join the other processes ({error}). Give --coordinator HOST:PORT.") from None
     if cluster.launcher != "tpu":
-        views = host.exchange(gpus.view() if gpus.supported() else gpus.View([]), patience_seconds)
-        if not gpus.chosen_by_user():
+        own = gpus.view() if gpus.supported() else gpus.View([])
+        views = host.exchange(own, patience_seconds)
+        if own.names and not gpus.chosen_by_user():
             gpus.take(gpus.share([gpus.View(*view) for view in views], host.process_id()))
         _use_equal_threads(patience_seconds)
 

@@ -77,7 +77,7 @@ def take(numbers: Sequence[int] | None) -> None:
 
 
 def chosen_by_user(environment: Mapping[str, str] = os.environ) -> bool:
-    return bool(environment.get("JAX_LOCAL_DEVICE_IDS") or environment.get("JAX_CUDA_VISIBLE_DEVICES"))
+    return bool(environment.get("JAX_LOCAL_DEVICE_IDS"))
 
 
 def supported() -> bool:

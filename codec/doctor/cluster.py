@@ -25,7 +25,7 @@ _SETTINGS = ("JAX_PLATFORMS", "JAX_LOCAL_DEVICE_IDS", "CUDA_VISIBLE_DEVICES", "J
 
 
 def versions(job: Job) -> str:
-    own = startup.software()
+    own = startup.software() | {platforms.VARIABLE: platforms.forced() or "unset"}
     first = job.exchange(own)[0]
     if differing := [f"{name} is {own[name]}, not {first[name]}" for name in own if own[name] != first[name]]:
         raise CodecError(f"differs from process 0: {'; '.join(differing)}. Install the same on every machine.")
@@ -42,7 +42,7 @@ def devices() -> str:
         f"ids {[device.id for device in local]} of {jax.device_count()} devices",
         f"on {socket.gethostname()}",
         f"JAX's process index {jax.process_index()}",
-        *(f"{key}={os.environ[key]}" for key in (*_SETTINGS, platforms.VARIABLE) if key in os.environ),
+        *(f"{key}={os.environ[key]}" for key in _SETTINGS if key in os.environ),
     ]
     return ", ".join(parts)
 

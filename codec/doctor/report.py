@@ -22,8 +22,10 @@ def run(job: Job, folder: Path) -> bool:
     """Whether all is well. Process 0 prints the report as it goes, so that a hang shows where it is."""
     started, numerics = time.monotonic(), Numerics(job)
     _say(job, f"codec doctor, encodec-jax {codec.__version__}, on {platform.platform()}")
+    if not _check(job, "versions", partial(cluster.versions, job), together=True):
+        _say(job, "The other checks were left out, since programs that differ may hang.")
+        return False
     passed = [
-        _check(job, "versions", partial(cluster.versions, job), together=True),
         _check(job, "devices", cluster.devices),
         _check(job, "run folder", partial(cluster.run_folder, folder)),
         _check(job, "collective", cluster.collective, together=True),
@@ -33,7 +35,7 @@ def run(job: Job, folder: Path) -> bool:
         _check(job, "stream", numerics.stream),
         _check(job, "checkpoint", partial(numerics.checkpoint, folder)),
     ]
-    verdict = "All checks passed" if all(passed) else f"{passed.count(False)} of {len(passed)} checks FAILED"
+    verdict = "All checks passed" if all(passed) else f"{passed.count(False)} of the checks FAILED"
     _say(job, f"{verdict}, in {time.monotonic() - started:.0f} s.")
     return all(passed)
 
