@@ -36,8 +36,9 @@ $(REFERENCE)/.ready: pyproject.toml tests/reference/requirements.txt
 	rm -f $(REFERENCE)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 
+# With XLA's flags as users have them, where the other suites compile for less time.
 test-reference: $(REFERENCE)/.ready
-	$(REFERENCE)/bin/python $(PYTEST) -m reference -rs tests/reference
+	XLA_FLAGS= $(REFERENCE)/bin/python $(PYTEST) -m reference -rs tests/reference
 
 # With READY=1 these two install nothing, and run in the environment of $(PYTHON) as it is.
 OURS = $(if $(READY),$(PYTHON),$(BIN)/python)

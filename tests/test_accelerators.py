@@ -60,8 +60,10 @@ def test_the_24khz_step_leaves_the_host_little_to_drive():
     config = resolve("encodec_24khz", ["mesh.data=1", "train.batch_size=2"])
     traced = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced
     text = lowered(traced, "cuda")
-    print(f"{text.count('stablehlo.case')} conditionals and {loop_turns(text)} turns of a loop")
-    assert text.count("stablehlo.case") <= 4 and loop_turns(text) <= 150
+    # Each has two branches. JAX 0.10 also writes the choice of a platform as a case, with one.
+    conditionals = len(re.findall(r"^ *\}, \{$", text, re.MULTILINE))
+    print(f"{conditionals} conditionals and {loop_turns(text)} turns of a loop")
+    assert 0 < conditionals <= 4 and loop_turns(text) <= 150
     assert loop_turns(traced.lower().as_text()) >= 8 * 75 + 32
 
 

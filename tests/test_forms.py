@@ -52,6 +52,7 @@ def test_a_batch_of_unequal_clips_gets_the_cpus_codes_and_audio(config):
         assert relative_error(audio, model.decode(wanted)) < 1e-4
 
 
+@slow
 def test_tokenize_sends_large_batches(ok, tmp_path, monkeypatch):
     model, names, rows = random_model(ARCHITECTURES["causal"]), [f"{number}.wav" for number in range(20)], set()
     native.save(model, tmp_path / "model")

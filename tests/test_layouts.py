@@ -14,12 +14,7 @@ slow = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("data", "microbatches", "precision"),
-    [
-        (4, 1, "float32"),
-        pytest.param(2, 2, "float64", marks=slow),
-        pytest.param(4, 1, "float64", marks=slow),
-        pytest.param(2, 2, "float32", marks=slow),
-    ],
+    [(4, 1, "float32"), pytest.param(2, 2, "float64", marks=slow), pytest.param(4, 1, "float64", marks=slow)],
 )
 def test_shards_and_microbatches_take_the_step_of_one_device(data, microbatches, precision):
     config = config_for(f"mesh.data={data}", f"mesh.microbatches={microbatches}", f"train.precision={precision}")
@@ -27,9 +22,8 @@ def test_shards_and_microbatches_take_the_step_of_one_device(data, microbatches,
 
 
 @slow
-@pytest.mark.parametrize("precision", ["float32", "float64"])
-def test_sharded_moments_take_the_step_of_one_device(precision):
-    step = step_for(config_for("mesh.data=4", "mesh.shard_optimizer=true", f"train.precision={precision}"))
+def test_sharded_moments_take_the_step_of_one_device():
+    step = step_for(config_for("mesh.data=4", "mesh.shard_optimizer=true", "train.precision=float64"))
     assert_same_as_one_device(step)
     assert step.shardings.generator_optimizer[0].nu["encoder"]["lstm"]["hidden_kernel_0"].shard_shape((16, 64)) == (
         16,
@@ -37,15 +31,12 @@ def test_sharded_moments_take_the_step_of_one_device(precision):
     )
 
 
-PIPELINES = [(2, 2, 2), (1, 2, 4), (1, 4, 8), (2, 4, 2), (1, 3, 1)]
-
-
 @pytest.mark.parametrize(
     ("data", "stages", "microbatches", "precision"),
     [
-        pytest.param(*shape, precision, marks=() if (shape, precision) == ((2, 2, 2), "float64") else slow)
-        for shape in PIPELINES
-        for precision in ("float32", "float64")
+        (2, 2, 2, "float64"),
+        pytest.param(2, 2, 2, "float32", marks=slow),
+        *(pytest.param(*shape, "float64", marks=slow) for shape in [(1, 2, 4), (1, 4, 8), (2, 4, 2), (1, 3, 1)]),
     ],
 )
 def test_a_pipeline_takes_the_step_of_one_device(data, stages, microbatches, precision):

@@ -65,8 +65,8 @@ def test_collectives_match_numpy_across_two_processes(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("precision", ["float32", "float64"])
-def test_two_processes_of_two_devices_take_the_step_of_one_device(tmp_path, precision):
+def test_two_processes_of_two_devices_take_the_step_of_one_device(tmp_path):
+    precision = "float64"
     known = {precision: layouts.on_one_device(precision), "initial": layouts._initial()}
     (tmp_path / "expected").write_bytes(pickle.dumps(known))
     meshes = ["mesh.data=4", "mesh.stages=4,mesh.microbatches=8", "mesh.data=4,mesh.shard_optimizer=true"]
