@@ -123,7 +123,7 @@ def test_training_under_mpirun(tmp_path):
     mpirun = os.environ.get("MPIRUN", "mpirun")
     needs(mpirun)
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    loopback = {"OMPI_MCA_oob_tcp_if_include": "lo", "PRTE_MCA_oob_tcp_if_include": "lo"}
+    loopback = {"OMPI_MCA_oob_tcp_if_include": "lo"}  # Open MPI 5 ignores this: run it in a network namespace.
     command = [mpirun, "-n", "2", "--oversubscribe", "codec", "train", *SMALL, "--out", tmp_path / "run"]
     done = subprocess.run(command, env=ENVIRONMENT | as_root | loopback, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0 and "2 data shards" in done.stdout, done.stdout + done.stderr
