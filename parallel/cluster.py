@@ -65,8 +65,8 @@ def detect(
     }.get(launcher, False)
     if not 0 <= index < count:
         raise ParallelError(f"Process {index} cannot be one of {count}: they are numbered from 0.")
-    if coordinator is not None and not (all(parts := coordinator.rpartition(":")) and parts[2].isdecimal()):
-        raise ParallelError(f"The coordinator must be HOST:PORT, not {coordinator}.")
+    if coordinator is not None and not (all(parts := coordinator.rpartition(":")) and _is_port(parts[2])):
+        raise ParallelError(f"The coordinator must be HOST:PORT, with a port from 1 to 65535, not {coordinator}.")
     return Cluster(launcher, count, index, coordinator, one_machine) if count > 1 else None
 
 
@@ -78,13 +78,18 @@ def own_address(cluster: Cluster) -> str:
         return f"{name}:{os.environ.get('JAX_COORDINATOR_PORT') or probe.getsockname()[1]}"
 
 
-def join(cluster: Cluster, patience_seconds: float) -> None:
-    """JAX's own deadlines end a job without naming anybody, so they are set to `patience_seconds`, beyond ours."""
+def join(cluster: Cluster, patience_seconds: float, joining_seconds: float | None = None) -> None:
+    """JAX's own deadlines end a job without naming anybody, so they are set to `patience_seconds`, beyond ours.
+
+    `joining_seconds` is a shorter one for the joining itself, where no watchdog runs yet.
+    """
     # Otherwise equal programs hang when they were traced from different paths, or one came from a cache.
     jax.config.update("jax_traceback_in_locations_limit", 0)
     # Otherwise JAX takes SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     loopback = (cluster.coordinator or "").startswith(("127.", "localhost:"))
+    if cluster.index == 0 and cluster.coordinator:
+        _check_port_is_free(cluster.coordinator, loopback)
     detection = {"slurm": "slurm", "tpu": None}.get(cluster.launcher, "deactivate")
     try:
         jax.distributed.initialize(
@@ -93,12 +98,15 @@ def join(cluster: Cluster, patience_seconds: float) -> None:
             cluster.index,
             cluster_detection_method="deactivate" if cluster.coordinator else detection,
             coordinator_bind_address=cluster.coordinator if loopback else None,
-            initialization_timeout=int(patience_seconds),
+            initialization_timeout=int(joining_seconds or patience_seconds),
             heartbeat_timeout_seconds=int(patience_seconds),
             shutdown_timeout_seconds=30,
         )
     except ValueError as error:
-        raise ParallelError(f"Could not join the other processes ({error}). Give --coordinator HOST:PORT.") from None
+        raise ParallelError(
+            f"Could not join the other processes ({error}). Give --coordinator HOST:PORT --num-processes N "
+            "--process-id I, also for a single process."
+        ) from None
     if cluster.launcher != "tpu":
         own = gpus.view() if gpus.supported() else gpus.View([])
         views = host.exchange(own, patience_seconds)
@@ -120,6 +128,23 @@ def _use_equal_threads(patience_seconds: float) -> None:
         os.environ["PJRT_NPROC"] = str(threads)
         if cache := jax.config.jax_compilation_cache_dir:
             jax.config.update("jax_compilation_cache_dir", os.path.join(cache, f"threads-{threads}"))
+
+
+def _is_port(text: str) -> bool:
+    return text.isdecimal() and 0 < int(text) < 1 << 16
+
+
+def _check_port_is_free(coordinator: str, loopback: bool) -> None:
+    """JAX crashes, without a Python error, on a port that is taken."""
+    name, _, port = coordinator.rpartition(":")
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((name if loopback else "", int(port)))
+        except OSError as error:
+            raise ParallelError(
+                f"Cannot listen at {coordinator}: {error.strerror}. Give another port with --coordinator."
+            ) from None
 
 
 def _number(environment: Mapping[str, str], key: str) -> int:

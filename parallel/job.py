@@ -65,6 +65,23 @@ def long_seconds(timeout_seconds: float) -> float:
     return max(10 * timeout_seconds, 300)
 
 
+def _start_devices() -> None:
+    """Every process has to take part in this."""
+    try:
+        found = jax.default_backend()
+    except RuntimeError as error:
+        raise ParallelError(
+            f"JAX could not start its devices: {str(error).splitlines()[0]} Check the driver, that no other job holds "
+            "them, and JAX_PLATFORMS (cuda, tpu or cpu)."
+        ) from None
+    # JAX passes over a GPU platform that has no device, if another platform is listed too.
+    if found == "cpu" and (wanted := jax.config.jax_platforms or "cpu").split(",")[0] != "cpu":
+        raise ParallelError(
+            f"JAX_PLATFORMS asks for {wanted.split(',')[0]}, and JAX finds no such device. Check that this job or "
+            "container was given one, or unset it to use the CPU."
+        )
+
+
 @contextmanager
 def running(
     cluster: Cluster | None, folder: Path, timeout_seconds: float, explained: tuple[type, ...] = ()
@@ -75,7 +92,8 @@ def running(
     """
     patience = 2 * long_seconds(timeout_seconds)
     if cluster and cluster.index is None:
-        join(cluster, patience)
+        # On a TPU pod a process learns its number only by joining, and the watchdog needs that number.
+        join(cluster, patience, joining_seconds=max(timeout_seconds, 300))
     index, count = (cluster.index, cluster.count) if cluster else (None, None)
     if index is None or count is None:
         index, count = host.process_id(), host.process_count()
@@ -99,7 +117,7 @@ def running(
             cleanup.enter_context(held_open(int(host.runtime().coordinator_address.rpartition(":")[2])))
         watchdog.enter("starting the devices", None, long_seconds(timeout_seconds))
         job = Job(watchdog, timeout_seconds)
-        jax.devices()  # Every process has to take part in this.
+        _start_devices()
         for process, unseen in enumerate(host.exchange(watchdog.unseen(_FOLDER_SECONDS), patience)):
             if unseen:
                 raise ParallelError(

@@ -99,7 +99,12 @@ def test_launchers_are_detected(flags, environment, expected):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [(("host:1",), "go together"), (("host:1", 2, 2), "numbered from 0"), (("host", 2, 0), "HOST:PORT")],
+    [
+        (("host:1",), "go together"),
+        (("host:1", 2, 2), "numbered from 0"),
+        (("host", 2, 0), "HOST:PORT"),
+        (("host:99999", 2, 0), "1 to 65535"),
+    ],
 )
 def test_wrong_flags_are_refused(flags, message):
     with pytest.raises(ParallelError, match=message):

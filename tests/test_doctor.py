@@ -1,5 +1,11 @@
 """`codec doctor` passes where all is well, and names what is not."""
 
+import os
+import re
+import socket
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -8,6 +14,8 @@ from codec.doctor import cluster
 from codec.doctor.numerics import Numerics
 from codec.model import lstm, platforms, quantizer
 from codec.runs.checkpoints import Checkpoints
+from parallel import ParallelError
+from parallel.cluster import _check_port_is_free
 from tests.processes import started
 
 slow = pytest.mark.slow
@@ -51,3 +59,23 @@ def test_planted_wrong_results_are_named(run, tmp_path, monkeypatch):
         status, output = run("doctor", "--out", tmp_path)
     assert status == 1 and failed(output) == ["collective", "training step", "stream", "checkpoint"], output
     assert "loss/commitment by" in output and "CODEC_FORMS=cpu" in output and "Traceback" not in output
+
+
+@slow
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"JAX_PLATFORMS": "cuda"}, "JAX finds no such device|could not start its devices"),
+        ({"JAX_PLATFORMS": "cdua"}, "could not start its devices"),
+        ({"CODEC_FORMS": "GPU"}, "none of cpu, gpu, tpu"),
+    ],
+)
+def test_a_wrong_environment_is_one_message(tmp_path, variables, message):
+    command = [sys.executable, "-m", "codec", "doctor", "--out", tmp_path]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and re.search(message, done.stderr) and "Traceback" not in done.stderr, done.stderr
+
+
+def test_a_port_that_is_taken_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ParallelError, match="Cannot listen at"):
+        _check_port_is_free(f"127.0.0.1:{taken.getsockname()[1]}", loopback=True)

@@ -42,7 +42,7 @@ def test_five_steps_are_the_cpus(forms):
 )
 def test_a_batch_of_unequal_clips_gets_the_cpus_codes_and_audio(config):
     model, bandwidth = random_model(config), config.bandwidths[-1]
-    clips = [real_audio(config, frames * config.hop + 3, 2)[1] for frames in (600, 47, 0)]
+    clips = [real_audio(config, frames * config.hop + 3, 2)[1] for frames in (600, 330, 200, 0)]
     expected = model.encode(clips, bandwidth)
     with platforms.forcing("gpu"):
         other = with_forms("gpu", model)
@@ -64,6 +64,14 @@ def test_tokenize_sends_large_batches(ok, tmp_path, monkeypatch):
     for row in read_rows(tmp_path / "tokens" / "index.jsonl"):
         expected = model.encode(codec.read_audio(tmp_path / "audio" / row["name"], 8000, 1))
         assert_same_codes(np.load(tmp_path / "tokens" / row["codes"]), expected.codes)
+
+
+def test_short_clips_are_not_padded_to_a_long_one(monkeypatch):
+    groups, config = [], ARCHITECTURES["causal"]
+    monkeypatch.setattr(whole_pass.WholePass, "_together", lambda _, clips: groups.append(len(clips)) or clips)
+    clips = [np.zeros((frames * config.hop, 1)) for frames in [9, 9000, 200, 5000, 70]]
+    with_forms("gpu", random_model(config))._engine.encoder(1).clips(clips)
+    assert groups == [2, 3]
 
 
 def test_a_batch_fits_the_device_and_the_host():

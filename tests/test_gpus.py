@@ -37,6 +37,7 @@ def launch(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(gpus, "supported", lambda: True)
     monkeypatch.setattr(cluster, "_use_equal_threads", lambda _: None)
+    monkeypatch.setattr(cluster, "_check_port_is_free", lambda *_: None)
     monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **__: None)
     monkeypatch.setattr(jax.config, "update", (settings := {}).__setitem__)
 

@@ -7,7 +7,7 @@ import typer
 
 from codec.cli.options import Coordinator, NumProcesses, ProcessId
 
-_TIMEOUT_SECONDS = 120
+_TIMEOUT_SECONDS = 300
 
 
 def doctor(

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from codec.cli import runtime
 from codec.errors import CodecError
+from codec.model import platforms
 from codec.runs.folder import COMPILED
 from parallel import ParallelError, cluster
 from parallel.job import Job, running
@@ -18,6 +19,9 @@ def job(folder: Path, timeout_seconds: float, flags: tuple[str | None, int | Non
     Several processes share their compiled programs in `folder`. Reading a model starts JAX, which has
     to wait until the processes have joined: do it inside.
     """
+    platforms.forced()  # A wrong value is refused before the others depend on this process.
+    if folder.exists() and not folder.is_dir():
+        raise CodecError(f"{folder} is a file. --out needs a folder.")
     try:
         others = flags and cluster.detect(*flags)
         runtime.cache_compilations((folder / COMPILED).absolute() if others else None)

@@ -59,17 +59,25 @@ class WholePass:
     def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         order = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
         outputs: dict[int, np.ndarray] = {}
-        for start in range(0, len(order), self._rows):
-            group = order[start : start + self._rows]
+        while order:
+            # Every row runs for as long as the longest, so much shorter clips wait for a batch of their own.
+            longest = self._windows.frames(len(clips[order[0]]))
+            least = longest / 2 if longest > _FRAMES else 0
+            group = [index for index in order[: self._rows] if self._windows.frames(len(clips[index])) >= least]
             outputs |= zip(group, self._together([clips[index] for index in group]), strict=True)
+            order = order[len(group) :]
         return [outputs[index] for index in range(len(clips))]
 
     def _together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         rows, windows = min(count for count in _ROWS if count >= len(clips)), self._windows
-        lengths = np.array([len(clip) for clip in clips] + [1] * (rows - len(clips)))
-        x = fit(np.stack([fit(clip, lengths.max()) for clip in clips]), rows)
-        y = np.concatenate(list(self._outputs(windows.over([x], lengths), rows)), axis=1)
-        return [row[: windows.frames(len(clip)) * windows.steps_out] for row, clip in zip(y, clips, strict=False)]
+        lengths = np.array([len(clip) for clip in clips])
+        # Empty rows are added to each window, and not to the whole clips.
+        filled = (
+            window._replace(x=fit(window.x, rows), lengths=np.maximum(fit(window.lengths, rows), 1))
+            for window in windows.over([np.stack([fit(clip, lengths.max()) for clip in clips])], lengths)
+        )
+        y = np.concatenate([part[: len(clips)].copy() for part in self._outputs(filled, rows)], axis=1)
+        return [row[: windows.frames(len(clip)) * windows.steps_out] for row, clip in zip(y, clips, strict=True)]
 
     def _outputs(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
         carry, running = empty_carry(self._network, rows), deque[tuple[jax.Array, slice]]()

@@ -43,7 +43,7 @@ class Recorder:
 
         self._logs = Logs(run.path, done)
         self._clips = inputs.validation_clips() if config.train.validate_every else []
-        # Apart, so that a checkpoint which a signal asks for never waits for a validation.
+        # Apart, so that a checkpoint does not queue behind a validation.
         self._saving, self._validating = Background("saving"), Background("validating")
         if done:
             self._saving.start(task.export, beginning.state, done, run)

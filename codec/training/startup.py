@@ -48,7 +48,7 @@ def setup_facts(config: RunConfig) -> dict[str, Any]:
     return {
         **{key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in _LOCAL_KEYS},
         **{f"the version of {name}": version for name, version in software().items()},
-        platforms.VARIABLE: platforms.forced(),
+        platforms.VARIABLE: platforms.forced() or "unset",
         "the kind of device": jax.local_devices()[0].device_kind,
     }
 
