@@ -118,6 +118,17 @@ def test_the_language_model_lowers_without_a_float(platform):
         assert "dot_general" in text and "f32" not in text and "f16" not in text
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
+def test_a_tpus_data_shards_form_a_ring():
+    script = (
+        "import parallel, parallel.topology as topology\n"
+        "print([device.id for device in parallel.make_mesh(devices=topology.tpu_devices('v5e:2x4')).devices.flat])"
+    )
+    output = subprocess.check_output(["unshare", "--map-root-user", "--net", sys.executable, "-c", script], text=True)
+    assert output.strip() == "[0, 1, 2, 3, 7, 6, 5, 4]"
+
+
 def test_mistakes_with_tpu_are_named(run, monkeypatch):
     assert "goes with --dry-run" in run("train", "tiny", "--tpu", "v5e:2x2")[1]
     assert "such as v5e:2x4" in run("train", "tiny", "--dry-run", "--tpu", "v5litepod-8")[1]

@@ -207,7 +207,12 @@ assert open("clip.ecdc", "rb").read().endswith(again) and len(again) + 4 == read
 
 @pytest.mark.parametrize(
     "setting",
-    [{}, {"JAX_DISABLE_JIT": "1"}, {"XLA_FLAGS": "--xla_cpu_max_isa=SSE4_2"}, {"JAX_ENABLE_X64": "1"}],
+    [
+        {},
+        pytest.param({"JAX_DISABLE_JIT": "1"}, marks=pytest.mark.slow),
+        {"XLA_FLAGS": "--xla_cpu_max_isa=SSE4_2"},
+        {"JAX_ENABLE_X64": "1"},
+    ],
     ids=str,
 )
 def test_the_stored_file_and_its_codes_give_each_other_everywhere(stored, setting):
