@@ -23,8 +23,9 @@ demo: install
 test: install
 	$(BIN)/python $(PYTEST) --dist loadfile
 
+# TESTS="..." names some files or tests.
 test-slow: install
-	$(BIN)/python $(PYTEST) --dist worksteal -m slow
+	$(BIN)/python $(PYTEST) --dist worksteal -m slow $(TESTS)
 
 # The PyTorch packages get an environment of their own. Three of them pin old versions of things that the
 # comparisons never use, and the compiled part of torchaudio does not load beside this torch.
