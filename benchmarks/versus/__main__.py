@@ -1,8 +1,8 @@
-"""The float32 24 kHz model here and in PyTorch, in turn, on the same weights, audio and settings.
+"""The 24 kHz model here and in PyTorch, in turn, on the same weights, audio and settings.
 
     python -m benchmarks.versus PYTHON_WITH_TORCH [WORD]...
 
-Words choose the cases whose names contain one.
+Words choose the cases whose names contain one. An accelerator gets larger batches, and a step in bfloat16 too.
 """
 
 import json
@@ -29,7 +29,7 @@ from codec.convert import native, transformers
 from codec.training import layout
 from codec.training.chain import Phase
 from codec.training.step import Step
-from parallel import flops
+from parallel import flops, gpus
 from tests.cases import real_audio, relative_error
 
 WORKERS = os.environ | {
@@ -41,7 +41,11 @@ WORKERS = os.environ | {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
-ROUNDS, PRODUCT, BATCH = 7, 4096, 4
+ROUNDS, PRODUCT = 7, 4096
+ON_A_CPU = gpus.only_cpu_expected()
+BATCH, PRECISIONS = (4, ["float32"]) if ON_A_CPU else (32, ["float32", "bfloat16"])
+CODED = [(1, 10), (8, 5) if ON_A_CPU else (32, 10)]
+"""The clips that are coded together, and their seconds."""
 OURS = "ours"
 Answer = dict[str, Any]
 
@@ -52,8 +56,7 @@ def prepare(folder: Path, python: str) -> dict[str, float]:
         "encodec_24khz", [f"train.batch_size={BATCH}", "mesh.data=1", "model.codebooks=8", "model.bandwidths=[6]"]
     )
     shapes = {
-        f"{rows}x{seconds}": real_audio(config.model, 24000 * seconds, rows)
-        for rows, seconds in ((1, 10), (8, 5), (BATCH, 1))
+        f"{rows}x{seconds}": real_audio(config.model, 24000 * seconds, rows) for rows, seconds in (*CODED, (BATCH, 1))
     }
     for name, audio in shapes.items():
         np.save(folder / f"audio-{name}.npy", audio)
@@ -62,8 +65,9 @@ def prepare(folder: Path, python: str) -> dict[str, float]:
     model = codec.load(folder / "weights.safetensors", "encodec_24khz")
     native.save(model, folder / "native")
     transformers.write(model, folder / "transformers")
-    work = {f"train {BATCH}x1": flops.count(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced.jaxpr)}
-    for name in ("1x10", "8x5"):
+    step = flops.count(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced.jaxpr)
+    work = {f"train {BATCH}x1 {precision}": step for precision in PRECISIONS}
+    for name in (f"{rows}x{seconds}" for rows, seconds in CODED):
         np.save(folder / f"codes-{name}.npy", codes := model.encode(shapes[name], 6).codes)
         for method, given in (("encode", shapes[name]), ("decode", codes)):
             traced = jax.make_jaxpr(partial(model.module.apply, method=method))(model.variables, given.mT)
@@ -97,7 +101,7 @@ def report(case: str, sides: Mapping[str, list[Answer]], share: float | None = N
     print(case)
     for name, answers in sides.items():
         times = [answer["seconds"] for answer in answers[1:]]
-        line = f"  {name:13}{median(answers):7.3f} s ({min(times):.3f} to {max(times):.3f}), "
+        line = f"  {name:13}{1000 * median(answers):7.1f} ms ({1000 * min(times):.1f} to {1000 * max(times):.1f}), "
         line += f"{max(answer['bytes'] for answer in answers) / 1e6:,.0f} MB"
         if name == OURS and share:
             line += f", {share / median(answers):.0%} of the matrix-product rate"

@@ -28,7 +28,7 @@ def stream(folder: Path, direction: str) -> Call:
     return lambda: np.concatenate([*map(live.push, chunks), live.flush()], axis=-1)
 
 
-def train(folder: Path, shape: str) -> Call:
+def train(folder: Path, shape: str, precision: str) -> Call:
     from safetensors.numpy import load_file
 
     from codec.config import resolve
@@ -42,7 +42,7 @@ def train(folder: Path, shape: str) -> Call:
     settings = [f"train.batch_size={len(audio)}", "mesh.data=1", "quantizer.bandwidth_dropout=false"]
     # The step is the same in any number of pieces. On a CPU, one clip's activations are quicker to reach.
     settings.append(f"mesh.microbatches={len(audio) if jax.default_backend() == 'cpu' else 1}")
-    config = resolve("encodec_24khz", [*settings, "model.bandwidths=[6]"])
+    config = resolve("encodec_24khz", [*settings, "model.bandwidths=[6]", f"train.precision={precision}"])
     judge = tensors.discriminator_from_torch(state.shapes(config).discriminator, load_file(folder / "judge"))
     step = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)
     current = step.place(

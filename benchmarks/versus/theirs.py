@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from benchmarks.versus.worker import Call, serve
 from codec.config import resolve
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.backends.cudnn.benchmark = True  # XLA also tries each convolution's algorithms.
 CONFIG = resolve("encodec_24khz")
 
 
@@ -62,7 +64,7 @@ def decode(folder: Path, shape: str, tool: str) -> Call:
     return call
 
 
-def train(folder: Path, shape: str, tool: str) -> Call:
+def train(folder: Path, shape: str, precision: str, tool: str) -> Call:
     """AudioCraft's modules, in the order in which its compression solver calls them."""
     from tests.reference import peers
 
@@ -74,15 +76,20 @@ def train(folder: Path, shape: str, tool: str) -> Call:
     optimizer, balancer = torch.optim.Adam(model.parameters(), 3e-4, (0.5, 0.9)), peers.balancer()
     averages = [weight.detach().clone() for weight in model.parameters()]
     audio = torch.from_numpy(np.load(folder / f"audio-{shape}.npy"))
+    reduced = partial(torch.autocast, DEVICE, torch.bfloat16, enabled=precision == "bfloat16")
 
     def call() -> np.ndarray:
         x = audio.to(DEVICE)
-        result = model(x)
-        adversary.train_adv(result.x, x)
-        losses = {"waveform": torch.nn.functional.l1_loss(result.x, x), "mel": mel(result.x, x)}
-        losses["adversarial"], losses["feature"] = adversary(result.x, x)
+        with reduced():
+            result = model(x)
+        decoded = result.x.float()  # There is no FFT in bfloat16.
+        with reduced():
+            adversary.train_adv(decoded, x)
+        losses = {"waveform": torch.nn.functional.l1_loss(decoded, x), "mel": mel(decoded, x)}
+        with reduced():
+            losses["adversarial"], losses["feature"] = adversary(decoded, x)
         result.penalty.backward(retain_graph=True)
-        balancer.backward(losses, result.x)
+        balancer.backward(losses, decoded)
         optimizer.step()
         optimizer.zero_grad()
         for average, weight in zip(averages, model.parameters(), strict=True):
