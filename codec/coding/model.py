@@ -108,13 +108,14 @@ class Model:
         decoded = iter(self._engine.decoder.clips(pieces))
         results = []
         for item, batch, ends in zip(items, rows, cuts, strict=True):
-            scales = (
-                np.ones((len(batch), len(ends))) if item.scales is None else np.reshape(item.scales, (len(batch), -1))
-            )
-            joined = [
-                overlap_add(config, [next(decoded) * scale for scale in row]) for row in scales.astype(np.float32)
-            ]
-            audio = np.stack([np.concatenate(list(blocks))[: item.length].T for blocks in joined])
+            audio = np.empty((len(batch), config.channels, item.length), np.float32)
+            for index, row in enumerate(audio):
+                parts = [next(decoded) for _ in ends]
+                if item.scales is not None:
+                    scales = np.reshape(item.scales, (len(batch), -1))[index].astype(np.float32)
+                    parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
+                whole = np.concatenate(list(overlap_add(config, parts))) if config.segment_length else parts[0]
+                row[:] = whole[: item.length].T
             results.append(audio if np.ndim(item.codes) == 3 else audio[0])
         return results if _several(encoded) else results[0]
 

@@ -7,6 +7,7 @@ while earlier ones are still running.
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import jax
@@ -21,7 +22,7 @@ from codec.model.quantizer import Variables
 from codec.model.seanet import decoder_layers, encoder_layers, finish
 
 _FRAMES = 256
-_ROWS = (1, 4, 16, 64)
+_ROWS = (1, 4, 16, 32, 64)
 """Each number is a program of its own."""
 _WINDOWS_AHEAD = 4
 _LIVE_ACTIVATIONS = 6
@@ -76,7 +77,14 @@ class WholePass:
             window._replace(x=fit(window.x, rows), lengths=np.maximum(fit(window.lengths, rows), 1))
             for window in windows.over([np.stack([fit(clip, lengths.max()) for clip in clips])], lengths)
         )
-        y = np.concatenate([part[: len(clips)].copy() for part in self._outputs(filled, rows)], axis=1)
+        parts = self._outputs(filled, rows)
+        first = next(parts)
+        y = np.empty((len(clips), windows.frames(lengths.max()) * windows.steps_out, first.shape[2]), first.dtype)
+        # Each window is copied into place while the device works on the next.
+        start = 0
+        for part in chain([first], parts):
+            y[:, start : start + part.shape[1]] = part[: len(clips)]
+            start += part.shape[1]
         return [row[: windows.frames(len(clip)) * windows.steps_out] for row, clip in zip(y, clips, strict=True)]
 
     def _outputs(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:

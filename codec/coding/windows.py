@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from codec.config import ModelConfig, SEANetConfig
-from codec.data.audio import fit
 from codec.errors import CodecError
 from codec.model.layers import Layer
 from codec.model.lstm import LSTM
@@ -92,7 +91,7 @@ class Windows:
     ) -> Window:
         steps = size * self._in
         lengths = np.clip(np.full(len(x), x.shape[1]) if lengths is None else lengths, 1, steps).astype(np.int32)
-        x = np.stack([fit(row, steps) for row in x])
+        x = x[:, :steps] if x.shape[1] >= steps else np.pad(x, ((0, 0), (0, steps - x.shape[1]), (0, 0)))
         return Window(x, lengths, np.array(span, np.int32), slice(*(frame * self.steps_out for frame in kept)))
 
 
