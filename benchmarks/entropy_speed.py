@@ -13,10 +13,10 @@ import numpy as np
 import soundfile
 
 from benchmarks.whole_process import measure
-from codec.coding import language, predictor
+from codec.bitstream import language, predictor
 from codec.config import resolve
 from codec.config.language import resolve_language
-from codec.convert import native
+from codec.formats import native
 from codec.training.language import state
 from tests.cases import random_model, real_audio
 
@@ -24,7 +24,7 @@ from tests.cases import random_model, real_audio
 def main(folder: Path) -> None:
     model = random_model(resolve("encodec_24khz").model)
     config, piece = (
-        resolve_language(model.config, [], {"books": model._fingerprint.codebooks}),
+        resolve_language(model.config, [], {"books": model.fingerprint.codebooks}),
         real_audio(model.config, 144_000)[0],
     )
     params = state.initial(config, model.variables["codebook"]["quantizer"]["centroids"]).params

@@ -12,7 +12,7 @@ import numpy as np
 import soundfile
 
 from benchmarks.whole_process import measure
-from codec.convert import native
+from codec.formats import native
 from tests.cases import LIKE_24KHZ, random_model
 from tests.test_config import BOMB
 

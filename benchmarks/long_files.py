@@ -13,7 +13,7 @@ import soundfile
 
 from benchmarks import whole_process
 from codec.config import resolve
-from codec.convert import native
+from codec.formats import native
 from tests.cases import random_model, real_audio
 
 

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from codec.coding.encoded import Encoded
-    from codec.coding.model import Model
-    from codec.coding.streams import Stream
+    from codec.bitstream.encoded import Encoded
     from codec.compression import compress, decompress
     from codec.data.audio import read_audio
     from codec.errors import CodecError
+    from codec.inference.model import Model
+    from codec.inference.streams import Stream
     from codec.loading import load
-    from codec.model.quantizer import ResidualQuantizer
+    from codec.quantizers.residual import ResidualQuantizer
 
 __version__ = "0.2.0"
 __all__ = [
@@ -28,10 +28,10 @@ __all__ = [
 
 _HOMES = {
     "CodecError": "errors",
-    "Encoded": "coding.encoded",
-    "Model": "coding.model",
-    "ResidualQuantizer": "model.quantizer",
-    "Stream": "coding.streams",
+    "Encoded": "bitstream.encoded",
+    "Model": "inference.model",
+    "ResidualQuantizer": "quantizers.residual",
+    "Stream": "inference.streams",
     "compress": "compression",
     "decompress": "compression",
     "load": "loading",

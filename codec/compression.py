@@ -12,12 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from codec import files, outputs
-from codec.coding import ecdc, identity
-from codec.coding.model import Model
+from codec.bitstream import ecdc
 from codec.data import writing
 from codec.data.audio import conform
 from codec.data.decoders import open_decoder
 from codec.errors import CodecError, CodecWarning
+from codec.families import identity
+from codec.inference.model import Model
 from codec.loading import load
 
 Place = str | os.PathLike[str]
@@ -64,7 +65,7 @@ def compress(
                     _decode(ecdc.Reader(file, _name(source)), model, draft, target, rescale, progress)
             else:
                 ecdc.write(model, audio, codebooks, draft, lm)
-                model._keep()
+                model.keep_in_run()
     return target
 
 
@@ -88,7 +89,7 @@ def decompress(
         if model is None and reader.header["m"] not in identity.META_NAMES:
             raise CodecError(f"{reader.name} was not made with one of Meta's models. Give the model with -m.")
         with _writable(target, force) as draft:
-            writer = _loaded(model or f"facebook/{reader.header['m']}")._writer_of(reader.fingerprint)
+            writer = _loaded(model or f"facebook/{reader.header['m']}").writer_of(reader.fingerprint)
             _decode(reader, writer, draft, target, rescale, progress)
     return target
 

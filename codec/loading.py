@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from codec.coding.model import Model
-from codec.convert import detect
-from codec.convert.imported import Imported
 from codec.errors import CodecError
+from codec.formats import detect
+from codec.formats.imported import Imported
+from codec.inference.model import Model
 from codec.runs import folder, models
 from codec.runs.folder import Run
 

@@ -1,7 +1,7 @@
 """Everything about devices, for any JAX model."""
 
-from parallel.blocks import Backward, Block, Context, Output, block
-from parallel.collectives import (
+from parallel.collectives.groups import Group, axis_group, new_group
+from parallel.collectives.operations import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -12,10 +12,10 @@ from parallel.collectives import (
     send_recv,
 )
 from parallel.errors import ParallelError
-from parallel.groups import Group, axis_group, new_group
-from parallel.host import barrier, wait
 from parallel.mesh import make_mesh
-from parallel.pipeline import Pipeline
+from parallel.pipeline.blocks import Backward, Block, Context, Output, block
+from parallel.pipeline.pipeline import Pipeline
+from parallel.runtime.host import barrier, wait
 
 __all__ = [
     "Backward", "Block", "Context", "Group", "Output", "ParallelError", "Pipeline", "all_gather", "all_reduce",

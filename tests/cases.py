@@ -13,8 +13,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 import codec
 from codec.config import ModelConfig, resolve
 from codec.data import SAMPLE
-from codec.model import platforms
-from codec.model.encodec import variable_shapes
+from codec.families.module import variable_shapes
+from codec.nn.kernels import platforms
 from codec.runs.checkpoints import named_leaves
 
 RECORDED = Path(__file__).parent / "recorded"
@@ -81,7 +81,7 @@ def with_forms(name, model):
     """A copy whose engine takes that platform's path. Call it under `platforms.forcing` to get its kernels too."""
     with platforms.forcing(name):
         copy = codec.Model(model.config, model.variables)
-        assert copy._engine.accelerated == (name != "cpu")
+        assert copy.engine.accelerated == (name != "cpu")
     return copy
 
 

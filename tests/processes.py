@@ -83,7 +83,7 @@ def _swap_process_indices():
     """As on a TPU pod, where the devices number the processes otherwise than the launcher does."""
     import jax
 
-    from parallel import host, job
+    from parallel.runtime import host, job
 
     join = job.join
 
@@ -138,7 +138,7 @@ def _layouts(expected, *layouts):
 if __name__ == "__main__":
     role, *rest = sys.argv[1:]
     if role in ("collectives", "layouts"):
-        from parallel import cluster
+        from parallel.runtime import cluster
 
         cluster.join(cluster.detect(), 600)
         {"collectives": _collectives, "layouts": _layouts}[role](*rest)

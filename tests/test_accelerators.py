@@ -11,17 +11,18 @@ import numpy as np
 import pytest
 
 import codec
+from codec.bitstream import payloads, predictor
 from codec.cli import runtime
-from codec.coding import payloads, predictor
 from codec.config import resolve
 from codec.config.language import resolve_language
-from codec.convert import meta, tensors
 from codec.errors import CodecWarning
+from codec.formats import meta, tensors
 from codec.training import layout
 from codec.training.chain import Phase
 from codec.training.language.step import Batch, chain
 from codec.training.step import Step
-from parallel import Context, gpus
+from parallel import Context
+from parallel.runtime import gpus
 from tests import torch_files
 from tests.cases import LIKE_24KHZ, LIKE_48KHZ, SPEECH, random_model, real_audio, with_forms
 from tests.layouts import config_for
@@ -90,7 +91,7 @@ def test_the_module_and_the_language_models_encoder_make_codes_at_full_precision
 @pytest.mark.parametrize("config", [LIKE_24KHZ, LIKE_48KHZ], ids=["24", "48"])
 def test_the_coder_lowers_at_full_precision(config):
     model = with_forms("gpu", random_model(config))
-    encoder, decoder, lengths = model._engine.encoder(8), model._engine.decoder, np.array([48], np.int32)
+    encoder, decoder, lengths = model.engine.encoder(8), model.engine.decoder, np.array([48], np.int32)
     state, codes = {"carry": {}, "window": {"span": np.array([0, 1], np.int32)}}, np.zeros((1, 48, 8), np.int32)
     calls = [
         (encoder._function, real_audio(config, 48 * 320).mT, lengths, state),
@@ -122,7 +123,7 @@ def test_the_language_model_lowers_without_a_float(platform):
 @pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="needs the tpu extra")
 def test_a_tpus_data_shards_form_a_ring():
     script = (
-        "import parallel, parallel.topology as topology\n"
+        "import parallel, parallel.runtime.topology as topology\n"
         "print([device.id for device in parallel.make_mesh(devices=topology.tpu_devices('v5e:2x4')).devices.flat])"
     )
     output = subprocess.check_output(["unshare", "--map-root-user", "--net", sys.executable, "-c", script], text=True)

@@ -10,10 +10,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import codec
-from codec.coding import recordings, windows
-from codec.coding.encoded import segment_frames
+from codec.bitstream.encoded import segment_frames
 from codec.data.audio import fit
-from codec.model.seanet import Encoder
+from codec.families.encodec import Encoder
+from codec.inference import recordings, windows
 from tests.cases import ARCHITECTURES, LIKE_24KHZ, LIKE_48KHZ, random_model, real_audio, relative_error, variant
 
 slow = pytest.mark.slow
@@ -68,7 +68,7 @@ def one_window(model):
 @example(length=8995, cuts=[1, 4000])
 def test_any_length_in_any_blocks_has_the_latents_of_one_window(name, length, cuts):
     model = random_model(MODELS[name])
-    audio, engine = real_audio(model.config, length)[0].T, model._engine
+    audio, engine = real_audio(model.config, length)[0].T, model.engine
     windowed = np.concatenate(list(engine.encoder(None).chunks(np.split(audio, sorted(cuts)))))
     whole = np.asarray(one_window(model)(fit(audio, 9000)[None], np.array([length], np.int32)))
     np.testing.assert_allclose(windowed, whole[0, : model.config.frames(length)], atol=1e-5 * np.abs(windowed).max())
@@ -122,7 +122,7 @@ def test_thirty_seconds_in_chunks_have_the_codes_of_one_call(config, seconds):
     model, audio = random_model(config), real_audio(config, 30 * config.sample_rate)[0]
     expected, size = model.encode(audio), seconds * config.sample_rate
     blocks = np.split(np.ascontiguousarray(audio.T), range(size, audio.shape[1], size))
-    segments = [(scale, list(codes)) for scale, codes in recordings.encode(model._engine, blocks, len(expected.codes))]
+    segments = [(scale, list(codes)) for scale, codes in recordings.encode(model.engine, blocks, len(expected.codes))]
     assert_same_codes(np.concatenate([block for _, codes in segments for block in codes]).T, expected.codes)
     if config.loudness_scale:
         np.testing.assert_allclose([scale for scale, _ in segments], expected.scales, rtol=1e-6)

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import parallel
 from parallel import ParallelError, new_group
-from parallel.cluster import Cluster, detect
+from parallel.runtime.cluster import Cluster, detect
 from tests import collective_cases
 
 

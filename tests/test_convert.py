@@ -14,8 +14,8 @@ from safetensors.numpy import load_file, save_file
 
 import codec
 from codec.config import ModelConfig
-from codec.convert import native, tensors, transformers
-from codec.convert.torch_file import TorchFile
+from codec.formats import native, tensors, transformers
+from codec.formats.torch_file import TorchFile
 from tests import torch_files
 from tests.cases import ARCHITECTURES, SPEECH, assert_close, assert_identical, random_model
 from tests.torch_files import Call, View

@@ -9,13 +9,15 @@ import sys
 import numpy as np
 import pytest
 
-from codec.coding.streams import Stream
 from codec.doctor import cluster
 from codec.doctor.numerics import Numerics
-from codec.model import lstm, platforms, quantizer
+from codec.inference.streams import Stream
+from codec.nn import lstm
+from codec.nn.kernels import platforms
+from codec.quantizers import residual as quantizer
 from codec.runs.checkpoints import Checkpoints
 from parallel import ParallelError
-from parallel.cluster import _check_port_is_free
+from parallel.runtime.cluster import _check_port_is_free
 from tests.processes import started
 
 slow = pytest.mark.slow

@@ -14,9 +14,9 @@ import pytest
 import soundfile
 
 import codec
-from codec.coding import payloads
-from codec.coding.recordings import Segment
-from codec.convert import native
+from codec.bitstream import payloads
+from codec.formats import native
+from codec.inference.recordings import Segment
 from tests.cases import LIKE_24KHZ, LIKE_48KHZ, SPEECH, random_model, real_audio, relative_error
 
 

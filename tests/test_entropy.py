@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import codec
-from codec.coding import ecdc, entropy, language, payloads, predictor
-from codec.coding.recordings import Segment
+from codec.bitstream import ecdc, entropy, language, payloads, predictor
 from codec.config.language import LanguageRun, resolve_language
 from codec.config.resolve import read_values, validate
-from codec.convert import native
+from codec.formats import native
+from codec.inference.recordings import Segment
 from codec.runs.checkpoints import Checkpoints
 from codec.training.language import state
 from codec.training.language.task import bits_a_code
@@ -28,7 +28,7 @@ SMALL = ["lm.frames=3", "lm.embedding=8", "lm.width=16"]
 
 
 def config_for(model):
-    return resolve_language(model.config, SMALL, {"books": model._fingerprint.codebooks})
+    return resolve_language(model.config, SMALL, {"books": model.fingerprint.codebooks})
 
 
 def random_params(model, seed=0, scale=0.3):
@@ -38,7 +38,7 @@ def random_params(model, seed=0, scale=0.3):
 
 
 def language_model(model, params):
-    return language.LanguageModel(config_for(model).lm, model._fingerprint.codebooks, predictor.to_integers(params))
+    return language.LanguageModel(config_for(model).lm, model.fingerprint.codebooks, predictor.to_integers(params))
 
 
 def saved(folder, config=LIKE_24KHZ, seed=0):
@@ -113,7 +113,7 @@ def test_a_smaller_file_gives_the_same_audio(tmp_path, config, length):
     model, audio = saved(tmp_path / "model", config), real_audio(config, length)[0]
     plain, coded = model.compress(audio), model.compress(audio, lm=True)
     assert len(coded) < 0.9 * len(plain) and coded[4] != 0 and split(coded)[0]["scheme"] == "integer-lm-1"
-    assert split(coded)[0]["bytes"] == payloads.coded_size(config, model.encode(audio), model._languages.newest)
+    assert split(coded)[0]["bytes"] == payloads.coded_size(config, model.encode(audio), model.language_models.newest)
     np.testing.assert_array_equal(model.decompress(coded), model.decompress(plain))
 
 
@@ -149,13 +149,13 @@ def test_wrong_codes_behind_a_right_checksum_leave_no_audio(model, data, tmp_pat
 
 
 def test_the_wrong_language_model_is_named_and_a_replaced_one_is_kept(model, data, tmp_path, run):
-    needed = model._languages.newest
+    needed = model.language_models.newest
     for other in (random_model(LIKE_24KHZ), saved(tmp_path / "other", seed=1)):
         with pytest.raises(codec.CodecError, match=f"needs the language model {needed.fingerprint}"):
             other.decompress(data)
     saved(tmp_path / "model")
     newer = saved(tmp_path / "model", seed=1)
-    assert newer._languages.newest.fingerprint != needed.fingerprint
+    assert newer.language_models.newest.fingerprint != needed.fingerprint
     assert run("convert", tmp_path / "model", tmp_path / "copy")[0] == 0
     for both in (newer, codec.load(tmp_path / "copy")):
         np.testing.assert_array_equal(both.decompress(data), model.decompress(data))
@@ -190,17 +190,17 @@ def test_the_stored_run_holds_the_stored_language_model(stored):
     config, model = validate(LanguageRun, read_values(stored / "run" / "config.yaml")), codec.load(stored / "model")
     step, restored = Checkpoints(stored / "run" / "checkpoints").read_newest(state.shapes(config))
     assert step == 600
-    assert_identical(predictor.to_integers(restored.params), model._languages.newest.weights)
+    assert_identical(predictor.to_integers(restored.params), model.language_models.newest.weights)
 
 
 GOLDEN = """
 import numpy as np, codec
-from codec.coding import ecdc, entropy
+from codec.bitstream import ecdc, entropy
 model, codes, data = codec.load("model"), np.load("codes.npy").T, open("clip.ecdc", "rb")
 reader = ecdc.Reader(data, "clip")
 assert reader.header["lm"]
 np.testing.assert_array_equal([row for _, blocks in reader.segments(model) for block in blocks for row in block], codes)
-again = entropy.Coder(model._languages.newest, codes.shape[1]).encode(codes)
+again = entropy.Coder(model.language_models.newest, codes.shape[1]).encode(codes)
 assert open("clip.ecdc", "rb").read().endswith(again) and len(again) + 4 == reader.payload_bytes
 """
 

@@ -6,8 +6,8 @@ import pytest
 import soundfile
 
 import codec
-from codec.convert import native
 from codec.evaluation import metrics, opus, perceptual
+from codec.formats import native
 from tests.cases import LIKE_24KHZ, SPEECH, random_model, variant
 
 SPOKEN = codec.read_audio(SPEECH, 16000, 1)

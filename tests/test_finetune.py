@@ -8,8 +8,8 @@ from flax.traverse_util import flatten_dict
 
 import codec
 from codec.config import dump
-from codec.convert import native, tensors
 from codec.files import read_rows
+from codec.formats import native, tensors
 from codec.runs.checkpoints import Checkpoints
 from codec.training import finetune, state
 from codec.training.chain import Phase

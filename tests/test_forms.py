@@ -5,14 +5,15 @@ import numpy as np
 import pytest
 
 import codec
-from codec.coding import whole_pass
-from codec.coding.tokens import encoding
 from codec.config import resolve
-from codec.convert import native
 from codec.data.corpus import Recording
 from codec.files import read_rows
-from codec.model import activation, codebook, convolution, platforms
-from codec.model.geometry import Geometry
+from codec.formats import native
+from codec.inference import whole_pass
+from codec.inference.tokens import encoding
+from codec.nn.kernels import activation, convolution, platforms
+from codec.nn.kernels.geometry import Geometry
+from codec.quantizers import codebook
 from codec.training import layout
 from codec.training.chain import Phase
 from codec.training.step import Step
@@ -70,7 +71,7 @@ def test_short_clips_are_not_padded_to_a_long_one(monkeypatch):
     groups, config = [], ARCHITECTURES["causal"]
     monkeypatch.setattr(whole_pass.WholePass, "_together", lambda _, clips: groups.append(len(clips)) or clips)
     clips = [np.zeros((frames * config.hop, 1)) for frames in [9, 9000, 200, 5000, 70]]
-    with_forms("gpu", random_model(config))._engine.encoder(1).clips(clips)
+    with_forms("gpu", random_model(config)).engine.encoder(1).clips(clips)
     assert groups == [2, 3]
 
 
@@ -81,7 +82,7 @@ def test_a_batch_fits_the_device_and_the_host():
 
     assert [whole_pass.rows_for(resolve("encodec_24khz").model, Device(size)) for size in (1, 12, 60)] == [1, 16, 64]
     recordings = [Recording("", "", 1, seconds, "") for seconds in [3600] + [600] * 4 + [10] * 70]
-    engine = with_forms("gpu", random_model(ARCHITECTURES["causal"]))._engine
+    engine = with_forms("gpu", random_model(ARCHITECTURES["causal"])).engine
     assert list(map(len, encoding._groups(recordings, engine))) == [1, 3, 3, 64, 4]
 
 

@@ -6,7 +6,8 @@ from collections import Counter
 import jax
 import pytest
 
-from parallel import ParallelError, cluster, gpus, host
+from parallel import ParallelError
+from parallel.runtime import cluster, gpus, host
 
 GPUS = 4
 

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from codec.model import activation, convolution, lstm
-from codec.model.geometry import Geometry
+from codec.nn import lstm
+from codec.nn.kernels import activation, convolution
+from codec.nn.kernels.geometry import Geometry
 from tests.cases import assert_close
 
 

@@ -23,7 +23,7 @@ RUN = Path("runs/a")
 
 
 def fingerprint(source, **options):
-    return codec.load(source, **options)._fingerprint
+    return codec.load(source, **options).fingerprint
 
 
 def test_every_way_to_name_a_step_gives_its_model(recipe, ok, refused):
@@ -85,7 +85,7 @@ def test_a_model_is_kept_even_if_training_has_replaced_it_since_it_was_loaded(re
         model.compress(audio)
     data = model.compress(audio)
     np.testing.assert_array_equal(codec.load(RUN).decompress(data), model.decompress(data))
-    assert fingerprint("runs/a@4") == model._fingerprint
+    assert fingerprint("runs/a@4") == model.fingerprint
 
 
 def test_going_back_from_a_damaged_checkpoint_keeps_its_model(recipe, ok):

@@ -2,7 +2,7 @@ import nbclient
 import nbformat
 import pytest
 
-from codec.convert import native
+from codec.formats import native
 from tests.cases import LIKE_24KHZ, random_model
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from codec import files
-from codec.convert import native
+from codec.formats import native
 from tests.cases import LIKE_24KHZ, SPEECH, contents, disk_full_at, random_model
 
 

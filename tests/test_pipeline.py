@@ -10,9 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from examples import gpt_pipeline
-from parallel import Backward, Block, Context, Output, ParallelError, Pipeline, block, flops, make_mesh, partition
-from parallel.partition import Cost
-from parallel.schedule import IDLE, SCHEDULES, Schedule
+from parallel import Backward, Block, Context, Output, ParallelError, Pipeline, block, make_mesh
+from parallel.pipeline import flops, partition
+from parallel.pipeline.partition import Cost
+from parallel.pipeline.schedule import IDLE, SCHEDULES, Schedule
 from tests.cases import assert_close, assert_identical
 
 

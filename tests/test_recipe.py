@@ -7,7 +7,7 @@ import pytest
 from codec.config import resolve
 from codec.data import SAMPLE, sources
 from codec.data.clips import ClipSampler
-from codec.model.encodec import EnCodec
+from codec.families.module import EnCodec
 from codec.training import layout, optimizers, state
 from codec.training.chain import Phase
 from codec.training.step import Step

@@ -7,10 +7,12 @@ import pytest
 from safetensors.numpy import load_file
 
 import codec
-from codec.convert import tensors
-from codec.model.discriminator import Discriminator
-from codec.training import balancer, chain, state
-from parallel import Context, blocks
+from codec.discriminators.stft import Discriminator
+from codec.formats import tensors
+from codec.losses import balancer
+from codec.training import chain, state
+from parallel import Context
+from parallel.pipeline import blocks
 from tests.cases import ARCHITECTURES, JUDGED, RECORDED, assert_close, relative_error
 
 

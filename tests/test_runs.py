@@ -10,8 +10,8 @@ import pytest
 
 import codec
 from codec.config import resolve
-from codec.convert import native
 from codec.files import read_rows
+from codec.formats import native
 from codec.runs.checkpoints import Checkpoints
 from codec.training import validation
 from tests.cases import contents, random_model, write_corpus

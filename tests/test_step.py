@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from codec.model.discriminator import Discriminator
-from codec.model.encodec import EnCodec
-from codec.training import losses
+from codec.discriminators.stft import Discriminator
+from codec.families.module import EnCodec
+from codec.losses import reconstruction as losses
 from codec.training.chain import Phase
 from parallel.mesh import to_host
 from tests.cases import assert_close, assert_identical

@@ -57,12 +57,12 @@ def test_the_run_resumes_and_what_it_wrote_still_decodes(stored, run):
     folder, before = stored / "run", codec.load(stored / "run")
     untouched = contents(folder)
     assert "already at step 2" in run("train", folder, "mesh.data=1")[1] and contents(folder) == untouched
-    assert codec.load(folder / "checkpoints" / "2")._fingerprint == before._fingerprint
+    assert codec.load(folder / "checkpoints" / "2").fingerprint == before.fingerprint
 
     further = ["mesh.data=1", "train.steps=6", "train.checkpoint_every=1", "train.validate_every=0"]
     status, output = run("train", folder, *further)
     assert status == 0 and "Resuming from step 2" in output and not (folder / "checkpoints" / "2").exists()
-    assert codec.load(folder)._fingerprint != before._fingerprint == codec.load(f"{folder}@2")._fingerprint
+    assert codec.load(folder).fingerprint != before.fingerprint == codec.load(f"{folder}@2").fingerprint
     assert run("decompress", stored / "clip.ecdc", stored / "again.wav", "-m", folder)[0] == 0
     np.testing.assert_allclose(*(soundfile.read(stored / name)[0] for name in ("again.wav", "decoded.wav")), atol=1e-4)
 

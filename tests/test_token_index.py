@@ -10,9 +10,9 @@ import pytest
 import soundfile
 
 import codec
-from codec.convert import native
 from codec.data import sources
 from codec.files import read_rows, write_rows
+from codec.formats import native
 from tests.cases import contents, random_model, write_corpus
 from tests.test_tokenize import CONFIG
 

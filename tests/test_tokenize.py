@@ -5,9 +5,9 @@ import numpy as np
 import soundfile
 
 import codec
-from codec.coding.tokens import encoding as tokens
-from codec.convert import native
 from codec.files import read_rows
+from codec.formats import native
+from codec.inference.tokens import encoding as tokens
 from tests.cases import ARCHITECTURES, random_model, real_audio, variant
 
 CONFIG = variant(ARCHITECTURES["causal"], loudness_scale=True, lstm_layers=0, residual_layers=0)

@@ -10,9 +10,9 @@ import pytest
 import codec
 from codec.cli import main
 from codec.config.language import resolve_language
-from codec.convert import meta, native, transformers
 from codec.data import SAMPLE
 from codec.files import read_rows
+from codec.formats import meta, native, transformers
 from codec.training.language.task import LanguageTask
 from parallel.mesh import global_batch
 from tests.cases import LIKE_24KHZ, SPEECH, assert_close, random_model, real_audio, variant
@@ -48,7 +48,7 @@ def test_the_commands_use_it(trained, run, tmp_path):
         assert run("decompress", tmp_path / f"{name}.ecdc", tmp_path / f"{name}.wav", "-m", trained)[0] == 0
     assert (tmp_path / "coded.ecdc").stat().st_size < 0.9 * (tmp_path / "plain.ecdc").stat().st_size
     assert (tmp_path / "coded.wav").read_bytes() == (tmp_path / "plain.wav").read_bytes()
-    name = f"language model {codec.load(trained)._languages.newest.fingerprint}"
+    name = f"language model {codec.load(trained).language_models.newest.fingerprint}"
     assert name in run("info", tmp_path / "coded.ecdc")[1] and name in run("info", trained)[1]
     assert "with --lm" in run("eval", SPEECH, "-m", trained, "--out", tmp_path)[1]
     row = json.loads((tmp_path / "scores.json").read_text())["results"][1]
@@ -64,7 +64,7 @@ def test_another_tools_model_gets_a_native_folder_and_a_stopped_run_goes_on(trai
     assert not list(tmp_path.rglob("lm*.safetensors"))
     status, output = run("train-lm", SAMPLE, "-m", "theirs", *SETTINGS)
     assert status == 0 and "Resuming" in output and "--lm -m runs/theirs-with-lm" in output
-    ours, unbroken = (codec.load(folder)._languages.newest for folder in ("runs/theirs-with-lm", trained))
+    ours, unbroken = (codec.load(folder).language_models.newest for folder in ("runs/theirs-with-lm", trained))
     assert ours.fingerprint == unbroken.fingerprint
 
     meta.write(random_model(CODEC, seed=1), tmp_path / "theirs.safetensors")
@@ -102,4 +102,4 @@ def test_two_processes_learn_what_one_does(trained, tmp_path):
     with started(tmp_path, [["train-lm", SAMPLE, "-m", folder, *SETTINGS, "mesh.data=2"]] * 2) as processes:
         assert [process.finish() for process in processes] == [0, 0], processes[0].output + processes[1].output
     two, one = (read_rows(run / "lm" / "validation.jsonl")[-1] for run in (folder, trained))
-    assert two == pytest.approx(one, abs=0.01) and codec.load(folder)._languages.newest
+    assert two == pytest.approx(one, abs=0.01) and codec.load(folder).language_models.newest

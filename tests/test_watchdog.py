@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from parallel import watchdog
-from parallel.watchdog import Watchdog
+from parallel.runtime import watchdog
+from parallel.runtime.watchdog import Watchdog
 
 
 @pytest.fixture

@@ -25,11 +25,12 @@ import soundfile
 import codec
 from benchmarks.whole_process import measure
 from codec.config import resolve
-from codec.convert import native, transformers
+from codec.formats import native, transformers
 from codec.training import layout
 from codec.training.chain import Phase
 from codec.training.step import Step
-from parallel import flops, gpus
+from parallel.pipeline import flops
+from parallel.runtime import gpus
 from tests.cases import real_audio, relative_error
 
 WORKERS = os.environ | {

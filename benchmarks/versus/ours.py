@@ -32,7 +32,7 @@ def train(folder: Path, shape: str, precision: str) -> Call:
     from safetensors.numpy import load_file
 
     from codec.config import resolve
-    from codec.convert import tensors
+    from codec.formats import tensors
     from codec.training import layout, state
     from codec.training.chain import Phase
     from codec.training.step import Step

@@ -30,7 +30,7 @@ def convert(
 ) -> None:
     """Convert a model from or to another EnCodec tool."""
     from codec import loading, outputs
-    from codec.convert import meta, native, transformers
+    from codec.formats import meta, native, transformers
 
     to = to or (Target.encodec if dest.suffix.lower() == ".safetensors" else Target.native)
     _check_suffix(dest, to)
@@ -39,7 +39,7 @@ def convert(
         imported = loading.read(source, preset)
         write(imported.model, place)
     print(f"Wrote {dest} ({to}) from {source} ({imported.kind}).")
-    if to is not Target.native and imported.model._languages.paths():
+    if to is not Target.native and imported.model.language_models.paths():
         print(f"Its language model was left out: only a native folder can hold one. Keep {source} for --lm files.")
 
 

@@ -8,7 +8,7 @@ import typer
 from codec.cli.options import Preset
 
 if TYPE_CHECKING:
-    from codec.coding.model import Model
+    from codec.inference.model import Model
     from codec.runs.folder import Run
 
 
@@ -23,7 +23,7 @@ def info(
 
 def _facts(path: str, preset: str | None) -> dict[str, str]:
     from codec import loading
-    from codec.convert import meta
+    from codec.formats import meta
     from codec.runs import models
 
     if (location := Path(path).expanduser()).is_file():
@@ -45,11 +45,11 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
         }
     model = imported.model
     facts = {"kind": imported.kind} | _model_facts(model)
-    if language := model._languages.matching(model._fingerprint.codebooks) or model._languages.newest:
-        stale = language.books != model._fingerprint.codebooks
+    if language := model.language_models.matching(model.fingerprint.codebooks) or model.language_models.newest:
+        stale = language.books != model.fingerprint.codebooks
         facts["for --lm"] = f"language model {language.fingerprint}" + ", trained for other codebooks" * stale
-    if model._run and model._run.step is not None:
-        facts["step"] = str(model._run.step)
+    if model.run_link and model.run_link.step is not None:
+        facts["step"] = str(model.run_link.step)
     return facts | (_run_facts(place.run) if place else {})
 
 
@@ -77,8 +77,9 @@ def _run_facts(run: "Run") -> dict[str, str]:
 
 
 def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
-    from codec.coding import ecdc, identity
+    from codec.bitstream import ecdc
     from codec.config import resolve_model
+    from codec.families import identity
 
     reader = ecdc.Reader(file, name)
     header = reader.header
@@ -120,6 +121,6 @@ def _model_facts(model: "Model") -> dict[str, str]:
         "architecture": ", ".join(traits),
         "quantizer": f"{config.codebooks} codebooks of {config.codebook_size} x {config.latent_dim}",
         "bandwidths": f"{config.describe_bandwidths()} kbps",
-        "fingerprint": str(model._fingerprint),
+        "fingerprint": str(model.fingerprint),
         "size": f"{weights:,} parameters and {codes:,} codebook values ({4 * (weights + codes) / 1e6:.1f} MB)",
     }

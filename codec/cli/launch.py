@@ -6,10 +6,11 @@ from pathlib import Path
 
 from codec.cli import runtime
 from codec.errors import CodecError
-from codec.model import platforms
+from codec.nn.kernels import platforms
 from codec.runs.folder import COMPILED
-from parallel import ParallelError, cluster
-from parallel.job import Job, running
+from parallel import ParallelError
+from parallel.runtime import cluster
+from parallel.runtime.job import Job, running
 
 
 @contextmanager

@@ -56,7 +56,7 @@ def unwind_on_sigterm() -> None:
 
 def keep_freed_memory() -> None:
     """XLA allocates a step's buffers afresh each time. If glibc returns them to the system, every page faults again."""
-    from parallel import gpus
+    from parallel.runtime import gpus
 
     # Beside an accelerator the buffers are not the host's, and one arena would only make the loader's threads queue.
     if platform.libc_ver()[0] == "glibc" and gpus.only_cpu_expected():

@@ -19,17 +19,15 @@ def tokenize(
     """Turn a corpus into code arrays, on every device. The same command again resumes."""
     from codec.cli import runtime
     from codec.cli.progress import progress_bar
-    from codec.coding.tokens import encoding, folder
     from codec.data import sources
+    from codec.inference.tokens import encoding, folder
     from codec.loading import load
 
     runtime.cache_compilations()
     runtime.unwind_on_sigterm()
     named = load(model)
     if (writer := folder.model_for(outdir, named, bandwidth)) is not named:
-        print(
-            f"{outdir} was begun with an earlier model of {model}, and goes on with it: {model}@{writer._fingerprint}"
-        )
+        print(f"{outdir} was begun with an earlier model of {model}, and goes on with it: {model}@{writer.fingerprint}")
     found = sources.index(source)
     with progress_bar("Tokenizing") as progress:
         result = encoding.tokenize(writer, sources.absolute(source), found, outdir, bandwidth, progress)

@@ -81,3 +81,15 @@ def cut(blocks: Iterable[np.ndarray], length: int, stride: int) -> Iterator[np.n
 def resample(audio: np.ndarray, source_rate: int, sample_rate: int, channels: int) -> np.ndarray:
     """[channels, samples] at another rate and channel count."""
     return np.concatenate(list(conform([audio.T], source_rate, sample_rate, channels, "The audio"))).T
+
+
+class Counted:
+    """Wraps blocks of audio, and counts the samples that have been read from them."""
+
+    def __init__(self, blocks: Iterable[np.ndarray]) -> None:
+        self._blocks, self.length = blocks, 0
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        for block in self._blocks:
+            self.length += len(block)
+            yield block

@@ -13,12 +13,12 @@ from jax.sharding import PartitionSpec as P
 import parallel
 from codec import files
 from codec.errors import CodecError
-from codec.model import platforms
+from codec.nn.kernels import platforms
 from codec.runs import file_system
 from codec.training import layout, startup
-from parallel import host
-from parallel.job import Job
 from parallel.mesh import DATA, by_example, put
+from parallel.runtime import host
+from parallel.runtime.job import Job
 
 _VALUES = 1 << 20
 _SETTINGS = ("JAX_PLATFORMS", "JAX_LOCAL_DEVICE_IDS", "CUDA_VISIBLE_DEVICES", "JAX_DEFAULT_MATMUL_PRECISION")

@@ -13,21 +13,21 @@ import jax
 import numpy as np
 
 from codec import files
-from codec.coding.encoded import Encoded
-from codec.coding.model import Model
+from codec.bitstream.encoded import Encoded
 from codec.config import Config, resolve
 from codec.data import SAMPLE, sources
 from codec.data.clips import ClipSampler
 from codec.errors import CodecError
-from codec.model import platforms
+from codec.inference.model import Model
+from codec.nn.kernels import platforms
 from codec.runs.checkpoints import Checkpoints, named_leaves
 from codec.training import state as states
 from codec.training.chain import Phase
 from codec.training.state import TrainState
 from codec.training.step import Step
 from parallel import make_mesh
-from parallel.job import Job
 from parallel.mesh import global_batch, local_examples, to_host
+from parallel.runtime.job import Job
 
 _MODEL = ["model.norm=none", "model.residual_layers=0", "discriminator.windows=[64]", "loss.mel_windows=[64]"]
 _LOSS_ERROR, _GRADIENT_ERROR = 1e-3, 2e-2

@@ -11,8 +11,8 @@ import codec
 from codec.doctor import cluster
 from codec.doctor.numerics import Numerics
 from codec.errors import CodecError
-from parallel.host import name_processes
-from parallel.job import Job
+from parallel.runtime.host import name_processes
+from parallel.runtime.job import Job
 
 Check = Callable[[], str | None]
 """Returns what it found, or None if this process has no part. It raises a CodecError with the way out."""

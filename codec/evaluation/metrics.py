@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from codec.model.spectrum import mel_filters
+from codec.nn.spectrum import mel_filters
 
 _EPSILON = 1e-8
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from codec.coding import payloads
-from codec.coding.model import Model
+from codec.bitstream import payloads
 from codec.data.audio import fit, resample
 from codec.data.clips import Excerpt
 from codec.errors import CodecError
 from codec.evaluation import metrics, opus
 from codec.evaluation.perceptual import Metric
+from codec.inference.model import Model
 
 OPUS = "Opus"
 EXAMPLES = 3
@@ -125,7 +125,7 @@ def _versions(
         return result.systems.setdefault((name, bandwidth), System(name, bandwidth))
 
     for name, model in models.items():
-        config, language = model.config, model._languages.matching(model._fingerprint.codebooks)
+        config, language = model.config, model.language_models.matching(model.fingerprint.codebooks)
         finest = model.encode(excerpt.read(model.sample_rate, model.channels).T, model.bandwidths[-1])
         for bandwidth in model.bandwidths:
             system, codes = system_of(name, bandwidth), finest.codes[: config.codebooks_at(bandwidth)]

@@ -23,7 +23,7 @@ from orbax.checkpoint import v1 as ocp
 from codec import files
 from codec.errors import CodecError, LaterVersion
 from codec.runs.folder import steps_in
-from parallel import host
+from parallel.runtime import host
 
 VERSION = 1
 _MACHINE_ERRORS = (

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 from codec import files, outputs
 from codec.config import validate
 from codec.config.resolve import read_values
-from codec.convert import native
 from codec.errors import CodecError, LaterVersion
+from codec.formats import native
 
 FORMAT, VERSION = "encodec-jax run", 2
 RECORD, CONFIG, HISTORY, RECORDINGS = "run.json", "config.yaml", "history.jsonl", "recordings.jsonl"

@@ -15,13 +15,13 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from codec import files, outputs
-from codec.coding.identity import Fingerprint
-from codec.coding.language import Shelf
-from codec.coding.model import Model
+from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig, validate
-from codec.convert import detect, folders, native
-from codec.convert.weights import SafetensorsFile
 from codec.errors import CodecError, CodecWarning
+from codec.families.identity import Fingerprint
+from codec.formats import detect, folders, native
+from codec.formats.weights import SafetensorsFile
+from codec.inference.model import Model
 from codec.runs.folder import BEST, CHECKPOINTS, FORMAT, KEPT, MODEL, VALIDATION, Run
 
 _FINGERPRINT = "([0-9a-f]{16})-([0-9a-f]{16})"
@@ -71,14 +71,14 @@ class RunModels:
         except (CodecError, OSError) as error:
             warnings.warn(
                 f"this model could not be kept in its run, and further training may replace it. {error} What it "
-                f"writes needs it, so make a copy: codec convert {self.run}@{model._fingerprint} FOLDER",
+                f"writes needs it, so make a copy: codec convert {self.run}@{model.fingerprint} FOLDER",
                 CodecWarning,
                 stacklevel=2,
             )
 
     def writer_of(self, model: Model, fingerprint: Fingerprint) -> Model:
-        same_codes = model._fingerprint.codebooks == fingerprint.codebooks
-        if model._fingerprint == fingerprint or (same_codes and self.chosen):
+        same_codes = model.fingerprint.codebooks == fingerprint.codebooks
+        if model.fingerprint == fingerprint or (same_codes and self.chosen):
             return model
         found = _with_fingerprint(self.run, fingerprint, same_weights=True)
         if found is None and not same_codes:
@@ -93,7 +93,7 @@ class RunModels:
 
 def save(model: Model, step: int, folder: Path) -> None:
     """The label is in the weights' own file, so that the two are replaced together."""
-    label = json.dumps({"step": step, "fingerprint": str(model._fingerprint)})
+    label = json.dumps({"step": step, "fingerprint": str(model.fingerprint)})
     # Without its language models, which stay in one place for the whole run.
     native.save(Model(model.config, model.variables, model.name), folder, {FORMAT: label})
 
@@ -102,7 +102,7 @@ def keep(run: Run, model: Model, step: int | None) -> None:
     """For good: nothing removes a model from `kept/`. Several commands may do this at once, beside training."""
 
     def same() -> list[Path]:
-        return [i.folder for i in kept(run) if i.fingerprint == model._fingerprint and step in (None, i.step)]
+        return [i.folder for i in kept(run) if i.fingerprint == model.fingerprint and step in (None, i.step)]
 
     def is_kept() -> bool:
         return any(saved_in(folder) and native.is_folder(folder) for folder in same())
@@ -114,7 +114,7 @@ def keep(run: Run, model: Model, step: int | None) -> None:
     (run / KEPT).mkdir(exist_ok=True)
     number = _step_of(run, model) if step is None else step
     try:
-        with outputs.published(run / KEPT / f"{number}-{model._fingerprint}", folder=True) as place:
+        with outputs.published(run / KEPT / f"{number}-{model.fingerprint}", folder=True) as place:
             save(model, number, place)
     except CodecError:
         if not is_kept():
@@ -202,7 +202,7 @@ class _Unreadable(CodecError):
 
 
 def _attached(model: Model, link: RunModels) -> Model:
-    model._run, model._languages = link, Shelf(folders.local(link.run / MODEL).find)
+    model.run_link, model.language_models = link, LanguageModels(folders.local(link.run / MODEL).find)
     return model
 
 
@@ -213,7 +213,7 @@ def _read(folder: Path) -> tuple[Model, int | None]:
         raise _Unreadable(str(error)) from None
     # Training may have replaced the file since, so the label counts only if it is of these weights.
     label = saved_in(folder)
-    return model, label.step if label and label.fingerprint == model._fingerprint else None
+    return model, label.step if label and label.fingerprint == model.fingerprint else None
 
 
 def _from_checkpoint(run: Run, step: int) -> Model:
@@ -281,9 +281,9 @@ def _with_fingerprint(run: Run, wanted: Fingerprint, same_weights: bool) -> tupl
             yield _read(run / MODEL)
         yield from _in_checkpoints(run)
 
-    return next(((model, step) for model, step in candidates() if fits(model._fingerprint)), None)
+    return next(((model, step) for model, step in candidates() if fits(model.fingerprint)), None)
 
 
 def _step_of(run: Run, model: Model) -> int:
     """0 if no checkpoint tells."""
-    return next((step for other, step in _in_checkpoints(run) if other._fingerprint == model._fingerprint), 0)
+    return next((step for other, step in _in_checkpoints(run) if other.fingerprint == model.fingerprint), 0)

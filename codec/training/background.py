@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from codec.model import platforms
+from codec.nn.kernels import platforms
 
 
 class Background:

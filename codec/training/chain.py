@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from codec.config import Config
-from codec.model.discriminator import DiscriminatorScale, Verdict
-from codec.model.encodec import normalise, quantizer_of, rescale
-from codec.model.layers import Layer, widen
-from codec.model.quantizer import Variables
-from codec.model.seanet import decoder_layers, encoder_layers, finish
-from codec.training import balancer, losses
+from codec.discriminators.stft import DiscriminatorOutput, DiscriminatorScale
+from codec.families.encodec import decoder_layers, encoder_layers, finish
+from codec.families.module import normalise, quantizer_of, rescale
+from codec.losses import balancer
+from codec.losses import reconstruction as losses
+from codec.nn.layers import Layer, widen
+from codec.quantizers.residual import Variables
 from parallel import Backward, Block, Context, Output, block
 
 
@@ -174,7 +175,7 @@ def _discriminate(
 
     fake, pull_fake = jax.vjp(judge, params, decoded)
     real, pull_real = jax.vjp(lambda params: judge(params, context.batch.audio), params)
-    terms: dict[str, Callable[[Verdict, Verdict], Array]] = {
+    terms: dict[str, Callable[[DiscriminatorOutput, DiscriminatorOutput], Array]] = {
         "adversarial": lambda fake, real: losses.adversarial(fake[0]),
         "feature": lambda fake, real: losses.feature(fake[1], real[1]),
         "discriminator": lambda fake, real: losses.hinge(fake[0], real[0]),

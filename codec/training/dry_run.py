@@ -8,8 +8,8 @@ from codec.training.codec_task import CodecTask
 from codec.training.display import Display
 from codec.training.state import shapes
 from codec.training.step import Step
-from parallel.packing import bytes_of
-from parallel.topology import tpu_devices
+from parallel.pipeline.packing import bytes_of
+from parallel.runtime.topology import tpu_devices
 
 
 def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 from codec import loading
 from codec.config import Config, differences, resolve, validate
 from codec.config.schema import DiscriminatorConfig
-from codec.convert import tensors
-from codec.convert.imported import Imported
 from codec.errors import CodecError
-from codec.model.quantizer import Variables
+from codec.formats import tensors
+from codec.formats.imported import Imported
+from codec.quantizers.residual import Variables
 from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import CHECKPOINTS, CONFIG, Run
 from codec.training import state
@@ -26,7 +26,7 @@ def configure(
 ) -> tuple[Config, state.Start]:
     """The architecture is the model's. The recipe is `name`, or else the source run's, or the preset for its rate."""
     imported, place = loading.read(source, preset), loading.locate(source)
-    model, fingerprint = imported.model.config, str(imported.model._fingerprint)
+    model, fingerprint = imported.model.config, str(imported.model.fingerprint)
     recipe = name or (place.run / CONFIG if place else _RECIPES.get(model.sample_rate, "encodec_24khz"))
     layers: list[Mapping[str, Any]] = [{"model": None}, {"model": model.model_dump()}, flags]
     config = resolve(recipe, overrides, *layers)
@@ -56,7 +56,7 @@ class _Discriminator:
 
 def _from_run(run: Run, imported: Imported) -> _Discriminator | None:
     """That of the model's own checkpoint, or of an earlier one. A later one may have been through a collapse."""
-    config, link = validate(Config, run.record().config, str(run)), imported.model._run
+    config, link = validate(Config, run.record().config, str(run)), imported.model.run_link
     try:
         restored = Checkpoints(run / CHECKPOINTS).read_newest(state.shapes(config), up_to=link.step if link else None)
     except Damaged:

@@ -13,8 +13,10 @@ from codec.config.run import RunConfig
 from codec.errors import CodecError
 from codec.training import chain
 from codec.training.chain import Phase
-from parallel import ParallelError, gpus, make_mesh, partition
+from parallel import ParallelError, make_mesh
 from parallel.mesh import DATA
+from parallel.pipeline import partition
+from parallel.runtime import gpus
 
 GPU_INSTALL = "make demo EXTRA=cuda12"
 

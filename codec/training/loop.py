@@ -22,9 +22,9 @@ from codec.training.profiling import Profiler
 from codec.training.recorder import Recorder, due
 from codec.training.startup import Beginning
 from codec.training.task import Task
-from parallel.job import Job
 from parallel.mesh import global_batch, local_examples, to_host
-from parallel.signals import stop_requests
+from parallel.runtime.job import Job
+from parallel.runtime.signals import stop_requests
 
 
 def train(job: Job, task: Task, run: Run, command: Command, profile: bool = False) -> int:

@@ -13,7 +13,7 @@ import psutil
 
 from codec.config.run import RunConfig
 from codec.errors import CodecError
-from parallel.packing import bytes_of
+from parallel.pipeline.packing import bytes_of
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

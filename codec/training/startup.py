@@ -16,7 +16,7 @@ import parallel
 from codec.config import differences
 from codec.config.resolve import flatten
 from codec.config.run import RunConfig
-from codec.model import platforms
+from codec.nn.kernels import platforms
 from codec.runs import file_system, history
 from codec.runs.checkpoints import Checkpoints
 from codec.runs.folder import CHECKPOINTS, Run
@@ -26,7 +26,7 @@ from codec.training.display import Display
 from codec.training.inputs import Inputs
 from codec.training.mesh_step import State
 from codec.training.task import Task
-from parallel.job import Job
+from parallel.runtime.job import Job
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "soxr", "soundfile", "av")
 _LOCAL_KEYS = ("data.sources", "data.valid", "data.threads")

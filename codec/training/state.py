@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from codec.coding.model import Model
 from codec.config import Config, ModelConfig
 from codec.data.clips import ClipSampler
-from codec.model import platforms
-from codec.model.discriminator import Discriminator
-from codec.model.encodec import initial_variables, normalise, quantizer_of
-from codec.model.quantizer import Variables
-from codec.model.seanet import Encoder
+from codec.discriminators.stft import Discriminator
+from codec.families.encodec import Encoder
+from codec.families.module import initial_variables, normalise, quantizer_of
+from codec.inference.model import Model
+from codec.losses import balancer
+from codec.nn.kernels import platforms
+from codec.quantizers.residual import Variables
 from codec.runs import models
-from codec.training import balancer, optimizers
+from codec.training import optimizers
 from parallel.mesh import to_host
 
 _KMEANS_BATCH = 8

@@ -9,7 +9,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from codec.config import Config
-from codec.training import balancer, chain
+from codec.losses import balancer
+from codec.training import chain
 from codec.training.chain import Batch, Phase, Shared
 from codec.training.mesh_step import MeshStep, Metrics
 from codec.training.state import TrainState, float_dtype, shapes

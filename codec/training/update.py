@@ -9,9 +9,10 @@ import optax
 from jaxtyping import Array
 
 from codec.config import Config
-from codec.model.encodec import quantizer_of
-from codec.model.quantizer import Variables
-from codec.training import balancer, optimizers
+from codec.families.module import quantizer_of
+from codec.losses import balancer
+from codec.quantizers.residual import Variables
+from codec.training import optimizers
 from codec.training.chain import Shared
 from codec.training.mesh_step import Metrics
 from codec.training.state import Average, TrainState

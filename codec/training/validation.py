@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from codec.coding.model import Model
 from codec.config import ModelConfig
 from codec.evaluation import metrics
 from codec.files import read_rows
+from codec.inference.model import Model
 from codec.runs import models
 from codec.runs.folder import BEST, VALIDATION, Run
 from codec.training.display import Display

@@ -9,7 +9,7 @@ from codec.cli import main
 from codec.config import resolve
 from codec.data import SAMPLE
 from codec.files import read_rows
-from codec.model import platforms
+from codec.nn.kernels import platforms
 from tests.cases import LIKE_48KHZ, SPEECH, random_model, real_audio, relative_error
 
 pytestmark = pytest.mark.accelerator
@@ -41,7 +41,7 @@ def test_the_doctor_passes(tmp_path):
 def test_a_batch_gets_the_cpus_codes_and_audio(config):
     model, clips = random_model(config), [real_audio(config, length, 2)[1] for length in (100_000, 24_001, 500)]
     expected, heard = on_the_cpu(model, clips)
-    assert model._engine.accelerated
+    assert model.engine.accelerated
     assert differing_frames(*([item.codes for item in side] for side in (model.encode(clips, 6), expected))) < 0.01
     assert max(map(relative_error, model.decode(expected), heard)) < 1e-4
 

@@ -14,9 +14,9 @@ from omegaconf import OmegaConf
 
 import codec
 from codec.config import ModelConfig, resolve
-from codec.convert import tensors
-from codec.convert.transformers import write as write_transformers
-from codec.model.discriminator import Discriminator
+from codec.discriminators.stft import Discriminator
+from codec.formats import tensors
+from codec.formats.transformers import write as write_transformers
 from codec.training import finetune
 from tests.cases import ARCHITECTURES, assert_identical, random_model, real_audio, relative_error
 from tests.reference import peers

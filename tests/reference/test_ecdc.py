@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import codec
-from codec.coding.recordings import Segment
 from codec.config import resolve
+from codec.inference.recordings import Segment
 from tests.cases import real_audio, relative_error
 from tests.reference import peers
 from tests.reference.parity import PEER_WARNINGS

@@ -6,8 +6,8 @@ from typing import Any
 
 from codec import loading, outputs
 from codec.config.language import resolve_language
-from codec.convert import native
 from codec.errors import CodecError
+from codec.formats import native
 from codec.runs import folder, history
 from codec.runs.folder import Run
 from codec.runs.history import Command
@@ -25,10 +25,10 @@ def task(
 ) -> tuple[LanguageTask, Run, Command]:
     """With `own_folder`, the user named none, and each of a run's models gets one for its language model."""
     codec, home, in_run = loading.load(model, preset), _home(model), loading.locate(model) is not None
-    books = codec._fingerprint.codebooks
+    books = codec.fingerprint.codebooks
     if not native.is_folder(home):
         outputs.check_folder(home, "codec train-lm", {"config.json": False, "model.safetensors": False})
-    elif not in_run and loading.load(home)._fingerprint != codec._fingerprint:
+    elif not in_run and loading.load(home).fingerprint != codec.fingerprint:
         raise CodecError(f"{home} holds another model. `codec convert {model} FOLDER`, then use -m FOLDER.")
     if own_folder and in_run and run.exists() and run.record().config.get("books") != books:
         run = folder.for_training(f"{run}-{books}")

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from codec.bitstream.language_network import Predictor, Summariser
 from codec.config.language import LanguageRun
-from codec.model import platforms
-from codec.model.language import Guesser, Summariser
+from codec.nn.kernels import platforms
 from codec.training import optimizers
 from parallel.mesh import to_host
 
@@ -21,9 +21,9 @@ class LanguageState(NamedTuple):
     skipped: Array
 
 
-def networks(config: LanguageRun) -> tuple[Summariser, Guesser]:
+def networks(config: LanguageRun) -> tuple[Summariser, Predictor]:
     size = config.model.codebook_size
-    return Summariser(config.lm, config.codebooks, size), Guesser(config.lm, size)
+    return Summariser(config.lm, config.codebooks, size), Predictor(config.lm, size)
 
 
 def _random(config: LanguageRun, key: Array) -> LanguageState:

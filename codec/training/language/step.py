@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from codec.config.language import LanguageRun
-from codec.model.encodec import EnCodec
-from codec.model.quantizer import Variables
+from codec.families.module import EnCodec
+from codec.quantizers.residual import Variables
 from codec.training import optimizers
 from codec.training.language.state import LanguageState, networks, shapes
 from codec.training.mesh_step import MeshStep, Metrics

@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from codec.coding import entropy, language, predictor
-from codec.coding.encoded import split_codes
-from codec.coding.model import Model
+from codec.bitstream import entropy, language, predictor
+from codec.bitstream.encoded import split_codes
 from codec.config.language import LanguageRun
-from codec.convert import folders, native
 from codec.data.audio import fit
 from codec.errors import CodecError
+from codec.formats import folders, native
+from codec.inference.model import Model
 from codec.runs.folder import VALIDATION, Run
 from codec.training import layout, memory, validation
 from codec.training.display import Display
@@ -80,14 +80,14 @@ class LanguageTask:
 
     def export(self, state: LanguageState, number: int, run: Run) -> None:
         """Only a finished one, since the folder keeps every one that may have written a file."""
-        self.codec._keep()
+        self.codec.keep_in_run()
         if number >= self.config.train.steps:
             if not (self.home / "model.safetensors").exists():
                 native.save(self.codec, self.home)
             language.store(_in_integers(self.config, state.params), self.home)
 
     def is_exported(self, state: LanguageState, number: int, run: Run) -> bool:
-        stored = language.Shelf(folders.local(self.home).find)
+        stored = language.LanguageModels(folders.local(self.home).find)
         try:
             return stored.named(_in_integers(self.config, state.params).fingerprint) is not None
         except CodecError:

@@ -1,0 +1,1 @@
+"""Codes as bytes: `.ecdc` files, and entropy coding with its language model."""

@@ -1,1 +1,0 @@
-"""The loaded model, and what it does with audio."""

@@ -1,0 +1,1 @@
+"""Discriminators, which tell decoded audio from original audio."""

@@ -1,0 +1,46 @@
+"""Telling models apart, so that codes are never decoded with the wrong one."""
+
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from codec.config import ModelConfig, resolve_model
+from codec.quantizers.residual import Variables
+
+OWN_NAME = "encodec_jax"
+META_NAMES = ("encodec_24khz", "encodec_48khz")
+
+
+class Fingerprint(NamedTuple):
+    """Stored in files: what goes into it must never change."""
+
+    codebooks: str
+    """Of what codes mean. Fine-tuning with a frozen quantizer keeps it."""
+    weights: str
+
+    def __str__(self) -> str:
+        return f"{self.codebooks}-{self.weights}"
+
+
+def fingerprint(config: ModelConfig, variables: Variables) -> Fingerprint:
+    framing = config.sample_rate, config.channels, config.hop, config.segment_length, config.segment_stride
+    codebooks = hashlib.sha256(repr((*framing, config.loudness_scale, config.causal, config.padding)).encode())
+    codebooks.update(np.ascontiguousarray(variables["codebook"]["quantizer"]["centroids"], "<f4").data)
+    weights = hashlib.sha256()
+    for _, value in sorted(flatten_dict(variables["params"]).items()):
+        weights.update(np.ascontiguousarray(value, "<f4").data)
+    return Fingerprint(codebooks.hexdigest()[:16], weights.hexdigest()[:16])
+
+
+def meta_name(config: ModelConfig) -> str | None:
+    """The name of Meta's model with this architecture."""
+    return next(
+        (
+            name
+            for name in META_NAMES
+            if resolve_model(name).model_copy(update={"bandwidths": config.bandwidths}) == config
+        ),
+        None,
+    )

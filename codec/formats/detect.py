@@ -1,0 +1,99 @@
+"""Telling from its content what a path or a hub id holds, and reading it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from codec.errors import CodecError
+from codec.formats import audiocraft, folders, meta, native, transformers
+from codec.formats.imported import Imported
+from codec.formats.torch_file import TorchFile
+from codec.formats.weights import WeightsFile, open_weights, state_dict
+from codec.inference.model import Model
+
+_FILE_SUFFIXES = (".th", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".json")
+_PLACES = (("best_state", "model"), ("best_state",), ("model_state_dict",), ("model",), ("state_dict",), ())
+"""Where a checkpoint may keep its weights. AudioCraft's averaged ones come before its raw ones."""
+_NOT_CODECS = {
+    "discriminators.": "a discriminator",
+    "msstftd.": "a discriminator",
+    "guesser/": "the language model of the codec in its folder",
+    "emb.": "a language model over codes",
+    "transformer.": "a language model over codes",
+}
+
+
+def read(source: str, preset: str | None = None) -> Imported:
+    path = Path(source).expanduser()
+    if path.is_file():
+        imported = _read_file(path, preset)
+    elif path.is_dir():
+        imported = _read_folder(folders.local(path), preset)
+    elif (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES
+    ):
+        imported = _read_folder(folders.hub(source), preset)
+    else:
+        raise CodecError(f"{source} does not exist. A model is a run, a folder, a checkpoint or a hub id (owner/name).")
+    check_preset(source, preset, imported.model)
+    return imported
+
+
+def check_preset(source: str, preset: str | None, model: Model) -> None:
+    if preset and meta.preset_config(preset) != model.config:
+        raise CodecError(f"{source} states its own architecture, which is not that of {preset}. Leave the preset out.")
+
+
+def native_folder(source: str) -> Path | None:
+    """The local native model that `source` names, if it names one."""
+    path = Path(source).expanduser()
+    path = path.parent if path.name in ("config.json", "model.safetensors") else path
+    return path if native.is_folder(path) else None
+
+
+def _read_folder(folder: folders.Folder, preset: str | None) -> Imported:
+    if (settings := folder.json("config.json")) is not None:
+        if settings.get("format") == native.FORMAT:
+            return Imported("native model", native.read(settings, folder))
+        return transformers.read(folder, settings)
+    for name in ("compression_state_dict.bin", "checkpoint.th"):
+        if path := folder.find(name):
+            return _read_file(path, preset)
+    raise CodecError(f"{folder} holds no model: it has no config.json, compression_state_dict.bin or checkpoint.th.")
+
+
+def _read_file(path: Path, preset: str | None) -> Imported:
+    if path.name == "config.json":
+        return _read_folder(folders.local(path.parent), preset)
+    file = open_weights(path)
+    entries = next(filter(None, (state_dict(file, _at(file.content, place)) for place in _PLACES)), {})
+    if any(name.startswith(("encoder.model.", "decoder.model.")) for name in entries):
+        if isinstance(file, TorchFile) and "xp.cfg" in file.content:
+            return audiocraft.read(file, entries)
+        return meta.read(file, entries, preset)
+    if any(name.startswith("params/") or "encoder.layers.0.conv" in name for name in entries):
+        if path.name in ("model.safetensors", "pytorch_model.bin") and path.with_name("config.json").is_file():
+            return _read_folder(folders.local(path.parent), preset)
+        raise CodecError(
+            f"{path} holds only a model's weights. Give its folder, with config.json beside model.safetensors."
+        )
+    raise CodecError(f"{path} is {_identify(file, entries)}.")
+
+
+def _at(content: Any, place: tuple[str, ...]) -> Any:
+    for key in place:
+        content = content.get(key) if isinstance(content, dict) else None
+    return content
+
+
+def _identify(file: WeightsFile, entries: dict[str, Any]) -> str:
+    if isinstance(file, TorchFile) and isinstance(target := _at(file.content, ("pretrained",)), str):
+        return f"only a pointer to the model {target}, with no weights. Load {target} instead"
+    for prefix, what in _NOT_CODECS.items():
+        if any(name.startswith(prefix) for name in entries):
+            return f"{what}, not a codec"
+    return (
+        f"not an EnCodec: its tensors have names such as {next(iter(entries))}"
+        if entries
+        else "not a model: it holds no named tensors"
+    )

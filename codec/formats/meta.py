@@ -1,0 +1,122 @@
+"""State dicts under Meta's names: Meta's own `.th`, encodec-pytorch's `.pt`, and our safetensors export.
+
+Shapes cannot tell the sample rate, causality, padding, loudness scale or segments, so those are never guessed.
+"""
+
+import hashlib
+import json
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from codec.config import ModelConfig, preset_names, resolve_model
+from codec.errors import CodecError, CodecWarning
+from codec.families.identity import OWN_NAME, meta_name
+from codec.formats import native, tensors
+from codec.formats.imported import Imported, ImportedDiscriminator
+from codec.formats.weights import SafetensorsFile, WeightsFile, open_weights, state_dict, write_safetensors
+from codec.inference.model import Model
+
+_RELEASED = {"d7cc33bc": "encodec_24khz", "7e698e3e": "encodec_48khz"}
+"""By the start of the file's SHA-256, which is also in its name."""
+_GROUP_NORM = {"loudness_scale": True, "causal": False, "norm": "group"}
+_ENCODEC_PYTORCH: dict[str, dict[str, Any]] = {
+    "encodec_pytorch": {"loudness_scale": True},
+    "encodec_pytorch_group": _GROUP_NORM,
+    "encodec_pytorch_segmented": _GROUP_NORM | {"segment_seconds": 1.0},
+}
+
+
+class NeedsPreset(CodecError):
+    def __init__(self, path: Path, kind: str, stored: tensors.Tensors) -> None:
+        self.kind, self.values = kind, sum(tensor.size for tensor in stored.values())
+        shapes = {name: tensors.expected_shapes(preset_config(name)) for name in _presets()}
+        self.fitting = [name for name, expected in shapes.items() if not tensors.mismatch(expected, stored)]
+        closest = min(shapes, key=lambda name: len(shapes[name].items() ^ {(k, v.shape) for k, v in stored.items()}))
+        advice = (
+            f"These presets fit its shapes: {', '.join(self.fitting)}."
+            if self.fitting
+            else f"No preset fits its shapes (the nearest is {closest}: {tensors.mismatch(shapes[closest], stored)}), "
+            "so describe it in a YAML file with a `model:` section, and give that as the preset."
+        )
+        super().__init__(
+            f"{path} does not say its architecture. Name it with `codec convert {path} DEST --preset NAME`, or "
+            f"`preset=` in Python. {advice}"
+        )
+
+
+def _presets() -> list[str]:
+    return [*preset_names(), *_ENCODEC_PYTORCH]
+
+
+def preset_config(name: str) -> ModelConfig:
+    if name in _ENCODEC_PYTORCH:
+        return ModelConfig(**_ENCODEC_PYTORCH[name])
+    if name not in preset_names() and not Path(name).expanduser().is_file():
+        raise CodecError(f"{name} is neither a YAML file nor a preset. The presets are {', '.join(_presets())}.")
+    return resolve_model(name)
+
+
+def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Imported:
+    from_trainer = "model_state_dict" in file.content
+    kind = "encodec-pytorch checkpoint" if from_trainer else "state dict under Meta's names"
+    stored = file.read(entries)
+    header = _header(file)
+    config = (
+        native.config_from(header, file.path) if header else preset_config(preset) if preset else _released(file.path)
+    )
+    if config is None:
+        raise NeedsPreset(file.path, kind, stored)
+    if preset == "encodec_32khz" and not header:
+        warnings.warn(
+            "the preset encodec_32khz pads with zeros, as AudioCraft does, and facebook/encodec_32khz in transformers "
+            "pads by reflection. For weights from there, give a YAML file that extends the preset with "
+            "`model: {padding: reflect}`, or codes will differ near the ends.",
+            CodecWarning,
+            stacklevel=2,
+        )
+    name = str(header.get("name") or (not from_trainer and meta_name(config)) or OWN_NAME)
+    model = Model(config, tensors.from_torch(config, stored, file.path), name)
+    return Imported(kind, model, partial(_sibling_discriminator, file.path)) if from_trainer else Imported(kind, model)
+
+
+def _header(file: WeightsFile) -> dict[str, Any]:
+    """What our own export says about itself."""
+    try:
+        return dict(json.loads(file.metadata.get(native.FORMAT, "{}"))) if isinstance(file, SafetensorsFile) else {}
+    except (ValueError, TypeError):
+        raise CodecError(f"{file.path} is damaged: its config is not a JSON object.") from None
+
+
+def _released(path: Path) -> ModelConfig | None:
+    for digest, name in _RELEASED.items():
+        if path.name == f"{name}-{digest}.th":
+            return preset_config(name)
+    with path.open("rb") as content:
+        released = _RELEASED.get(hashlib.file_digest(content, "sha256").hexdigest()[:8])
+    return preset_config(released) if released else None
+
+
+def _sibling_discriminator(path: Path) -> ImportedDiscriminator | None:
+    for sibling in path.parent.glob("*_disc*"):
+        if sibling != path and "".join(sibling.name.rsplit("_disc", 1)) == path.name:
+            file = open_weights(sibling)
+            stored = file.read(
+                state_dict(file, file.content.get("model_state_dict") if isinstance(file.content, dict) else None)
+            )
+            # Each scale stores its STFT window, whose length no other tensor tells.
+            names = [f"discriminators.{scale}.spec_transform.window" for scale in range(len(stored))]
+            windows = tuple(len(stored.pop(name)) for name in names if name in stored)
+            return ImportedDiscriminator(windows or (1024, 2048, 512), 0.2, stored)
+    return None
+
+
+def write(model: Model, path: Path) -> None:
+    config = model.config
+    if config.segment_seconds and (config.plain_outer_blocks or config.decoder_network.plain_outer_blocks):
+        raise CodecError(
+            "No PyTorch tool can express this model: `encodec` has no plain_outer_blocks, and AudioCraft no segments."
+        )
+    metadata = {"format": "pt", native.FORMAT: json.dumps(native.header_of(model))}
+    write_safetensors(path, tensors.to_torch(config, model.variables), metadata)

@@ -1,0 +1,54 @@
+"""The native model: a folder with `config.json` and `model.safetensors`, and any language models."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from codec import files
+from codec.bitstream.language import LanguageModels
+from codec.config import ModelConfig, validate
+from codec.errors import LaterVersion
+from codec.families.identity import OWN_NAME
+from codec.families.module import variable_shapes
+from codec.formats import tensors
+from codec.formats.folders import Folder
+from codec.formats.weights import open_weights, state_dict, write_safetensors
+from codec.inference.model import Model
+
+FORMAT, VERSION = "encodec-jax", 1
+
+
+def header_of(model: Model) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, "name": model.name, "model": model.config.model_dump(mode="json")}
+
+
+def config_from(header: dict[str, Any], origin: object) -> ModelConfig:
+    if header.get("version") != VERSION:
+        raise LaterVersion(origin, header.get("version"), VERSION)
+    return validate(ModelConfig, header.get("model"), str(origin))
+
+
+def is_folder(path: Path) -> bool:
+    return files.read_object(path / "config.json").get("format") == FORMAT
+
+
+def save(model: Model, folder: Path, metadata: dict[str, str] | None = None) -> None:
+    with files.new_folder(folder) as draft:
+        (draft / "config.json").write_text(json.dumps(header_of(model), indent=2) + "\n")
+        write_safetensors(draft / "model.safetensors", flatten_dict(model.variables, sep="/"), metadata)
+        for path in reversed(model.language_models.paths()):  # Their times tell which is newer.
+            shutil.copyfile(path, draft / path.name)
+
+
+def read(header: dict[str, Any], origin: Folder) -> Model:
+    config, file = config_from(header, origin), open_weights(origin.need("model.safetensors"))
+    stored = file.read(state_dict(file, file.content))
+    tensors.check(
+        {name: leaf.shape for name, leaf in flatten_dict(variable_shapes(config), sep="/").items()}, stored, origin
+    )
+    model = Model(config, unflatten_dict(stored, sep="/"), str(header.get("name", OWN_NAME)))
+    model.language_models = LanguageModels(origin.find)
+    return model

@@ -1,0 +1,168 @@
+"""Our variables as the tensors of Meta's PyTorch modules, and back. Every other tool's names derive from Meta's."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from codec.config import ModelConfig
+from codec.errors import CodecError
+from codec.families.encodec import decoder_layers, encoder_layers
+from codec.families.module import variable_shapes
+from codec.nn.layers import Conv, Layer, Upsample
+from codec.quantizers.residual import Variables
+
+Tensors = dict[str, np.ndarray]
+
+CODEBOOK = "quantizer.vq.layers.{}._codebook.{}"
+_FRAMES_A_CODE = 8
+"""Exported counts have this mean, which is safely above the 2 at which the PyTorch tools replace a code."""
+_BRANCHES = {"narrow": "block.1", "widen": "block.3", "shortcut": "shortcut"}
+_LSTM = {"input_kernel": "weight_ih", "hidden_kernel": "weight_hh", "input_bias": "bias_ih", "hidden_bias": "bias_hh"}
+
+
+class Slot(NamedTuple):
+    """One parameter in both worlds."""
+
+    path: tuple[str, ...]
+    name: str
+    axes: tuple[int, ...]
+    """PyTorch's axes, as ours."""
+    shape: tuple[int, ...]
+    """PyTorch's."""
+
+    def to_torch(self, value: Any) -> np.ndarray:
+        return np.ascontiguousarray(np.transpose(value, self.axes), np.float32).reshape(self.shape)
+
+    def from_torch(self, tensor: np.ndarray) -> np.ndarray:
+        value = tensor.reshape(self.shape[: len(self.axes)]).transpose(np.argsort(self.axes))
+        return np.ascontiguousarray(value, np.float32)
+
+
+def _conv_slots(
+    path: tuple[str, ...], name: str, kind: str, shapes: Mapping[str, Any], axes: tuple[int, ...]
+) -> Iterator[Slot]:
+    kernel = "weight_v" if "gain" in shapes else "weight"
+    yield Slot((*path, "kernel"), f"{name}.{kind}.{kernel}", axes, tuple(shapes["kernel"].shape[axis] for axis in axes))
+    vectors = {
+        "gain": f"{kind}.weight_g",
+        "bias": f"{kind}.bias",
+        "norm_scale": "norm.weight",
+        "norm_bias": "norm.bias",
+    }
+    for ours, theirs in vectors.items():
+        if ours in shapes:
+            ones = (1,) * (len(axes) - 1) if ours == "gain" else ()
+            yield Slot((*path, ours), f"{name}.{theirs}", (0,), shapes[ours].shape + ones)
+
+
+def _network_slots(network: str, layers: list[Layer], shapes: Mapping[str, Any]) -> Iterator[Slot]:
+    index = -1
+    for layer in layers:
+        # PyTorch counts an activation as a layer.
+        index += 2 if isinstance(layer, Upsample) or (isinstance(layer, Conv) and layer.activate) else 1
+        path, name, own = (network, str(layer.name)), f"{network}.model.{index}", shapes[str(layer.name)]
+        if isinstance(layer, Conv):
+            yield from _conv_slots(path, f"{name}.conv", "conv", own, (2, 1, 0))
+        elif isinstance(layer, Upsample):
+            yield from _conv_slots(path, f"{name}.convtr", "convtr", own, (0, 2, 1))
+        elif layer.name == "lstm":
+            for key, value in own.items():
+                role, depth = key.rsplit("_", 1)
+                yield Slot(
+                    (*path, key),
+                    f"{name}.lstm.{_LSTM[role]}_l{depth}",
+                    tuple(range(value.ndim))[::-1],
+                    value.shape[::-1],
+                )
+        else:
+            for branch, inner in own.items():
+                yield from _conv_slots((*path, branch), f"{name}.{_BRANCHES[branch]}.conv", "conv", inner, (2, 1, 0))
+
+
+def _slots(config: ModelConfig) -> list[Slot]:
+    shapes = variable_shapes(config)["params"]
+    return [
+        *_network_slots("encoder", encoder_layers(config), shapes["encoder"]),
+        *_network_slots("decoder", decoder_layers(config), shapes["decoder"]),
+    ]
+
+
+def expected_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    table = (config.codebook_size, config.latent_dim)
+    buffers = {"inited": (1,), "cluster_size": table[:1], "embed": table, "embed_avg": table}
+    codebooks = {
+        CODEBOOK.format(stage, key): shape for stage in range(config.codebooks) for key, shape in buffers.items()
+    }
+    return {slot.name: slot.shape for slot in _slots(config)} | codebooks
+
+
+def mismatch(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Any]) -> str | None:
+    """The first way in which the tensors are not the expected ones."""
+
+    def some(names: list[str]) -> str:
+        return names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
+
+    if missing := [name for name in expected if name not in tensors]:
+        return f"it lacks the tensor {some(missing)}"
+    if extra := [name for name in tensors if name not in expected]:
+        return f"it has the unexpected tensor {some(extra)}"
+    wrong = (name for name, shape in expected.items() if tuple(tensors[name].shape) != shape)
+    return next((f"{name} is {list(tensors[name].shape)}, not {list(expected[name])}" for name in wrong), None)
+
+
+def check(expected: Mapping[str, tuple[int, ...]], tensors: Tensors, origin: object) -> None:
+    if reason := mismatch(expected, tensors):
+        raise CodecError(f"{origin} does not fit its architecture: {reason}.")
+    if broken := next((name for name, tensor in tensors.items() if not np.isfinite(tensor).all()), None):
+        raise CodecError(f"{origin} holds NaN or infinity in {broken}. Use an earlier checkpoint.")
+
+
+def from_torch(config: ModelConfig, tensors: Tensors, origin: object = "The checkpoint") -> Variables:
+    check(expected_shapes(config), tensors, origin)
+
+    def stacked(key: str) -> np.ndarray:
+        return np.stack([tensors[CODEBOOK.format(stage, key)] for stage in range(config.codebooks)]).astype(np.float32)
+
+    # The counts are on the scale of the source run's batch; shares are not. `embed` is what that model coded with.
+    centroids, counts = stacked("embed"), np.maximum(stacked("cluster_size"), 1e-20)
+    usage = counts / counts.sum(-1, keepdims=True)
+    return {
+        "params": unflatten_dict({slot.path: slot.from_torch(tensors[slot.name]) for slot in _slots(config)}),
+        "codebook": {"quantizer": {"centroids": centroids}},
+        "ema": {"quantizer": {"usage": usage, "sums": centroids * usage[..., None]}},
+    }
+
+
+def to_torch(config: ModelConfig, variables: Variables) -> Tensors:
+    params = flatten_dict(variables["params"])
+    tensors = {slot.name: slot.to_torch(params[slot.path]) for slot in _slots(config)}
+    centroids = np.asarray(variables["codebook"]["quantizer"]["centroids"], np.float32)
+    counts = np.asarray(variables["ema"]["quantizer"]["usage"], np.float32) * (_FRAMES_A_CODE * config.codebook_size)
+    for stage, (embed, count) in enumerate(zip(centroids, counts, strict=True)):
+        buffers = {
+            "inited": np.ones(1, np.float32),
+            "cluster_size": count,
+            "embed": embed,
+            "embed_avg": embed * count[:, None],
+        }
+        tensors |= {CODEBOOK.format(stage, key): value for key, value in buffers.items()}
+    return tensors
+
+
+def discriminator_slots(shapes: Mapping[str, Any]) -> Iterator[Slot]:
+    """For the parameters, or their shapes, of a `Discriminator`."""
+    for scale, layers in shapes.items():
+        for layer, own in layers.items():
+            theirs = "conv_post" if layer == "output" else layer.replace("conv_", "convs.")
+            name = f"{scale.replace('scale_', 'discriminators.')}.{theirs}"
+            yield from _conv_slots((scale, layer), name, "conv", own, (3, 2, 0, 1))
+
+
+def discriminator_from_torch(
+    shapes: Mapping[str, Any], tensors: Tensors, origin: object = "The discriminator"
+) -> Variables:
+    slots = list(discriminator_slots(shapes))
+    check({slot.name: slot.shape for slot in slots}, tensors, origin)
+    return unflatten_dict({slot.path: slot.from_torch(tensors[slot.name]) for slot in slots})

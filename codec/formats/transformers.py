@@ -1,0 +1,143 @@
+"""The folders of Hugging Face transformers' `EncodecModel`, in and out."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from codec import files
+from codec.config import ModelConfig, SEANetConfig, validate
+from codec.errors import CodecError
+from codec.families.identity import OWN_NAME, meta_name
+from codec.formats import tensors
+from codec.formats.folders import Folder
+from codec.formats.imported import NORMS, PADDINGS, Imported, count_codebooks, their_kbps, translate
+from codec.formats.weights import open_weights, state_dict, write_safetensors
+from codec.inference.model import Model
+
+_SAME = {
+    "sampling_rate": "sample_rate", "audio_channels": "channels", "normalize": "loudness_scale",
+    "chunk_length_s": "segment_seconds", "hidden_size": "latent_dim", "num_filters": "filters",
+    "num_residual_layers": "residual_layers", "kernel_size": "kernel_size", "last_kernel_size": "last_kernel_size",
+    "residual_kernel_size": "residual_kernel_size", "dilation_growth_rate": "dilation_base",
+    "compress": "compress", "num_lstm_layers": "lstm_layers", "trim_right_ratio": "trim_right",
+    "codebook_size": "codebook_size", "use_causal_conv": "causal",
+}  # fmt: skip
+_TRANSLATED: dict[str, tuple[str, dict[Any, str]]] = {
+    "norm_type": ("norm", NORMS),
+    "pad_mode": ("padding", PADDINGS),
+    "use_conv_shortcut": ("shortcut", {True: "conv", False: "identity"}),
+}
+_NAME_KEY = "ecdc_model_name"
+_HOSTS = {"audio_encoder": "audio_encoder.", "codec_config": "codec_model."}
+"""Where MusicGen and Bark keep the codec's config, and its tensors."""
+
+
+def read(folder: Folder, settings: dict[str, Any]) -> Imported:
+    kind, prefix = "transformers model", ""
+    if settings.get("model_type") != "encodec":
+        host = next((key for key in _HOSTS if isinstance(settings.get(key), dict)), None)
+        if host is None or settings[host].get("model_type", "encodec") != "encodec":
+            raise CodecError(f"{folder} holds a model of type {settings.get('model_type')!r}, with no EnCodec in it.")
+        kind, prefix, settings = (
+            f"codec inside a transformers {settings.get('model_type')} model",
+            _HOSTS[host],
+            settings[host],
+        )
+    stored: tensors.Tensors = {}
+    for file in map(open_weights, _weight_files(folder, prefix)):
+        stored |= file.read(state_dict(file, file.content, prefix))
+    stages = count_codebooks(name.replace("quantizer.", "quantizer.vq.") for name in stored)
+    config = _config_from(settings, max(1, stages), folder)
+    expected = tensors.expected_shapes(config)
+    tensors.check({_their_name(name): shape for name, shape in expected.items()}, stored, folder)
+    variables = tensors.from_torch(config, {name: stored[_their_name(name)] for name in expected}, folder)
+    return Imported(kind, Model(config, variables, str(settings.get(_NAME_KEY) or meta_name(config) or OWN_NAME)))
+
+
+def _weight_files(folder: Folder, prefix: str) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if path := folder.find(name):
+            return [path]
+        if isinstance(shards := (folder.json(f"{name}.index.json") or {}).get("weight_map"), dict):
+            return [
+                folder.need(Path(shard).name)
+                for shard in {str(v) for key, v in shards.items() if key.startswith(prefix)}
+            ]
+    raise CodecError(f"{folder} has a config.json but neither model.safetensors nor pytorch_model.bin.")
+
+
+def _their_name(name: str) -> str:
+    name = name.replace(".model.", ".layers.").replace(".vq.", ".").replace("._codebook.", ".codebook.")
+    return re.sub(r"\.conv(tr)?\.(conv|norm)(tr)?\.", r".\2.", name)
+
+
+def _config_from(settings: dict[str, Any], codebooks: int, origin: object) -> ModelConfig:
+    # A missing key means the 24 kHz model's value, there as here.
+    values = {ours: settings[theirs] for theirs, ours in _SAME.items() if theirs in settings}
+    for theirs, (ours, choices) in _TRANSLATED.items():
+        if theirs in settings:
+            values[ours] = translate(origin, theirs, settings[theirs], choices)
+    if isinstance(ratios := settings.get("upsampling_ratios", [8, 5, 4, 2]), list):
+        ratios = ratios[::-1]
+    if values.get("segment_seconds") is not None:
+        values["overlap"] = settings.get("overlap") or 0.0
+    offered = settings.get("target_bandwidths", ModelConfig().bandwidths)
+    if not isinstance(offered, list | tuple) or not all(
+        isinstance(kbps, int | float) and 0 < kbps < 1e6 for kbps in offered
+    ):
+        raise CodecError(f"{origin} has target_bandwidths={offered!r}, which is not a list of kbps.")
+    config = validate(ModelConfig, values | {"strides": ratios, "codebooks": codebooks, "bandwidths": ()}, str(origin))
+    unit = their_kbps(config.sample_rate, config.hop, config.bits, 1)
+    return config.with_codebook_counts([math.floor(kbps / unit + 1e-9) for kbps in offered] or [codebooks])
+
+
+def write(model: Model, folder: Path) -> None:
+    config = model.config
+    if reasons := _inexpressible(config):
+        raise CodecError(
+            f"transformers cannot express a model {' or '.join(reasons)}. Use --to encodec or --to native."
+        )
+    settings = {theirs: getattr(config, ours) for theirs, ours in _SAME.items()}
+    for theirs, (ours, choices) in _TRANSLATED.items():
+        settings[theirs] = next(key for key, value in choices.items() if value == getattr(config, ours))
+    counts = sorted({*map(config.codebooks_at, config.bandwidths), config.codebooks})
+    segments = {"chunk_length_s": config.segment_seconds, "overlap": config.overlap if config.segment_seconds else None}
+    settings |= segments | {
+        "model_type": "encodec",
+        _NAME_KEY: model.name,
+        "architectures": ["EncodecModel"],
+        "upsampling_ratios": config.strides[::-1],
+        "codebook_dim": config.latent_dim,
+        "trim_right_ratio": config.trim_right if config.causal else 1.0,
+        "target_bandwidths": [_bandwidth_for(config, count) for count in counts],
+    }
+    extractor = {
+        "feature_extractor_type": "EncodecFeatureExtractor",
+        "feature_size": config.channels,
+        "sampling_rate": config.sample_rate,
+    }
+    stored = {_their_name(name): value for name, value in tensors.to_torch(config, model.variables).items()}
+    with files.new_folder(folder) as draft:
+        (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        (draft / "preprocessor_config.json").write_text(json.dumps(extractor | segments, indent=2) + "\n")
+        write_safetensors(draft / "model.safetensors", stored, {"format": "pt"})
+
+
+def _bandwidth_for(config: ModelConfig, count: int) -> float:
+    """transformers derives the number of codebooks by rounding down, so the product must not fall a bit short."""
+    kbps = their_kbps(config.sample_rate, config.hop, config.bits, count)
+    return kbps if kbps * 1000 >= round(kbps * 1000) else math.nextafter(kbps, math.inf)
+
+
+def _inexpressible(config: ModelConfig) -> list[str]:
+    differs = any(getattr(config.decoder_network, key) != getattr(config, key) for key in SEANetConfig.model_fields)
+    reasons = {
+        "without a norm": config.norm == "none",
+        "with blocks that lack the norm": config.plain_outer_blocks > 0,
+        "without an LSTM": config.lstm_layers == 0,
+        "whose decoder differs from its encoder": differs,
+        "that ends in tanh": config.output_tanh,
+    }
+    return [reason for reason, holds in reasons.items() if holds]

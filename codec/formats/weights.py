@@ -1,0 +1,87 @@
+"""A file of named tensors, PyTorch's or safetensors, told apart by its content."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from codec import files
+from codec.errors import CodecError
+from codec.formats.tensors import Tensors
+from codec.formats.torch_file import Tensor, TorchFile, check_total
+
+_OTHER_FILES = {
+    b"version https://git-lfs": "a Git LFS pointer, not the weights themselves. Run `git lfs pull`",
+    b"ECDC": "compressed audio, not a model",
+    b"RIFF": "audio, not a model",
+    b"fLaC": "audio, not a model",
+    b"<": "a web page, not a model. The download probably failed",
+    b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19": "in PyTorch's format from before 1.6. Save it again with a newer one",
+}
+
+
+class SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as file:
+            self.metadata: dict[str, str] = file.metadata() or {}
+            self.content = {name: name for name in file.keys()}  # noqa: SIM118
+
+    def read(self, tensors: Mapping[str, str]) -> Tensors:
+        with self._open() as file:
+            check_total(self.path, (file.get_slice(stored).get_shape() for stored in tensors.values()))
+            return {name: file.get_tensor(stored).astype(np.float32) for name, stored in tensors.items()}
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with safetensors.safe_open(self.path, "numpy") as file:
+                yield file
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise CodecError(f"{self.path} is cut short or damaged ({error}). Download or copy it again.") from None
+
+
+WeightsFile = TorchFile | SafetensorsFile
+
+
+def open_weights(path: Path) -> WeightsFile:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"PK"):
+        return TorchFile(path)
+    if start[8:9] == b"{":
+        return SafetensorsFile(path)
+    known = (what for magic, what in _OTHER_FILES.items() if start.startswith(magic))
+    raise CodecError(f"{path} is {next(known, 'neither a PyTorch checkpoint nor safetensors') if start else 'empty'}.")
+
+
+def state_dict(file: WeightsFile, entries: Any, prefix: str = "") -> dict[str, Any]:
+    """The unread tensors among `entries` that start with `prefix`, without it or the marks of PyTorch's wrappers."""
+    kind = Tensor if isinstance(file, TorchFile) else str
+    items = entries.items() if isinstance(entries, dict) else ()
+    named = {
+        re.sub(r"^(module\.|_orig_mod\.)+", "", key): value
+        for key, value in items
+        if isinstance(key, str) and isinstance(value, kind)
+    }
+    return {_respell(name.removeprefix(prefix)): value for name, value in named.items() if name.startswith(prefix)}
+
+
+def _respell(name: str) -> str:
+    name = name.replace("parametrizations.weight.original0", "weight_g").replace(
+        "parametrizations.weight.original1", "weight_v"
+    )
+    return name.replace("quantizer.model.", "quantizer.vq.")
+
+
+def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    # safetensors ignores strides, and its own writer makes files that only their owner can read.
+    data = safetensors.numpy.save(
+        {name: np.ascontiguousarray(value, np.float32) for name, value in tensors.items()}, metadata
+    )
+    files.write_bytes(path, data)

@@ -1,0 +1,219 @@
+"""A trained codec, ready for audio."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import islice
+from typing import Any, Protocol, overload
+
+import jax
+import numpy as np
+
+from codec.bitstream import ecdc
+from codec.bitstream.encoded import Encoded, Segment, overlap_add, segment_frames, segments
+from codec.bitstream.language import LanguageModels
+from codec.config import ModelConfig
+from codec.errors import CodecError
+from codec.families import identity
+from codec.families.module import EnCodec
+from codec.inference import checks, recordings
+from codec.inference.engine import Engine
+from codec.inference.passes import Pass
+from codec.inference.streams import Stream
+from codec.nn import loudness
+from codec.quantizers.residual import Variables
+
+
+class RunLink(Protocol):
+    """What a model that was loaded from a run can ask of that run."""
+
+    @property
+    def step(self) -> int | None: ...
+
+    @property
+    def chosen(self) -> bool:
+        """Whether the user asked for this very step, and not just for the run."""
+
+    def keep(self, model: "Model") -> None:
+        """See that further training does not lose this model."""
+
+    def writer_of(self, model: "Model", fingerprint: identity.Fingerprint) -> "Model":
+        """The run's model for codes with this fingerprint, or `model` if the run has no better one."""
+
+
+class Model:
+    """What `codec.load` returns. Arrays are channels-first, with an optional leading batch axis.
+
+    A list of clips, which may differ in length, gives a list of results. Each clip gets the result that it gets alone.
+    """
+
+    def __init__(self, config: ModelConfig, variables: Variables, name: str = identity.OWN_NAME) -> None:
+        self.config = config
+        self.name = name
+        """What `.ecdc` files call it. Meta's reader accepts only its own two models' names."""
+        self.variables = variables
+        """The variables of `module`. To use changed ones, make a new `Model(model.config, variables)`."""
+        self.language_models = LanguageModels()
+        self.run_link: RunLink | None = None
+        self._writers: dict[identity.Fingerprint, Model] = {}
+
+    @property
+    def module(self) -> EnCodec:
+        """The Flax module, which is channels-last: jit, grad, vmap or shard it."""
+        return EnCodec(self.config)
+
+    @property
+    def sample_rate(self) -> int:
+        return self.config.sample_rate
+
+    @property
+    def channels(self) -> int:
+        return self.config.channels
+
+    @property
+    def frame_rate(self) -> float:
+        return self.config.frame_rate
+
+    @property
+    def bandwidths(self) -> tuple[float, ...]:
+        """In kbps."""
+        return self.config.bandwidths
+
+    def __repr__(self) -> str:
+        rates = self.config.describe_bandwidths()
+        return f"<codec.Model: {self.sample_rate} Hz, {'mono' if self.channels == 1 else 'stereo'}, {rates} kbps>"
+
+    @overload
+    def encode(self, audio: list[Any], bandwidth: float | None = None) -> list[Encoded]: ...
+    @overload
+    def encode(self, audio: np.ndarray | jax.Array, bandwidth: float | None = None) -> Encoded: ...
+    def encode(self, audio: Any, bandwidth: float | None = None) -> Encoded | list[Encoded]:
+        """Audio to codes. The default bandwidth is the model's nearest to 6 kbps."""
+        results = self._analyse(audio, self.engine.encoder(self.config.codebooks_at(bandwidth)))
+        return results if _several(audio) else results[0]
+
+    @overload
+    def decode(self, encoded: list[Any]) -> list[np.ndarray]: ...
+    @overload
+    def decode(self, encoded: Encoded | np.ndarray | jax.Array) -> np.ndarray: ...
+    def decode(self, encoded: Any) -> np.ndarray | list[np.ndarray]:
+        """Codes to audio of the shape that was encoded. Bare codes give whole frames."""
+        config = self.config
+        items = [checks.as_encoded(config, item) for item in (encoded if _several(encoded) else [encoded])]
+        cuts = [np.cumsum(list(segment_frames(config, item.length))) for item in items]
+        rows = [checks.code_rows(config, item.codes) for item in items]
+        if len({batch.shape[-1] for batch in rows}) > 1:
+            return [self.decode(item) for item in items]
+        pieces = [
+            piece for batch, ends in zip(rows, cuts, strict=True) for row in batch for piece in np.split(row, ends[:-1])
+        ]
+        decoded = iter(self.engine.decoder.clips(pieces))
+        results = []
+        for item, batch, ends in zip(items, rows, cuts, strict=True):
+            audio = np.empty((len(batch), config.channels, item.length), np.float32)
+            for index, row in enumerate(audio):
+                parts = [next(decoded) for _ in ends]
+                if item.scales is not None:
+                    scales = np.reshape(item.scales, (len(batch), -1))[index].astype(np.float32)
+                    parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
+                whole = np.concatenate(list(overlap_add(config, parts))) if config.segment_length else parts[0]
+                row[:] = whole[: item.length].T
+            results.append(audio if np.ndim(item.codes) == 3 else audio[0])
+        return results if _several(encoded) else results[0]
+
+    def latents(self, audio: Any) -> Any:
+        """The encoder's output before quantization, [latent_dim, frames], of the audio at its loudness scale."""
+        results = [encoded.codes for encoded in self._analyse(audio, self.engine.encoder(None))]
+        return results if _several(audio) else results[0]
+
+    def quantize(self, latents: Any, bandwidth: float | None = None) -> np.ndarray:
+        """[latent_dim, frames] to [codebooks, frames]."""
+        frames, codebooks = checks.latent_frames(self.config, latents), self.config.codebooks_at(bandwidth)
+        codes = self.engine.quantize(frames.reshape(-1, frames.shape[-1]), codebooks)
+        return codes.reshape(*frames.shape[:-1], codebooks).mT
+
+    def dequantize(self, codes: Any) -> np.ndarray:
+        """[codebooks, frames] to the latents that the decoder is given."""
+        rows, centroids = (
+            checks.code_rows(self.config, codes),
+            np.asarray(self.variables["codebook"]["quantizer"]["centroids"]),
+        )
+        latents = np.zeros((*rows.shape[:2], self.config.latent_dim), np.float32)
+        for stage in range(rows.shape[-1]):
+            latents += centroids[stage, rows[..., stage]]
+        return latents.mT if np.ndim(codes) == 3 else latents[0].T
+
+    def encoder_stream(self, bandwidth: float | None = None) -> Stream:
+        """A new stream from audio to codes."""
+        return self.engine.encoder_stream(self.config.codebooks_at(bandwidth))
+
+    def decoder_stream(self) -> Stream:
+        """A new stream from codes to audio."""
+        return self.engine.decoder_stream()
+
+    def compress(self, audio: Any, bandwidth: float | None = None, *, lm: bool = False) -> bytes:
+        """[channels, samples] to the content of an `.ecdc` file; with `lm`, entropy coded if that is smaller."""
+        rows, file = checks.audio_rows(self.config, audio), io.BytesIO()
+        if len(rows) != 1 or rows.size == 0:
+            raise CodecError(f"A file holds one recording of at least one sample, not {list(np.shape(audio))}.")
+        ecdc.write(self, [rows[0]], self.config.codebooks_at(bandwidth), file, lm)
+        self.keep_in_run()
+        return file.getvalue()
+
+    def decompress(self, data: bytes) -> np.ndarray:
+        """The content of an `.ecdc` file to [channels, samples]."""
+        reader = ecdc.Reader(io.BytesIO(data), "The data")
+        return np.concatenate(list(reader.decode(self.writer_of(reader.fingerprint)))).T
+
+    # The rest is shared with the package's other modules. It is not in the docs, and may change in any release.
+
+    def encode_blocks(self, blocks: Iterable[np.ndarray], codebooks: int) -> Iterator[Segment]:
+        """Encode one recording that arrives in [samples, channels] blocks, in constant memory."""
+        return recordings.encode(self.engine, blocks, codebooks)
+
+    def decode_segments(self, segments: Iterable[Segment], length: int) -> Iterator[np.ndarray]:
+        """Decode one recording of `length` samples into [samples, channels] blocks, in constant memory."""
+        return recordings.decode(self.engine, segments, length)
+
+    def keep_in_run(self) -> None:
+        """Called before anything is published that only this model can decode."""
+        if self.run_link:
+            self.run_link.keep(self)
+
+    def writer_of(self, fingerprint: identity.Fingerprint | None) -> "Model":
+        if self.run_link is None or fingerprint is None:
+            return self
+        writer = self._writers.get(fingerprint) or self.run_link.writer_of(self, fingerprint)
+        if writer is not self:
+            self._writers = {fingerprint: writer}  # Only the latest, since each has its weights on the device.
+        return writer
+
+    def _analyse(self, audio: Any, encoder: Pass) -> list[Encoded]:
+        config, items = self.config, audio if _several(audio) else [audio]
+        rows = [checks.audio_rows(config, item) for item in items]
+        if any(batch.size == 0 for batch in rows):
+            raise CodecError("The audio holds no samples.")
+        pieces = (row[span] for batch in rows for row in batch for span in segments(config, len(row)))
+        scaled = [loudness.normalised(piece, config.loudness_scale) for piece in pieces]
+        outputs = zip(scaled, encoder.clips([piece for _, piece in scaled]), strict=True)
+        results = []
+        for item, batch in zip(items, rows, strict=True):
+            count = sum(1 for _ in segments(config, batch.shape[1]))
+            coded = [list(islice(outputs, count)) for _ in batch]
+            codes = np.stack([np.concatenate([values for _, values in row]).T for row in coded])
+            scales = np.array([[scale for (scale, _), _ in row] for row in coded])
+            unbatch = slice(None) if np.ndim(item) == 3 else 0
+            results.append(Encoded(codes[unbatch], batch.shape[1], scales[unbatch] if config.loudness_scale else None))
+        return results
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.config, self.variables)
+
+    @cached_property
+    def fingerprint(self) -> identity.Fingerprint:
+        return identity.fingerprint(self.config, self.variables)
+
+
+def _several(given: Any) -> bool:
+    return isinstance(given, Sequence) and not any(isinstance(item, Sequence | float | int) for item in given)

@@ -1,0 +1,113 @@
+"""The encoder or the decoder on an accelerator: one program for the whole network, and many rows at a time.
+
+Only the input and the output cross to and from the host. The LSTM's state stays on the device, and a window is sent
+while earlier ones are still running.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import jax
+import numpy as np
+
+from codec.config import ModelConfig
+from codec.data.audio import fit
+from codec.families.encodec import decoder_layers, encoder_layers, finish
+from codec.families.module import quantizer_of
+from codec.inference.passes import empty_carry, run_layers
+from codec.inference.windows import Window, Windows
+from codec.quantizers.residual import Variables
+
+_FRAMES = 256
+_ROWS = (1, 4, 16, 32, 64)
+"""Each number is a program of its own."""
+_WINDOWS_AHEAD = 4
+_LIVE_ACTIVATIONS = 6
+_MEMORY_SHARE = 1 / 8
+"""An estimate that leaves room for a TPU's padding and for a second batch. It has not been measured."""
+_UNKNOWN_MEMORY = 16e9
+
+
+def rows_for(config: ModelConfig, device: jax.Device) -> int:
+    """The most clips that go through together."""
+    if "group" in (config.norm, config.decoder_network.norm) and not config.segment_length:
+        return 1  # A window is then a whole recording.
+    samples, filters = (
+        config.segment_length or _FRAMES * config.hop,
+        max(config.filters, config.decoder_network.filters),
+    )
+    budget = _MEMORY_SHARE * (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
+    return max((rows for rows in _ROWS if rows * samples * filters * 4 * _LIVE_ACTIVATIONS <= budget), default=1)
+
+
+class WholePass:
+    """An encoder gives latents if `codebooks` is None."""
+
+    def __init__(
+        self, config: ModelConfig, encoding: bool, variables: Variables, rows: int, codebooks: int | None = None
+    ) -> None:
+        self._network, self._rows = config if encoding else config.decoder_network, rows
+        layers = (encoder_layers if encoding else decoder_layers)(config)
+        self._windows = Windows(config, self._network, layers, config.hop if encoding else 1, _FRAMES)
+        self._function = partial(_whole, config, encoding, codebooks, variables)
+
+    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return (y[0] for y in self._outputs(self._windows.over(chunk[None] for chunk in chunks), 1))
+
+    def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        order = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
+        outputs: dict[int, np.ndarray] = {}
+        while order:
+            # Every row runs for as long as the longest, so much shorter clips wait for a batch of their own.
+            longest = self._windows.frames(len(clips[order[0]]))
+            least = longest / 2 if longest > _FRAMES else 0
+            group = [index for index in order[: self._rows] if self._windows.frames(len(clips[index])) >= least]
+            outputs |= zip(group, self._together([clips[index] for index in group]), strict=True)
+            order = order[len(group) :]
+        return [outputs[index] for index in range(len(clips))]
+
+    def _together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        rows, windows = min(count for count in _ROWS if count >= len(clips)), self._windows
+        lengths = np.array([len(clip) for clip in clips])
+        # Empty rows are added to each window, and not to the whole clips.
+        filled = (
+            window._replace(x=fit(window.x, rows), lengths=np.maximum(fit(window.lengths, rows), 1))
+            for window in windows.over([np.stack([fit(clip, lengths.max()) for clip in clips])], lengths)
+        )
+        parts = self._outputs(filled, rows)
+        first = next(parts)
+        y = np.empty((len(clips), windows.frames(lengths.max()) * windows.steps_out, first.shape[2]), first.dtype)
+        # Each window is copied into place while the device works on the next.
+        start = 0
+        for part in chain([first], parts):
+            y[:, start : start + part.shape[1]] = part[: len(clips)]
+            start += part.shape[1]
+        return [row[: windows.frames(len(clip)) * windows.steps_out] for row, clip in zip(y, clips, strict=True)]
+
+    def _outputs(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
+        carry, running = empty_carry(self._network, rows), deque[tuple[jax.Array, slice]]()
+        for window in windows:
+            y, carry = self._function(window.x, window.lengths, {"carry": carry, "window": {"span": window.span}})
+            y.copy_to_host_async()
+            running.append((y, window.kept))
+            if len(running) > _WINDOWS_AHEAD:
+                y, kept = running.popleft()
+                yield np.asarray(y)[:, kept]
+        yield from (np.asarray(y)[:, kept] for y, kept in running)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+@jax.default_matmul_precision("highest")
+def _whole(
+    config: ModelConfig, encoding: bool, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
+) -> Any:
+    quantizer = partial(quantizer_of(config).apply, {"codebook": variables["codebook"]["quantizer"]})
+    if encoding:
+        y, carry = run_layers(encoder_layers(config), variables["params"]["encoder"], x, lengths, state)
+        return y if codebooks is None else quantizer(y, codebooks, method="encode"), carry
+    latents = quantizer(x, method="decode")
+    y, carry = run_layers(decoder_layers(config), variables["params"]["decoder"], latents, lengths, state)
+    return finish(config, y), carry

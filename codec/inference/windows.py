@@ -1,0 +1,104 @@
+"""Consecutive layers over any length, in bounded memory and with two compiled lengths.
+
+Long input goes through in overlapping windows. Convolutions reach only a few frames, so a window's middle is
+exact, and the LSTM's state is handed from one window to the next. The result is that of a single pass.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from codec.config import ModelConfig, SEANetConfig
+from codec.errors import CodecError
+from codec.nn.layers import Layer
+from codec.nn.lstm import LSTM
+
+SHORT_FRAMES = 48
+MAX_WHOLE_SAMPLES = 1 << 23
+"""The limit for a model whose group norm spans the whole input. It takes about 5 GB at Meta's width."""
+
+
+class Window(NamedTuple):
+    x: np.ndarray
+    """[rows, steps, features]"""
+    lengths: np.ndarray
+    span: np.ndarray
+    """The frame at which the LSTM's state applies, and the one before which the next window's is taken."""
+    kept: slice
+    """The output steps that are exact, and new."""
+
+
+class Windows:
+    """For layers whose input has `steps` steps a frame. A long window advances by `long_frames`."""
+
+    def __init__(
+        self, config: ModelConfig, network: SEANetConfig, layers: Sequence[Layer], steps: int, long_frames: int
+    ) -> None:
+        self._config, self._in, self.steps_out = config, steps, steps
+        for layer in layers:
+            self.steps_out = int(layer.output_length(self.steps_out))
+        split = next((index for index, layer in enumerate(layers) if isinstance(layer, LSTM)), len(layers))
+        before, after = _reach(layers[:split], steps), _reach(layers[split + 1 :], 1)
+        self._before_lstm, self._left, self._right = before[0], before[0] + after[0], before[1] + after[1]
+        self._whole = network.norm == "group" or config.segment_length is not None
+        self.unbounded = self._whole and config.segment_length is None
+        stretch = math.ceil(2 * (self._left + self._right) / SHORT_FRAMES)
+        self._short, self._long = SHORT_FRAMES * stretch, long_frames * stretch + self._left + self._right
+
+    def frames(self, steps: int) -> int:
+        return -(-steps // self._in)
+
+    def over(self, chunks: Iterable[np.ndarray], lengths: np.ndarray | None = None) -> Iterator[Window]:
+        """Of [rows, steps, features] chunks, whose rows end at `lengths` or with the last chunk."""
+        return self._one(chunks, lengths) if self._whole else self._overlapping(iter(chunks), lengths)
+
+    def _one(self, chunks: Iterable[np.ndarray], lengths: np.ndarray | None) -> Iterator[Window]:
+        held, steps, config = [], 0, self._config
+        for chunk in chunks:
+            held.append(chunk)
+            steps += chunk.shape[1]
+            if self.unbounded and self.frames(steps) > config.frames(MAX_WHOLE_SAMPLES):
+                raise CodecError(
+                    f"This model's group norm spans its whole input, which is therefore limited to "
+                    f"{MAX_WHOLE_SAMPLES // config.sample_rate} s. Cut the recording, or use a model with segments."
+                )
+        frames, segment = self.frames(steps), config.segment_length
+        size = config.frames(segment) if segment else max(64, 1 << (frames - 1).bit_length())
+        yield self._window(np.concatenate(held, axis=1), lengths, size, (0, 1), (0, frames))
+
+    def _overlapping(self, chunks: Iterator[np.ndarray], lengths: np.ndarray | None) -> Iterator[Window]:
+        x, skip, resume = next(chunks), 0, 0
+        while True:
+            held, steps = [x], x.shape[1]
+            while self.frames(steps) <= self._long and (chunk := next(chunks, None)) is not None:
+                held.append(chunk)
+                steps += chunk.shape[1]
+            x = np.concatenate(held, axis=1) if len(held) > 1 else x
+            frames = self.frames(steps)
+            size = self._long if frames > 0.6 * self._long else self._short
+            advance, end = size - self._left - self._right, frames if frames <= size else size - self._right
+            yield self._window(x, lengths, size, (resume, advance + self._before_lstm), (skip, end))
+            if frames <= size:
+                return
+            x, skip, resume = x[:, advance * self._in :], self._left, self._before_lstm
+            lengths = None if lengths is None else lengths - advance * self._in
+
+    def _window(
+        self, x: np.ndarray, lengths: np.ndarray | None, size: int, span: tuple[int, int], kept: tuple[int, int]
+    ) -> Window:
+        steps = size * self._in
+        lengths = np.clip(np.full(len(x), x.shape[1]) if lengths is None else lengths, 1, steps).astype(np.int32)
+        x = x[:, :steps] if x.shape[1] >= steps else np.pad(x, ((0, 0), (0, steps - x.shape[1]), (0, 0)))
+        return Window(x, lengths, np.array(span, np.int32), slice(*(frame * self.steps_out for frame in kept)))
+
+
+def _reach(layers: Sequence[Layer], steps: int) -> tuple[int, int]:
+    """Frames at each end of a window that its padding can affect. One more covers a reflected end."""
+    left = right = Fraction(bool(layers))
+    for layer in layers:
+        left, right = left + Fraction(layer.reach[0], steps), right + Fraction(layer.reach[1], steps)
+        steps = int(layer.output_length(steps))
+    return math.ceil(left), math.ceil(right)

@@ -1,0 +1,1 @@
+"""The training losses, and the balancer that weighs them."""

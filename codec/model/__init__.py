@@ -1,1 +1,0 @@
-"""The Flax modules. They are channels-last and know no mesh."""

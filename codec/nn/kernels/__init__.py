@@ -1,0 +1,1 @@
+"""Computations that have a faster form on some kind of hardware."""

@@ -1,0 +1,69 @@
+"""A convolution's gradients as matrix products and ordinary NHWC convolutions, which a CPU is fast at."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from codec.nn.kernels.geometry import Geometry, nhwc
+
+
+def gradients(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
+    return _input_gradient(geometry, x, kernel, cotangent), _kernel_gradient(geometry, x, kernel, cotangent)
+
+
+def _fold(x: Array, kernel: Array, steps: int, geometry: Geometry) -> tuple[Array, Array, Geometry, int]:
+    """The same convolution with its stride moved into the channels, and how many zero taps now lead the kernel."""
+    stride, (vertical, (left, _)) = geometry.stride, geometry.padding
+    rows, taps, inputs, outputs = kernel.shape
+    lead = -left % stride
+    kernel = jnp.pad(kernel, ((0, 0), (lead, -(lead + taps) % stride), (0, 0), (0, 0)))
+    kernel = kernel.reshape(rows, -1, stride * inputs, outputs)
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[2] % stride), (0, 0)))
+    x = x.reshape(*x.shape[:2], -1, stride * inputs)
+    left = (left + lead) // stride
+    right = steps + (kernel.shape[1] - 1) * geometry.dilation[1] - x.shape[2] - left
+    return x, kernel, Geometry(1, geometry.dilation, (vertical, (left, right))), lead
+
+
+def _input_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
+    _, kernel, (_, dilation, padding), _ = _fold(x, kernel, cotangent.shape[2], geometry)
+    rest = _remaining(_reach(kernel, dilation), padding)
+    gradient = nhwc(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), rest, dilation)
+    return gradient.reshape(*x.shape[:2], -1, x.shape[3])[:, :, : x.shape[2]]
+
+
+def _kernel_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
+    x, folded, (_, dilation, padding), lead = _fold(x, kernel, cotangent.shape[2], geometry)
+    reach = _reach(folded, dilation)
+    if reach[0] == 0 and padding[0] == (0, 0):
+        # One row of taps: a matrix product for each.
+        (left, right), zero = padding[1], jnp.zeros((), cotangent.dtype)
+        shifts = [(start - left, reach[1] - start - right, 0) for start in range(0, reach[1] + 1, dilation[1])]
+        moved = (lax.pad(cotangent, zero, ((0, 0, 0), (0, 0, 0), shift, (0, 0, 0))) for shift in shifts)
+        gradient = jnp.stack([jnp.einsum("bhwi,bhwo->io", x, part) for part in moved])
+    elif x.shape[3] >= cotangent.shape[3]:
+        gradient = _correlate(cotangent, x, dilation, _remaining(reach, padding))[::-1, ::-1].swapaxes(2, 3)
+    else:
+        gradient = _correlate(x, cotangent, dilation, padding)
+    rows, taps, inputs, outputs = kernel.shape
+    return gradient.reshape(rows, -1, inputs, outputs)[:, lead : lead + taps]
+
+
+def _correlate(first: Array, second: Array, strides: tuple[int, int], padding: tuple) -> Array:
+    """[rows, taps, first's channels, second's]. It is fastest if `second`, which acts as the kernel, has more."""
+    # Each channel of `first` is an image, in which the examples lie below one another with zeros between.
+    height = max(first.shape[1], second.shape[1]) + max(padding[0])
+    tall = [jnp.pad(x, ((0, 0), (0, height - x.shape[1]), (0, 0), (0, 0))) for x in (first, second)]
+    images = jnp.moveaxis(tall[0], 3, 0).reshape(first.shape[3], -1, first.shape[2], 1)
+    vertical = padding[0][0], padding[0][1] + first.shape[1] - second.shape[1]
+    kernel = tall[1].reshape(-1, second.shape[2], 1, second.shape[3])
+    return jnp.moveaxis(nhwc(images, kernel, strides, (vertical, padding[1]), (1, 1)), 0, 2)
+
+
+def _reach(kernel: Array, dilation: tuple[int, int]) -> list[int]:
+    return [(size - 1) * rate for size, rate in zip(kernel.shape[:2], dilation, strict=True)]
+
+
+def _remaining(reach: list[int], padding: tuple) -> tuple:
+    """The padding of the convolution that runs the other way."""
+    return tuple((span - low, span - high) for span, (low, high) in zip(reach, padding, strict=True))

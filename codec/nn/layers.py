@@ -1,0 +1,192 @@
+"""SEANet's convolutional layers.
+
+A layer computes in its input's dtype; weights and norms are at least float32. When the `past` collection
+is mutable, a causal layer leaves there what it needs to go on with the next chunk.
+"""
+
+import math
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from codec.config.architecture import Norm, SEANetConfig
+from codec.nn.kernels.activation import elu
+from codec.nn.kernels.convolution import conv1d
+from codec.nn.padding import Lengths, Signal, pad, within
+
+AnyArray = Array | np.ndarray
+
+
+def widen(x: AnyArray) -> Array:
+    """The same values in float32, or in float64 if they are."""
+    return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
+
+
+def declare(module: nn.Module, name: str, shape: tuple[int, ...], make: Callable[[Array], Array]) -> Array:
+    """`module.param`, which would trace `make` at every call to check the shape. That is much of a command's start."""
+    value = module.get_variable("params", name)
+    return jnp.asarray(value if np.shape(value) == shape else module.param(name, make))
+
+
+def declare_kernel(module: nn.Module, shape: tuple[int, ...], fan_in: int, norm: Norm, axis: int) -> Array:
+    """A LeCun-initialised kernel. With weight norm it has one gain for each index along `axis`."""
+    bound = math.sqrt(3 / fan_in)
+    kernel = declare(
+        module, "kernel", shape, lambda key: jax.random.uniform(key, shape, jnp.float32) * (2 * bound) - bound
+    )
+    if norm != "weight":
+        return kernel
+    others = tuple(index for index in range(len(shape)) if index != axis % len(shape))
+    size = jnp.sqrt(jnp.sum(jnp.square(kernel), others))
+    return kernel * jnp.expand_dims(declare(module, "gain", size.shape, lambda _: size) / size, others)
+
+
+def declare_bias(module: nn.Module, size: int, name: str = "bias") -> Array:
+    return declare(module, name, (size,), lambda _: jnp.zeros(size, jnp.float32))
+
+
+def _group_norm(module: nn.Module, x: Signal, lengths: Lengths) -> Signal:
+    """One group over time and channels."""
+    channels = x.shape[-1]
+    scale = declare(module, "norm_scale", (channels,), lambda _: jnp.ones(channels, jnp.float32))
+    wide = widen(x)
+
+    def mean(values: Array) -> Array:
+        if lengths is None:
+            return values.mean((1, 2), keepdims=True)
+        total = jnp.where(within(x, lengths), values, 0).sum((1, 2), keepdims=True)
+        return total / (lengths[:, None, None] * channels)
+
+    centred = wide - mean(wide)
+    normed = centred * (mean(jnp.square(centred)) + 1e-5) ** -0.5
+    return (normed * scale + declare_bias(module, channels, "norm_bias")).astype(x.dtype)
+
+
+class Layer(nn.Module):
+    """One step of the encoder or the decoder."""
+
+    def output_length(self, length: Array | int) -> Array | int:
+        return length
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """How many input steps an output looks back and ahead."""
+        return 0, 0
+
+    @property
+    def streaming(self) -> bool:
+        return self.is_mutable_collection("past") and not self.is_initializing()
+
+
+class Conv(Layer):
+    network: SEANetConfig
+    norm: Norm
+    features: int
+    taps: int
+    stride: int = 1
+    dilation: int = 1
+    activate: bool = True
+    """Apply ELU to the input."""
+
+    def output_length(self, length: Array | int) -> Array | int:
+        return -(-length // self.stride)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        total = (self.taps - 1) * self.dilation + 1 - self.stride
+        right = 0 if self.network.causal else total // 2
+        return total - right, right
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        inputs = x.shape[-1]
+        kernel = declare_kernel(self, (self.taps, inputs, self.features), self.taps * inputs, self.norm, axis=-1)
+        x, zeros = self._pad(elu(x) if self.activate else x, lengths)
+        y = conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation, zeros)
+        y += declare_bias(self, self.features).astype(x.dtype)
+        if self.norm == "group":
+            y = _group_norm(self, y, None if lengths is None else jnp.asarray(self.output_length(lengths)))
+        return y
+
+    def _pad(self, x: Signal, lengths: Lengths) -> tuple[Signal, tuple[int, int]]:
+        """Also gives the zeros that are left for the convolution to add, which saves a copy."""
+        left, right = self.reach
+        reflect = self.network.padding == "reflect"
+        # A row's end matters only to a mirror, to a look ahead, or in a last, partial stride.
+        lengths = lengths if reflect or right or self.stride > 1 else None
+        whole = not any(size % self.stride for size in (left, right, x.shape[1]))
+        if left == 0 or (whole and lengths is None and not reflect and not self.streaming):
+            return x, (left, right)
+        if self.has_variable("past", "input"):
+            x = jnp.concatenate([self.get_variable("past", "input"), x], axis=1)
+            if self.stride > 1:
+                x = pad(x, 0, 0, self.stride, reflect, None if lengths is None else lengths + left)
+        else:
+            x = pad(x, left, right, self.stride, reflect, lengths)
+        if self.streaming:
+            self.put_variable("past", "input", x[:, -left:])
+        return x, (0, 0)
+
+
+class Upsample(Layer):
+    """ELU, then a transposed convolution whose kernel spans two strides: an ordinary one of two taps, reshaped."""
+
+    network: SEANetConfig
+    norm: Norm
+    features: int
+    stride: int
+    trim_right: float = 1.0
+
+    def output_length(self, length: Array | int) -> Array | int:
+        return length * self.stride
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return 1, int(self._trim_left > 0)
+
+    @property
+    def _trim_left(self) -> int:
+        return self.stride - (math.ceil(self.stride * self.trim_right) if self.network.causal else self.stride // 2)
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        batch, steps, inputs = x.shape
+        kernel = declare_kernel(self, (inputs, 2 * self.stride, self.features), 2 * inputs, self.norm, axis=0)
+        x = elu(x if lengths is None else jnp.where(within(x, lengths), x, 0))
+        # Only a norm or a trimmed start sees what the last step spills past the end.
+        zeros = 1, int(self.norm == "group" or self._trim_left > 0)
+        if self.streaming:
+            x, zeros = (
+                jnp.concatenate([self.get_variable("past", "input", jnp.zeros_like(x[:, :1])), x], axis=1),
+                (0, 0),
+            )
+            self.put_variable("past", "input", x[:, -1:])
+        y = conv1d(x, kernel.astype(x.dtype).reshape(inputs, 2, -1).swapaxes(0, 1)[::-1], zeros=zeros)
+        y = y.reshape(batch, -1, self.features) + declare_bias(self, self.features).astype(x.dtype)
+        if self.norm == "group":
+            y = _group_norm(self, y, None if lengths is None else (lengths + 1) * self.stride)
+        return y[:, self._trim_left : self._trim_left + steps * self.stride]
+
+
+class Residual(Layer):
+    network: SEANetConfig
+    norm: Norm
+    dilation: int
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return Conv(self.network, self.norm, 1, self.network.residual_kernel_size, 1, self.dilation, parent=None).reach
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        network, norm, width = self.network, self.norm, x.shape[-1]
+        narrow = width // network.compress
+        y = Conv(network, norm, narrow, network.residual_kernel_size, dilation=self.dilation, name="narrow")(x, lengths)
+        y = Conv(network, norm, width, 1, name="widen")(y, lengths)
+        if network.shortcut == "conv":
+            x = Conv(network, norm, width, 1, activate=False, name="shortcut")(x, lengths)
+        return x + y

@@ -1,0 +1,1 @@
+"""Quantizers, which turn latent vectors into codes."""

@@ -1,0 +1,1 @@
+"""Collective operations on pytrees, and the groups of devices that they span."""

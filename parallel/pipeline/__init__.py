@@ -1,0 +1,1 @@
+"""A chain of blocks over data shards, pipeline stages and microbatches."""

@@ -1,0 +1,138 @@
+"""What processes do together outside compiled programs. Every wait here has a deadline."""
+
+import itertools
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from parallel.collectives import operations as collectives
+from parallel.collectives.groups import axis_group
+from parallel.errors import ParallelError
+from parallel.mesh import DATA, make_mesh
+from parallel.pipeline.blocks import PyTree
+
+_meetings = itertools.count()
+
+
+def process_id() -> int:
+    """This process's number as the launcher gave it, and as messages name it. Process 0 runs the coordinator.
+
+    On a TPU pod `jax.process_index()` is often another number. Unlike that, this does not start JAX's backends.
+    """
+    return runtime().process_id
+
+
+def process_count() -> int:
+    return runtime().num_processes
+
+
+def barrier(timeout_seconds: float = 300) -> None:
+    """Wait until every process has called this as often. Past the deadline, raise and name those that have not."""
+    exchange(None, timeout_seconds)
+
+
+def wait(tree: PyTree, timeout_seconds: float = 300) -> PyTree:
+    """Wait until the arrays are computed, and return them."""
+    if not _finishes(lambda: jax.block_until_ready(tree), timeout_seconds):
+        raise ParallelError(f"The result was not ready after {timeout_seconds:g} s.")
+    return tree
+
+
+def exchange(value: Any, timeout_seconds: float) -> list[Any]:
+    """Every process's JSON value. It goes through the coordinator, so it needs no device and no compilation."""
+    if process_count() == 1:
+        return [value]
+    client = runtime().client
+    folder, values, deadline = f"parallel/{next(_meetings)}/", {}, time.monotonic() + timeout_seconds
+
+    def collect() -> None:
+        client.key_value_set(f"{folder}{process_id()}", json.dumps(value))
+        pause = 0.002
+        while len(values) < process_count() and time.monotonic() < deadline:
+            time.sleep(pause := min(0.2, 1.5 * pause))
+            values.update(
+                {int(key.rpartition("/")[2]): json.loads(text) for key, text in client.key_value_dir_get(folder)}
+            )
+
+    _finishes(collect, timeout_seconds)
+    if missing := [index for index in range(process_count()) if index not in values]:
+        # Not even our own value came back, so the store is what does not answer.
+        late = missing if values else [0]
+        raise ParallelError(f"{name_processes(late)} did not reach the barrier within {timeout_seconds:g} s.")
+    return [values[index] for index in range(process_count())]
+
+
+def agree(facts: Mapping[str, Any], timeout_seconds: float) -> None:
+    """Raise, on every process, if they do not all have the same facts."""
+    first, *others = exchange(dict(facts), timeout_seconds)
+    for index, theirs in enumerate(others, 1):
+        if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            listed = "; ".join(f"{key} is {theirs.get(key)}, not {first.get(key)}" for key in keys)
+            raise ParallelError(f"process {index} differs from process 0: {listed}.")
+
+
+def from_first(tree: PyTree | None, like: PyTree, timeout_seconds: float) -> PyTree:
+    """Process 0's NumPy arrays, bit for bit, on every process. The others know only their shapes and dtypes."""
+    if process_count() == 1:
+        return tree
+    leaves, structure = jax.tree.flatten(like)
+    ends = np.cumsum([leaf.size * leaf.dtype.itemsize for leaf in leaves])
+    data = np.zeros(-(-ends[-1] // 4), np.uint32)
+    nothing = np.zeros_like(data)
+    if process_id() == 0:
+        data.view(np.uint8)[: ends[-1]] = np.concatenate(
+            [np.ravel(leaf).view(np.uint8) for leaf in jax.tree.leaves(tree)]
+        )
+    # Over all devices, since a TPU's chips reach one another only through their neighbours.
+    mesh = make_mesh()
+    devices, first = list(mesh.devices.flat), exchange(jax.process_index(), timeout_seconds)[0]
+    sender = next(rank for rank, device in enumerate(devices) if device.process_index == first)
+    rows = jax.make_array_from_callback(
+        (len(devices), len(data)),
+        NamedSharding(mesh, P(DATA)),
+        lambda index: (data if index and index[0].start == sender else nothing)[None],
+    )
+    send = jax.shard_map(
+        lambda row: collectives.broadcast(row[0], sender, axis_group(DATA)), mesh=mesh, in_specs=P(DATA), out_specs=P()
+    )
+    compiled = jax.jit(send).lower(rows).compile()
+    barrier(timeout_seconds)
+    pieces = np.split(np.array(wait(compiled(rows), timeout_seconds)).view(np.uint8), ends)[:-1]
+    return jax.tree.unflatten(
+        structure, [p.copy().view(x.dtype).reshape(x.shape) for p, x in zip(pieces, leaves, strict=True)]
+    )
+
+
+def runtime() -> Any:
+    """The state of `jax.distributed`. There is no public way to the coordinator's store or address."""
+    from jax._src import distributed
+
+    return distributed.global_state
+
+
+def name_processes(indices: list[int]) -> str:
+    return f"process{'es' if indices[1:] else ''} {', '.join(map(str, indices))}"
+
+
+def _finishes(work: Callable[[], Any], seconds: float) -> bool:
+    """Native calls cannot be interrupted, so they wait on a thread that can be abandoned."""
+    errors = []
+
+    def guarded() -> None:
+        try:
+            work()
+        except Exception as error:
+            errors.append(error)
+
+    (thread := threading.Thread(target=guarded, daemon=True)).start()
+    thread.join(seconds)
+    if errors:
+        raise errors[0]
+    return not thread.is_alive()

@@ -1,0 +1,141 @@
+"""One process's part in a job that either goes on or ends with a message."""
+
+import hashlib
+import os
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from parallel.errors import ParallelError
+from parallel.pipeline.blocks import PyTree
+from parallel.runtime import host
+from parallel.runtime.cluster import Cluster, join, own_address
+from parallel.runtime.lifeline import held_open
+from parallel.runtime.watchdog import Watchdog
+
+_FOLDER_SECONDS = 10
+_FRESH_MOUNTS = (
+    "mount gcsfuse with --metadata-cache-ttl-secs=0 --metadata-cache-negative-ttl-secs=0, and NFS with actimeo=1"
+)
+_UNTIL_THE_WATCHDOG_ENDS_IT = 4e6
+"""Seconds. Only the watchdog knows whether the others are still making progress."""
+
+
+class Job:
+    """Every process makes the same calls in the same order."""
+
+    def __init__(self, watchdog: Watchdog, timeout_seconds: float) -> None:
+        self._watchdog, self._timeout, self._long = watchdog, timeout_seconds, long_seconds(timeout_seconds)
+        self.leads, self.alone = host.process_id() == 0, host.process_count() == 1
+
+    def doing(self, phase: str, step: int | None = None, long: bool = False) -> None:
+        self._watchdog.enter(phase, step, self._long if long else self._timeout)
+
+    def progress(self) -> None:
+        """Say, from any thread, that the present phase has got further. Its deadline then starts again."""
+        self._watchdog.progress()
+
+    def meet(self, step: int | None = None) -> None:
+        """Wait for the others after a long phase, so that nobody starts a short deadline on another's account."""
+        host.barrier(self._waiting(step))
+
+    def agree(self, facts: Mapping[str, Any]) -> None:
+        host.agree(facts, self._waiting(None))
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every process's JSON value."""
+        return host.exchange(value, self._waiting(None))
+
+    def from_first(self, tree: PyTree | None, like: PyTree) -> PyTree:
+        return host.from_first(tree, like, self._waiting(None))
+
+    def _waiting(self, step: int | None) -> float:
+        # Longer than the phase that the others are in, whose own deadline gives the better message.
+        self._watchdog.enter("waiting for the others", step, self._long + 30)
+        return _UNTIL_THE_WATCHDOG_ENDS_IT
+
+
+def long_seconds(timeout_seconds: float) -> float:
+    """The deadline for starting, compiling, saving and validating."""
+    return max(10 * timeout_seconds, 300)
+
+
+def _start_devices() -> None:
+    """Every process has to take part in this."""
+    try:
+        found = jax.default_backend()
+    except RuntimeError as error:
+        raise ParallelError(
+            f"JAX could not start its devices: {str(error).splitlines()[0]} Check the driver, that no other job holds "
+            "them, and JAX_PLATFORMS (cuda, tpu or cpu)."
+        ) from None
+    # JAX passes over a GPU platform that has no device, if another platform is listed too.
+    if found == "cpu" and (wanted := jax.config.jax_platforms or "cpu").split(",")[0] != "cpu":
+        raise ParallelError(
+            f"JAX_PLATFORMS asks for {wanted.split(',')[0]}, and JAX finds no such device. Check that this job or "
+            "container was given one, or unset it to use the CPU."
+        )
+
+
+@contextmanager
+def running(
+    cluster: Cluster | None, folder: Path, timeout_seconds: float, explained: tuple[type, ...] = ()
+) -> Iterator[Job]:
+    """Join the cluster under a watchdog, which needs a `folder` that all processes share.
+
+    With several processes, an exception ends them all at once. Those in `explained` are shown without a traceback.
+    """
+    patience = 2 * long_seconds(timeout_seconds)
+    if cluster and cluster.index is None:
+        # On a TPU pod a process learns its number only by joining, and the watchdog needs that number.
+        join(cluster, patience, joining_seconds=max(timeout_seconds, 300))
+    index, count = (cluster.index, cluster.count) if cluster else (None, None)
+    if index is None or count is None:
+        index, count = host.process_id(), host.process_count()
+    # Two jobs that were given one folder must not hear each other.
+    identity = [
+        cluster and cluster.coordinator,
+        *map(os.environ.get, ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")),
+    ]
+    watchdog = Watchdog(
+        folder / f".job-{hashlib.sha256(str(identity).encode()).hexdigest()[:12]}", index, count, timeout_seconds
+    )
+    cleanup = ExitStack()
+    cleanup.callback(watchdog.stop)
+    try:
+        if cluster and cluster.index is not None:
+            if cluster.needs_address:
+                address = watchdog.share_address(own_address(cluster) if index == 0 else None)
+                cluster = replace(cluster, coordinator=address)
+            join(cluster, patience)
+        if count > 1 and index == 0:
+            cleanup.enter_context(held_open(int(host.runtime().coordinator_address.rpartition(":")[2])))
+        watchdog.enter("starting the devices", None, long_seconds(timeout_seconds))
+        job = Job(watchdog, timeout_seconds)
+        _start_devices()
+        for process, unseen in enumerate(host.exchange(watchdog.unseen(_FOLDER_SECONDS), patience)):
+            if unseen:
+                raise ParallelError(
+                    f"process {process} does not share its run folder with {host.name_processes(unseen)}. "
+                    f"All need one folder, on a file system that they all see; here it is {folder.absolute()}. "
+                    f"Changes must show within {_FOLDER_SECONDS} s: {_FRESH_MOUNTS}."
+                )
+        yield job
+        job.meet()
+    except BaseException as error:
+        if count == 1:
+            raise
+        if isinstance(error, KeyboardInterrupt):
+            watchdog.end(f"process {index} was interrupted before its first step.")
+        if isinstance(error, (ParallelError, *explained)):
+            watchdog.end(str(error) if str(error).startswith("process") else f"process {index} failed: {error}")
+        watchdog.blame_others()
+        traceback.print_exc()
+        watchdog.end(f"process {index} failed: {error!r}")
+    finally:
+        cleanup.close()
