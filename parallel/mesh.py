@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from parallel.checks import positive_integer
 from parallel.errors import ParallelError
 
 DATA, STAGE = "data", "stage"
@@ -16,8 +17,9 @@ DATA, STAGE = "data", "stage"
 
 def make_mesh(data: int | None = None, stages: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """A mesh with the axes `data` and `stage`. By default `data` takes all the devices that are left."""
-    devices = devices or jax.devices()
-    data = data or max(1, len(devices) // stages)
+    devices = jax.devices() if devices is None else list(devices)
+    stages = positive_integer("stages", stages)
+    data = max(1, len(devices) // stages) if data is None else positive_integer("data", data)
     if data * stages > len(devices):
         raise ParallelError(
             f"{data} data shards x {stages} stages need {data * stages} devices; there are {len(devices)}."

@@ -31,6 +31,18 @@ def test_gradients_flow_back_through_moved_values():
     assert gradient.tolist() == [1, 1110, 0, 0]
 
 
+def test_ranks_may_be_lists_or_numpy_integers():
+    def calls(x):
+        return (
+            parallel.all_reduce(x, "sum", [3, 1]),
+            parallel.broadcast(x, np.int64(2), np.array([0, 2])),
+            parallel.send_recv(x, np.arange(3), np.arange(1, 4)),
+        )
+
+    results = jax.jit(mapped(calls))(np.array([1, 10, 100, 1000]))
+    assert np.array(results).tolist() == [[1, 1010, 100, 1010], [100, 10, 100, 1000], [1, 1, 10, 100]]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -46,6 +58,15 @@ def test_gradients_flow_back_through_moved_values():
         (lambda x: parallel.all_gather(x, parallel.axis_group("model")), "no axis 'model'"),
         (lambda x: parallel.send_recv(x, [0, 1], [2, 2]), "as many distinct senders as receivers"),
         (lambda x: new_group([1, 1]), "distinct ranks"),
+        (lambda x: parallel.all_reduce(x, "sum", []), "one or more distinct ranks from 0 up, not []"),
+        (lambda x: parallel.all_reduce(x, "sum", parallel.Group(ranks=())), "one or more distinct ranks"),
+        (lambda x: parallel.all_reduce(x, "sum", 0), "a list of ranks, not 0"),
+        (lambda x: parallel.all_reduce(x, "sum", "data"), "use axis_group(name)"),
+        (lambda x: parallel.all_reduce(x, "sum", [True, False]), "must be integers"),
+        (lambda x: parallel.all_reduce(x, None), "no op None"),
+        (lambda x: parallel.axis_group(None), "the name of one mesh axis"),
+        (lambda x: parallel.broadcast(x, np.arange(2)), "src must be an integer"),
+        (lambda x: parallel.broadcast(x, jax.lax.axis_index("data")), "known when tracing"),
     ],
 )
 def test_nonsense_is_refused_when_tracing(call, message):

@@ -188,11 +188,122 @@ def test_idle_slots_compute_nothing():
         (3, {"cuts": ["score"]}, "3 stages need 2 cuts"),
         (3, {"cuts": ["score", "reverse"]}, "leave a stage empty"),
         (2, {"schedule": "zero"}, "Choose from 1f1b, gpipe"),
+        (2, {"cuts": "score"}, "must be a list of block names"),
+        (1, {"microbatches": 0}, "microbatches must be a whole number from 1 up, not 0"),
+        (1, {"microbatches": 2.0}, "microbatches must be a whole number"),
+        (0, {}, "stages must be a whole number from 1 up, not 0"),
     ],
 )
 def test_an_impossible_pipeline_is_refused(stages, options, message):
     with pytest.raises(ParallelError, match=message):
         Pipeline(CHAIN, make_mesh(1, stages), PARAMS, BATCH, SHARED, **options)
+
+
+def test_a_mesh_never_takes_all_devices_when_asked_for_none():
+    for options in ({"data": 0}, {"data": -1}, {"stages": 0}, {"devices": []}):
+        with pytest.raises(ParallelError):
+            make_mesh(**options)
+    assert dict(make_mesh(stages=np.int64(2), devices=np.array(jax.devices()[:4])).shape) == {"data": 2, "stage": 2}
+
+
+WEIGHTS, ROWS = {"scale": np.ones(3, np.float32)}, np.ones((4, 3), np.float32)
+
+
+def scale_then(last):
+    return [block("scale", lambda w, x, _: w * x), last if isinstance(last, Block) else block("last", last)]
+
+
+def mean_loss(_, x, context):
+    return Output(None, x.mean())
+
+
+def trace(last, stages, planned_shared=None, shared=None):
+    pipeline = Pipeline(scale_then(last), make_mesh(1, stages), WEIGHTS, ROWS, planned_shared, microbatches=2)
+    return jax.eval_shape(lambda: pipeline(pipeline.place(WEIGHTS), ROWS, shared))
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        (lambda _, x, context: x.mean(), "returns a value but no loss"),
+        (lambda _, x, context: (x.mean(), {"largest": x.max()}), "returns a value but no loss"),
+        (lambda _, x, context: Output(x.mean(), report=x.max()), "returns a value but no loss"),
+        (lambda _, x, context: Output(None, x.mean(1)), r"block last is an array of shape \(2,\)"),
+        (lambda _, x, context: Output(None, {"l1": x.mean()}), "block last is a dict"),
+        (lambda _, x, context: Output(None, (x > 0).sum()), "block last is int32"),
+        (Block("own", lambda _, x, context: (None, lambda _: Backward(None, x, x[0]))), "block own is an array"),
+    ],
+)
+def test_a_loss_that_cannot_train_is_refused(last, message, stages):
+    with pytest.raises(ParallelError, match=message):
+        trace(last, stages)
+
+
+def test_a_last_block_may_only_report():
+    assert trace(lambda _, x, context: Output(x, report=1.0), 1).reports["last"].shape == ()
+
+
+def test_shared_that_is_missing_from_the_plan_or_the_call_is_asked_for():
+    def reads(_, x, context):
+        return Output(None, (x * context.shared).mean())
+
+    def tolerates(_, x, context):
+        return Output(None, x.mean(), context.shared)
+
+    assert trace(reads, 1, shared=2.0).loss.shape == ()
+    for last, stages, planned, given_in_call in [
+        (reads, 2, None, 2.0),
+        (reads, 1, 2.0, None),
+        (tolerates, 2, None, 2.0),
+    ]:
+        with pytest.raises(ParallelError, match="`shared`"):
+            trace(last, stages, planned, given_in_call)
+
+
+def test_an_empty_batch_or_chain_and_a_foreign_mesh_are_refused():
+    chain, mesh = scale_then(mean_loss), make_mesh(1, 1)
+    for arguments, message in [
+        ((chain, mesh, WEIGHTS, ROWS[:0]), "The batch is empty"),
+        (([], mesh, {}, ROWS), "one or more blocks"),
+        (([mean_loss], mesh, {}, ROWS), "one or more blocks"),
+        ((chain, mesh, [ROWS], ROWS), "a dictionary by block name"),
+        ((chain, jax.sharding.Mesh(jax.devices(), ("model",)), WEIGHTS, ROWS), "needs the axes data and stage"),
+    ]:
+        with pytest.raises(ParallelError, match=message):
+            Pipeline(*arguments)
+
+
+def test_weights_that_are_unplaced_or_of_another_shape_are_refused():
+    one, two = (Pipeline(scale_then(mean_loss), make_mesh(1, stages), WEIGHTS, ROWS) for stages in (1, 2))
+    for call, message in [
+        (lambda: two(WEIGHTS, ROWS), "not placed"),
+        (lambda: two.gather(WEIGHTS), "not placed"),
+        (lambda: two.place({"scale": np.ones(2)}), r"\['scale'\] has the shape \(2,\), not \(3,\)"),
+        (lambda: one({}, ROWS), r"\['scale'\] is missing"),
+    ]:
+        with pytest.raises(ParallelError, match=message):
+            jax.eval_shape(call)
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_half_precision_gradients_and_reports_are_summed_in_float32(stages):
+    # Summed over 512 microbatches, 1.1 stops growing in bfloat16, and 200 overflows float16.
+    values = {"scale": jnp.bfloat16(1.1), "last": jnp.float16(200)}
+
+    def last(w, x, context):
+        return Output(None, x.astype(np.float32).mean() + 200 * w.astype(np.float32), values)
+
+    params, batch = jax.tree.map(jnp.ones_like, values), np.full(1024, values["scale"])
+    pipeline = Pipeline(scale_then(last), make_mesh(2, stages), params, batch, microbatches=512)
+
+    @jax.jit
+    def step(params):
+        _, grads, reports = pipeline(pipeline.place(params), batch)
+        return pipeline.gather(grads), reports["last"]
+
+    for result in step(params):
+        assert {name: (x.dtype, x) for name, x in result.items()} == {name: (x.dtype, x) for name, x in values.items()}
 
 
 def test_explicit_cuts_are_kept():

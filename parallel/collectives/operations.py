@@ -9,52 +9,56 @@ from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from parallel.collectives.bits import exactly
-from parallel.collectives.groups import Group, Members
+from parallel.collectives.groups import GroupLike, Members
 from parallel.errors import ParallelError
 from parallel.pipeline.blocks import PyTree
 
 Reduction = Literal["sum", "mean", "max", "min", "product"]
 
 
-def broadcast(tree: PyTree, src: int, group: Group | None = None) -> PyTree:
+def broadcast(tree: PyTree, src: int, group: GroupLike = None) -> PyTree:
     """Members get the value of `src`."""
     members = Members(group, "broadcast")
-    members.require("src", src)
+    src = members.require("src", src)
     return _move(members, tree, lambda x: _broadcast(members, src, x))
 
 
-def all_reduce(tree: PyTree, op: Reduction = "sum", group: Group | None = None) -> PyTree:
+def all_reduce(tree: PyTree, op: Reduction = "sum", group: GroupLike = None) -> PyTree:
     """Members get the reduction of all members' values, in the input's dtype. NaN propagates through every `op`."""
     members = Members(group, "all_reduce")
+    _check_op(members, op)
     return _each(members, tree, lambda x: _keep_outside(members, _reduce(members, op, x), x), op)
 
 
-def reduce(tree: PyTree, dst: int, op: Reduction = "sum", group: Group | None = None) -> PyTree:
+def reduce(tree: PyTree, dst: int, op: Reduction = "sum", group: GroupLike = None) -> PyTree:
     """Like `all_reduce`, but only `dst` gets the result."""
     members = Members(group, "reduce")
-    members.require("dst", dst)
+    _check_op(members, op)
+    dst = members.require("dst", dst)
     return _each(members, tree, lambda x: _pick(lambda: members.among([dst]), _reduce(members, op, x), x), op)
 
 
-def all_gather(tree: PyTree, group: Group | None = None) -> PyTree:
+def all_gather(tree: PyTree, group: GroupLike = None) -> PyTree:
     """Members get all members' values, stacked on a new first axis."""
     members = Members(group, "all_gather")
     return _move(members, tree, lambda x: _gather(members, x))
 
 
-def scatter(tree: PyTree, src: int, group: Group | None = None) -> PyTree:
+def scatter(tree: PyTree, src: int, group: GroupLike = None) -> PyTree:
     """Member `i` gets `x[i]` of `src`."""
     members = Members(group, "scatter")
-    members.require("src", src)
+    src = members.require("src", src)
     return _move(members, tree, lambda x: _broadcast(members, src, x)[members.slot().argmax()], split=True)
 
 
-def reduce_scatter(tree: PyTree, op: Reduction = "sum", group: Group | None = None) -> PyTree:
+def reduce_scatter(tree: PyTree, op: Reduction = "sum", group: GroupLike = None) -> PyTree:
     """Member `i` gets the reduction of all members' `x[i]`."""
     members = Members(group, "reduce_scatter")
+    _check_op(members, op)
 
     def own_piece(x: jax.Array) -> jax.Array:
         return exactly(lambda x: x[members.slot().argmax()], _keep_outside(members, _reduce(members, op, x), x))
@@ -62,7 +66,7 @@ def reduce_scatter(tree: PyTree, op: Reduction = "sum", group: Group | None = No
     return _each(members, tree, own_piece, op, split=True)
 
 
-def all_to_all(tree: PyTree, group: Group | None = None) -> PyTree:
+def all_to_all(tree: PyTree, group: GroupLike = None) -> PyTree:
     """Member `i` gets `x[i]` of every member, stacked."""
     members = Members(group, "all_to_all")
 
@@ -74,25 +78,27 @@ def all_to_all(tree: PyTree, group: Group | None = None) -> PyTree:
     return _move(members, tree, exchange, split=True)
 
 
-def send_recv(tree: PyTree, src: int | Sequence[int], dst: int | Sequence[int], group: Group | None = None) -> PyTree:
+def send_recv(tree: PyTree, src: int | Sequence[int], dst: int | Sequence[int], group: GroupLike = None) -> PyTree:
     """`dst` gets the value of `src`; with lists, pair by pair. Being one call, it cannot be left unmatched."""
     members = Members(group, "send_recv")
-    senders, receivers = (list(ranks) if isinstance(ranks, Sequence) else [ranks] for ranks in (src, dst))
-    for role, ranks in (("src", senders), ("dst", receivers)):
-        for rank in ranks:
-            members.require(role, rank)
-        if len(set(ranks)) != max(len(senders), len(receivers)):
-            raise ParallelError(
-                f"send_recv needs as many distinct senders as receivers, not {senders} and {receivers}."
-            )
+    senders = [members.require("src", rank) for rank in _as_list(src)]
+    receivers = [members.require("dst", rank) for rank in _as_list(dst)]
+    if not len(senders) == len(set(senders)) == len(set(receivers)) == len(receivers):
+        raise ParallelError(f"send_recv needs as many distinct senders as receivers, not {senders} and {receivers}.")
     pairs = list(zip(senders, receivers, strict=True))
     return _move(members, tree, lambda x: jnp.where(members.among(receivers), lax.ppermute(x, members.axes, pairs), x))
 
 
-def _each(members: Members, tree: PyTree, function: Callable, op: str | None = None, split: bool = False) -> PyTree:
-    if op is not None and op not in get_args(Reduction):
+def _as_list(ranks: Any) -> list[Any]:
+    return list(ranks) if np.iterable(ranks) else [ranks]
+
+
+def _check_op(members: Members, op: Any) -> None:
+    if not isinstance(op, str) or op not in get_args(Reduction):
         raise ParallelError(f"{members.operation} has no op {op!r}. Choose from {', '.join(get_args(Reduction))}.")
 
+
+def _each(members: Members, tree: PyTree, function: Callable, op: str | None = None, split: bool = False) -> PyTree:
     def checked(path: tuple, leaf: Any) -> jax.Array:
         name = f"{members.operation}{f' ({op})' if op else ''} of {jax.tree_util.keystr(path) or 'the input'}"
         try:

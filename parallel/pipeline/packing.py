@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from parallel.errors import ParallelError
 from parallel.pipeline.blocks import PyTree
 
 Buffers = dict[str, jax.Array]
@@ -54,11 +55,12 @@ class Packing:
         }
 
     def add(self, stage: int, buffers: Buffers, tree: PyTree) -> Buffers:
-        """`buffers + pack(stage, tree)`, without touching the padding."""
-        return {
-            name: jax.lax.dynamic_update_slice(buffers[name], buffers[name][: len(flat)] + flat, (0,))
-            for name, flat in self._flatten(stage, tree).items()
-        }
+        """Return `buffers + pack(stage, tree)` in the dtypes of `buffers`, without touching the padding."""
+        sums = {}
+        for name, flat in self._flatten(stage, tree).items():
+            total = buffers[name][: len(flat)] + flat.astype(buffers[name].dtype)
+            sums[name] = jax.lax.dynamic_update_slice(buffers[name], total, (0,))
+        return sums
 
     def unpack(self, stage: int, buffers: Buffers) -> PyTree:
         offsets: Counter[str] = Counter()
@@ -75,8 +77,15 @@ class Packing:
         return jax.tree.map(take, self._shapes[stage])
 
     def _flatten(self, stage: int, tree: PyTree) -> Buffers:
+        shapes, leaves = jax.tree.leaves(self._shapes[stage]), jax.tree.leaves(tree)
+        if [shape.size for shape in shapes] != [np.size(leaf) for leaf in leaves]:
+            raise ParallelError(
+                f"Stage {stage} was planned for arrays of shapes {[shape.shape for shape in shapes]}, not "
+                f"{[np.shape(leaf) for leaf in leaves]}. Give Pipeline(...) a `shared` like that of the call, and "
+                "check that each backward rule's gradients have the shapes of its parameters."
+            )
         parts = {name: [jnp.zeros(0, name)] for name in self._sizes}
-        for shape, leaf in zip(jax.tree.leaves(self._shapes[stage]), jax.tree.leaves(tree), strict=True):
+        for shape, leaf in zip(shapes, leaves, strict=True):
             if (stored := _stored(shape)) is None or stored.size == 0:
                 continue
             if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # the gradient of an integer parameter

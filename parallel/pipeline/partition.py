@@ -51,6 +51,8 @@ def balanced(costs: Sequence[Cost], stages: int) -> list[range]:
 
 def at_cuts(names: Sequence[str], cuts: Sequence[str], stages: int) -> list[range]:
     """`cuts` names the first block of each stage but the first."""
+    if isinstance(cuts, str):
+        raise ParallelError(f"The cuts must be a list of block names, such as [{cuts!r}].")
     if len(cuts) != stages - 1:
         raise ParallelError(f"{stages} stages need {stages - 1} cuts, not {len(cuts)}: {list(cuts)}.")
     for cut in cuts:

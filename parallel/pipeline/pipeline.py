@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
+from parallel.checks import positive_integer, shape_difference
 from parallel.collectives.groups import axis_group
-from parallel.collectives.operations import all_gather, all_reduce
+from parallel.collectives.operations import all_gather
 from parallel.errors import ParallelError
 from parallel.mesh import DATA, STAGE, replicated
 from parallel.pipeline import partition
-from parallel.pipeline.blocks import Block, Context, PyTree
+from parallel.pipeline.blocks import Block, Context, PyTree, as_last
 from parallel.pipeline.packing import Buffers, Packing, bytes_of
 from parallel.pipeline.plan import Plan, StagePlan
 from parallel.pipeline.schedule import SCHEDULES
@@ -51,16 +52,15 @@ class Pipeline:
         cuts: Sequence[str] | None = None,
         schedule: str = "1f1b",
     ) -> None:
+        blocks = list(blocks)
+        _check_chain(blocks, params)
+        if not {DATA, STAGE} <= set(mesh.axis_names):
+            raise ParallelError(f"The mesh needs the axes {DATA} and {STAGE}, not {mesh.axis_names}. Use make_mesh.")
         names, stages = [block.name for block in blocks], mesh.shape[STAGE]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise ParallelError(f"Each block needs a name of its own, but {repeated[0]} appears more than once.")
-        if unknown := [name for name in params if name not in names]:
-            raise ParallelError(
-                f"There are parameters for {unknown[0]}, which is not a block. The blocks are {', '.join(names)}."
-            )
+        microbatches = positive_integer("microbatches", microbatches)
         if schedule not in SCHEDULES:
             raise ParallelError(f"There is no schedule {schedule}. Choose from {', '.join(SCHEDULES)}.")
-        self._blocks, self._mesh, self._microbatches = list(blocks), mesh, microbatches
+        self._blocks, self._mesh, self._microbatches = [*blocks[:-1], as_last(blocks[-1])], mesh, microbatches
         self._params, self._batch, shared = jax.eval_shape(lambda *trees: trees, dict(params), batch, shared)
         self._context = Context(_microbatch_of(self._batch, mesh.shape[DATA], microbatches), shared)
         self._schedule = SCHEDULES[schedule if stages > 1 else "1f1b"](stages, microbatches)
@@ -68,7 +68,7 @@ class Pipeline:
         if cuts is None and stages > 1:
             self._ranges = partition.balanced([item.cost for item in self._survey], stages)
         else:
-            self._ranges = partition.at_cuts(names, cuts or (), stages)
+            self._ranges = partition.at_cuts(names, () if cuts is None else cuts, stages)
         self._stages = Stages(self._blocks, self._ranges, self._params, self._survey) if stages > 1 else None
 
     @cached_property
@@ -88,11 +88,17 @@ class Pipeline:
 
     def create(self, make: Callable[..., Mapping[str, PyTree]], *arguments: Any) -> PyTree:
         """`place(make(*arguments))`, with each stage computing only its own parameters."""
+
+        def make_checked(*arguments: Any) -> dict[str, PyTree]:
+            params = dict(make(*arguments))
+            self._check_params(params)
+            return params
+
         if (stages := self._stages) is None:
-            return jax.lax.with_sharding_constraint(dict(make(*arguments)), replicated(self._mesh))
+            return jax.lax.with_sharding_constraint(make_checked(*arguments), replicated(self._mesh))
 
         def own(stage: int, *arguments: Any) -> Buffers:
-            return stages.weights.pack(stage, stages.own(stage, make(*arguments)))
+            return stages.weights.pack(stage, stages.own(stage, make_checked(*arguments)))
 
         def on_device(*arguments: Any) -> Buffers:
             branches = [partial(own, stage) for stage in range(len(self._ranges))]
@@ -108,11 +114,13 @@ class Pipeline:
         """The inverse of `place`, for gradients too."""
         if self._stages is None:
             return placed
+        self._check_placed(placed)
         parts = self._mapped(partial(self._from_all_stages, self._stages.weights), P(STAGE), P())(placed)
         return {name: tree for part in parts for name, tree in part.items()}
 
     def __call__(self, placed: PyTree, batch: PyTree, shared: PyTree = None) -> Result:
         stages, microbatches = self._stages, self._microbatches
+        self._check_placed(placed)
         given, planned = (jax.tree.map(jnp.shape, tree) for tree in (batch, self._batch))
         if given != planned:
             raise ParallelError(f"The pipeline was planned for a batch of shape {planned}, not {given}.")
@@ -120,9 +128,9 @@ class Pipeline:
         def on_device(placed: PyTree, batch: PyTree, shared: PyTree) -> Result:
             pieces = jax.tree.map(lambda x: x.reshape(microbatches, -1, *x.shape[1:]), batch)
             if stages is None:
-                grads, (loss, reports) = self._over_data(accumulate(self._blocks, placed, pieces, shared))
+                grads, (loss, reports) = accumulate(self._blocks, placed, pieces, shared)
                 return Result(loss, grads, reports)
-            grads, outcomes = self._over_data(stages.run(self._schedule, placed, pieces, shared))
+            grads, outcomes = stages.run(self._schedule, placed, pieces, shared)
             losses, reports = zip(*self._from_all_stages(stages.outcomes, outcomes), strict=True)
             return Result(
                 jnp.stack(losses).sum(), grads, {name: report for part in reports for name, report in part.items()}
@@ -139,13 +147,20 @@ class Pipeline:
         # would have to declare which axes its scans vary over.
         return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
-    def _over_data(self, totals: PyTree) -> PyTree:
-        def reduce(total: jax.Array) -> jax.Array:
-            if jnp.issubdtype(total.dtype, jnp.inexact):
-                return all_reduce(total / self._microbatches, "mean", axis_group(DATA))
-            return all_reduce(total, "sum", axis_group(DATA))
+    def _check_params(self, params: PyTree) -> None:
+        if difference := shape_difference(params, self._params):
+            raise ParallelError(f"These are not the parameters that the pipeline was planned for: {difference}.")
 
-        return jax.tree.map(reduce, totals)
+    def _check_placed(self, placed: PyTree) -> None:
+        if self._stages is None:
+            self._check_params(placed)
+            return
+        buffers = jax.eval_shape(self._stages.weights.zeros)
+        expected = {name: jax.ShapeDtypeStruct((len(self._ranges) * x.size,), x.dtype) for name, x in buffers.items()}
+        if shape_difference(placed, expected):
+            raise ParallelError(
+                "These parameters are not placed on this pipeline's stages. Give it pipeline.place(params)."
+            )
 
     def _from_all_stages(self, packing: Packing, buffers: Buffers) -> list[PyTree]:
         gathered = all_gather(buffers, axis_group(STAGE))
@@ -155,12 +170,30 @@ class Pipeline:
         ]
 
 
+def _check_chain(blocks: Sequence[Block], params: Mapping[str, PyTree]) -> None:
+    if not blocks or not all(isinstance(block, Block) for block in blocks):
+        raise ParallelError("A pipeline needs a list of one or more blocks, each made by block(name, f) or Block.")
+    names = [block.name for block in blocks]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ParallelError(f"Each block needs a name of its own, but {name} appears more than once.")
+    if not isinstance(params, Mapping):
+        raise ParallelError(f"The parameters must be a dictionary by block name, not a {type(params).__name__}.")
+    for name in params:
+        if name not in names:
+            raise ParallelError(
+                f"There are parameters for {name}, which is not a block. The blocks are {', '.join(names)}."
+            )
+
+
 def _microbatch_of(batch: PyTree, shards: int, microbatches: int) -> PyTree:
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
     if len(sizes) != 1 or sizes == {()}:
         raise ParallelError(f"Every array of a batch needs the same first axis, not {jax.tree.map(jnp.shape, batch)}.")
     (size,), pieces = sizes.pop(), shards * microbatches
-    if microbatches < 1 or size % pieces:
+    if size == 0:
+        raise ParallelError(f"The batch is empty. It needs a multiple of {pieces} examples.")
+    if size % pieces:
         raise ParallelError(
             f"A batch of {size} does not divide over {shards} data shards x {microbatches} microbatches."
         )

@@ -11,6 +11,7 @@ from jax import lax
 from parallel.collectives.groups import axis_group
 from parallel.collectives.operations import send_recv
 from parallel.mesh import STAGE
+from parallel.pipeline.averaging import average, widen
 from parallel.pipeline.blocks import Block, Context, PyTree
 from parallel.pipeline.packing import Buffers, Packing
 from parallel.pipeline.schedule import IDLE, Schedule
@@ -28,14 +29,21 @@ def accumulate(blocks: Sequence[Block], params: Mapping[str, PyTree], pieces: Py
         grads = jax.tree.map(
             lambda g, p: jnp.zeros_like(p) if g.dtype == jax.dtypes.float0 else g, result.grads, params
         )
-        return grads, (result.loss, result.report)
+        return grads, (result.loss, jax.tree.map(jnp.asarray, result.report))
 
     first = jax.tree.map(lambda x: x[0], pieces)
-    if len(jax.tree.leaves(pieces)[0]) == 1:
-        return one(first)
+    count = len(jax.tree.leaves(pieces)[0])
+    if count == 1:
+        result = one(first)
+        return average(result, result, count)
     once = jax.jit(one)  # so that its shapes and its use share one trace
-    zeros = jax.tree.map(jnp.zeros_like, once.eval_shape(first))
-    return lax.scan(lambda total, piece: (jax.tree.map(jnp.add, total, once(piece)), None), zeros, pieces)[0]
+    shapes = once.eval_shape(first)
+
+    def add(totals: Totals, piece: PyTree) -> tuple[Totals, None]:
+        return jax.tree.map(jnp.add, totals, widen(once(piece))), None
+
+    totals, _ = lax.scan(add, widen(jax.tree.map(jnp.zeros_like, shapes)), pieces)
+    return average(totals, shapes, count)
 
 
 class Stages:
@@ -86,9 +94,10 @@ class Stages:
             returning = send_recv(back, range(1, count), range(count - 1), axis_group(STAGE))
             return (arriving, returning, held, totals), None
 
-        totals = self.weights.zeros(), self.outcomes.zeros()
-        start = self._inputs.zeros(), self._cotangents.zeros(), self._inputs.zeros(depth), totals
-        return lax.scan(tick, start, (schedule.forward, schedule.backward))[0][-1]
+        zeros = self.weights.zeros(), self.outcomes.zeros()
+        start = self._inputs.zeros(), self._cotangents.zeros(), self._inputs.zeros(depth), widen(zeros)
+        totals = lax.scan(tick, start, (schedule.forward, schedule.backward))[0][-1]
+        return average(totals, zeros, len(jax.tree.leaves(pieces)[0]))
 
     def _input(self, stage: int, context: Context, x: Buffers) -> PyTree:
         return self._inputs.unpack(stage, x) if stage else context.batch
