@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from codec.inference.streams import Stream
     from codec.loading import load
     from codec.quantizers.residual import ResidualQuantizer
+    from codec.training.api import train
 
 __version__ = "0.2.0"
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "decompress",
     "load",
     "read_audio",
+    "train",
 ]
 
 _HOMES = {
@@ -36,6 +38,7 @@ _HOMES = {
     "decompress": "compression",
     "load": "loading",
     "read_audio": "data.audio",
+    "train": "training.api",
 }
 
 

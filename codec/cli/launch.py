@@ -7,7 +7,7 @@ from pathlib import Path
 from codec.cli import runtime
 from codec.errors import CodecError
 from codec.nn.kernels import platforms
-from codec.runs.folder import COMPILED
+from codec.runs.folder import COMPILED, check_not_a_file
 from parallel import ParallelError
 from parallel.runtime import cluster
 from parallel.runtime.job import Job, running
@@ -21,8 +21,7 @@ def job(folder: Path, timeout_seconds: float, flags: tuple[str | None, int | Non
     to wait until the processes have joined: do it inside.
     """
     platforms.forced()  # A wrong value is refused before the others depend on this process.
-    if folder.exists() and not folder.is_dir():
-        raise CodecError(f"{folder} is a file. --out needs a folder.")
+    check_not_a_file(folder)
     try:
         others = flags and cluster.detect(*flags)
         runtime.cache_compilations((folder / COMPILED).absolute() if others else None)

@@ -1,6 +1,7 @@
 """`codec train`."""
 
 import os
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -44,8 +45,8 @@ def train(
         raise CodecError("--tpu goes with --dry-run. Training uses the devices that JAX finds, a TPU's included.")
 
     from codec.cli import launch, runtime
+    from codec.training import api, loop
     from codec.training import dry_run as plans
-    from codec.training import loop
     from codec.training.display import Display
     from codec.training.request import Request
 
@@ -53,10 +54,11 @@ def train(
         runtime.use_only_the_cpu()
     flags = {key: value for key, value in (("sources", data), ("valid", valid)) if value}
     request = Request(name, overrides, flags, init, preset)
-    run, cluster = request.run(out), None if dry_run else (coordinator, num_processes, process_id)
-    with launch.job(run.path, request.timeout_seconds(run), cluster) as job:
-        task, command = request.task(run)
-        if dry_run:
+    run = request.run(out)
+    if dry_run:
+        with launch.job(run.path, request.timeout_seconds(run), flags=None):
+            task, _ = request.task(run)
             return plans.report(task, Display(), tpu)
-        signal = loop.train(job, task, run, command, profile)
+    start_job = partial(launch.job, flags=(coordinator, num_processes, process_id))
+    signal = api.train_run(request, run, start_job, loop.Options(profile=profile))
     raise typer.Exit(128 + signal if signal else 0)

@@ -31,5 +31,6 @@ def train_lm(
     flags = {"sources": [source, *(data or [])]} | ({"valid": valid} if valid else {})
     meeting_place = folder.for_training(out or str(request.default_folder(model)))
     with launch.job(meeting_place.path, timeout, (coordinator, num_processes, process_id)) as job:
-        signal = loop.train(job, *request.task(model, preset, overrides, flags, meeting_place, own_folder=not out))
+        task, run, command = request.task(model, preset, overrides, flags, meeting_place, own_folder=not out)
+        signal = loop.train(job, task, run, command, loop.Options())
     raise typer.Exit(128 + signal if signal else 0)

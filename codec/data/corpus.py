@@ -5,6 +5,7 @@ import os
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ _PROBES, _PROBE_BYTES = 4, 1 << 14
 
 @dataclass(frozen=True, slots=True)
 class Recording:
+    noun: ClassVar[str] = "file"
+    """What messages call a recording of this kind."""
     name: str
     """Its path within the source, for people to read. In a list it changes when the common folder does."""
     path: str
@@ -72,7 +75,8 @@ class Corpus:
 def amount(recordings: Sequence[Recording]) -> str:
     seconds = sum(recording.seconds for recording in recordings)
     duration = f"{seconds / 3600:.2f} h" if seconds >= 600 else f"{seconds:.0f} s"
-    return f"{len(recordings):,} file{'' if len(recordings) == 1 else 's'} ({duration})"
+    noun = recordings[0].noun if recordings else Recording.noun
+    return f"{len(recordings):,} {noun}{'' if len(recordings) == 1 else 's'} ({duration})"
 
 
 def omissions(reasons: Sequence[str]) -> str:

@@ -111,6 +111,13 @@ class _FFmpeg:
         yield from resampler.resample(None) if resampler else ()
 
 
+def usual_stereo_mix(channels: int) -> np.ndarray:
+    """The [channels, 2] downmix of a file that has this many channels and does not name its speakers."""
+    import av
+
+    return _stereo_mix(av.AudioLayout(f"{channels} channels"))
+
+
 def _stereo_mix(layout: Any) -> np.ndarray:
     """ITU-R BS.775's downmix, scaled so that it cannot clip: centre and surrounds at -3 dB, and no LFE."""
     import av

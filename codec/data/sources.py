@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from codec.data import datasets, file_lists, index_cache
+from codec.data import arrays, datasets, file_lists, index_cache
 from codec.data.corpus import Corpus, Recording, file_identity
 from codec.data.decoders import AUDIO_SUFFIXES, is_audio_name, open_decoder
 from codec.data.index_cache import Progress
@@ -27,7 +27,7 @@ def index(source: str, progress: Progress = lambda done, total: None) -> Corpus:
 
 def absolute(source: str) -> str:
     """The same source, named so that it is found from any working folder."""
-    return source if source.startswith("tfds:") else os.path.abspath(os.path.expanduser(source))
+    return source if source.startswith(("tfds:", arrays.PREFIX)) else os.path.abspath(os.path.expanduser(source))
 
 
 def _find(source: str, progress: Progress) -> Corpus:

@@ -48,7 +48,7 @@ class Unreadable:
         if 2 * len(failures) <= len(sample):
             return None
         return (
-            f"Most of the {total:,} training files have gone since they were indexed: {len(failures)} of the "
-            f"{len(sample)} that were tried cannot be read. The first: {failures[0]} Put them back, and the same "
-            "command goes on from the last checkpoint."
+            f"Most of the {total:,} training {self._recordings[0].noun}s have gone since they were indexed: "
+            f"{len(failures)} of the {len(sample)} that were tried cannot be read. The first: {failures[0]} Put them "
+            "back, and the same command goes on from the last checkpoint."
         )

@@ -41,6 +41,8 @@ class Record(BaseModel):
     """Which of the `data` section's `sources` and `valid` came from a flag or an override, and not from a file."""
     config: dict[str, Any]
     """That of the latest steps. Users may edit `config.yaml`, so changes are measured against this."""
+    losses: dict[str, float] = {}
+    """The weight of each loss that a program added to the latest steps. Their functions cannot be stored."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class Run:
 
     def write_record(self, record: Record) -> None:
         content = {"format": FORMAT, "version": VERSION, **record.model_dump()}
+        if not record.losses:
+            del content["losses"]
         files.write_text(self / RECORD, json.dumps(content, indent=2) + "\n")
 
     def trains_language_model(self) -> bool:
@@ -105,6 +109,11 @@ def local_path(out: str) -> Path:
             f"{out} is not a local path. Mount the bucket (with gcsfuse, say) and give a folder in the mount."
         )
     return Path(out).expanduser()
+
+
+def check_not_a_file(out: Path) -> None:
+    if out.exists() and not out.is_dir():
+        raise CodecError(f"{out} is a file. --out needs a folder.")
 
 
 def for_training(out: str) -> Run:

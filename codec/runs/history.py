@@ -1,7 +1,7 @@
 """What a later command may change in a run, and the log of what it did change."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,6 +9,7 @@ from codec import files
 from codec.config import differences, dump, validate
 from codec.config.run import RunConfig
 from codec.data import sources
+from codec.data.arrays import Pairs
 from codec.errors import CodecError
 from codec.runs import models
 from codec.runs.folder import CHECKPOINTS, CONFIG, HISTORY, MODEL, SAMPLES, Init, Record, Run
@@ -22,6 +23,10 @@ class Command:
     data_keys: tuple[str, ...] = ()
     """Which of `sources` and `valid` it gave on the command line."""
     init_is_a_run: bool = False
+    arrays: Mapping[str, Pairs] = field(default_factory=dict)
+    """The recordings that a program gave, under the names by which the config lists them as sources."""
+    losses: Mapping[str, float] | None = None
+    """The weights of a program's own losses. None if it did not mention losses, which differs from giving none."""
 
 
 def with_absolute_sources(config: Any) -> Any:
@@ -77,12 +82,42 @@ def check_init(run: Run, command: Command) -> str | None:
     )
 
 
+def check_losses(run: Run, command: Command) -> dict[str, tuple[float | None, float | None]]:
+    """Refuse to go on without the losses that a program added to the run, unless the command says which it wants.
+
+    Returns the old and the new weight of each loss that changes. The weight of an absent loss is None.
+    """
+    before = run.record().losses if run.exists() else {}
+    if before and command.losses is None:
+        example = ", ".join(f'"{name}": (function, {weight})' for name, weight in before.items())
+        raise CodecError(
+            f"{run} was trained with losses from a Python program ({', '.join(before)}), and a run cannot store their "
+            f'functions. Give them again: codec.train("{run}", losses={{{example}}}). To go on without them, give '
+            "losses={}."
+        )
+    now = command.losses or {}
+    return {name: (before.get(name), now.get(name)) for name in {**before, **now} if before.get(name) != now.get(name)}
+
+
+def describe_loss_change(name: str, old: float | None, new: float | None) -> str:
+    if old is None:
+        return f"loss {name} added with weight {new}"
+    if new is None:
+        return f"loss {name} dropped"
+    return f"weight of loss {name} {old} -> {new}"
+
+
 def prepare(run: Run, config: RunConfig, command: Command, done: int) -> Record:
     """Make the folder ready for the steps after `done`. Returns the record for `log` and `commit`."""
     before = run.record() if run.exists() else None
     began = before.began_from if before and done else command.init or "random weights"
     given = {*command.data_keys, *(before.given_on_command_line if before else ())}
-    record = Record(began_from=began, given_on_command_line=sorted(given), config=config.model_dump(mode="json"))
+    record = Record(
+        began_from=began,
+        given_on_command_line=sorted(given),
+        config=config.model_dump(mode="json"),
+        losses=dict(command.losses or {}),
+    )
     if before is None:
         commit(run, record, config)
     else:
@@ -112,6 +147,7 @@ def describe(run: Run) -> list[str]:
     lines = []
     for number, row in enumerate(files.read_rows(run / HISTORY, ["step"])):
         parts = [f"{key} {old} -> {new}" for key, (old, new) in row.get("config", {}).items()]
+        parts += [describe_loss_change(name, old, new) for name, (old, new) in row.get("losses", {}).items()]
         if (data := row.get("data")) and "began_from" not in row:
             parts.append(f"{data['new']:,} recordings new and {data['gone']:,} gone")
             if data.get("changed_sides"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from codec import files
 from codec.config.run import DataConfig
-from codec.data import corpus, split
+from codec.data import arrays, corpus, split
 from codec.data.corpus import Recording
 from codec.errors import CodecError
 from codec.runs.folder import RECORDINGS, Run
@@ -48,14 +48,15 @@ class EarlierData:
         if not before or (before == now and not crossed):
             return {}
         gone = len(before - now)
-        if 2 * gone > len(before) and (settings.sources, settings.valid) == (
-            self.settings.sources,
-            self.settings.valid,
-        ):
+        same_sources = settings.sources == self.settings.sources and settings.valid == self.settings.valid
+        if 2 * gone > len(before) and same_sources:
+            way_out = "Put the files back, or give their new place with --data."
+            if any(source.startswith(arrays.PREFIX) for source in settings.sources):
+                way_out = "Give the same arrays, or start a new run with another `out`."
             raise CodecError(
                 f"{gone:,} of the {len(before):,} recordings that {self.run} has used are gone from its sources, or "
-                f"have other content. The sources now hold {corpus.amount(recordings)}. Put the files back, or give "
-                f"their new place with --data. To go on with what is there, remove {self.run / RECORDINGS}."
+                f"have other content. The sources now hold {corpus.amount(recordings)}. {way_out} "
+                f"To go on with what is there, remove {self.run / RECORDINGS}."
             )
         return {"new": len(now - before), "gone": gone, "changed_sides": crossed}
 

@@ -1,4 +1,4 @@
-"""What a run says on the terminal."""
+"""What a run says on the terminal or in a notebook."""
 
 import os
 import time
@@ -10,16 +10,23 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from codec.training.notebook import NotebookBar
+
 _LINE_SECONDS = 20
 
 
 class Display:
-    """A progress bar on a terminal, and an occasional line in a file."""
+    """A progress bar on a terminal or in a notebook, and an occasional line in a file."""
 
     def __init__(self, quiet: bool = False) -> None:
+        self._in_notebook = Console().is_jupyter and not quiet
+        self._notebook_bar: NotebookBar | None = None
         # mpirun gives its processes a terminal even when their output goes to a file.
-        terminal = False if "OMPI_COMM_WORLD_SIZE" in os.environ else None
-        self._console = Console(markup=False, highlight=False, emoji=False, quiet=quiet, force_terminal=terminal)
+        terminal = False if self._in_notebook or "OMPI_COMM_WORLD_SIZE" in os.environ else None
+        # Left to itself, Rich would make each line an HTML output of its own in a notebook.
+        self._console = Console(
+            markup=False, highlight=False, emoji=False, quiet=quiet, force_terminal=terminal, force_jupyter=False
+        )
         self._bar = Progress(
             MofNCompleteColumn(),
             BarColumn(),
@@ -42,16 +49,24 @@ class Display:
     def steps(self, done: int, total: int) -> Iterator[None]:
         self._bar.add_task("", completed=done, total=total)
         self._bar.start()
+        if self._in_notebook:
+            self._notebook_bar = NotebookBar(done, total)
         try:
             yield
         finally:
             self._bar.live.stop()
+            if self._notebook_bar:
+                self._notebook_bar.show()
 
     def advance(self, step: int, metrics: Mapping[str, float]) -> None:
         task = self._bar.tasks[0]
         losses = "  ".join(f"{key[5:]} {value:.3g}" for key, value in metrics.items() if key.startswith("loss/"))
         main = f"mel loss {metrics['loss/mel']:.3g}" if "loss/mel" in metrics else losses
         self._bar.update(task.id, completed=step, description=main)
+        if self._notebook_bar:
+            left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+            self._notebook_bar.advance(step, f"{left}: {losses}")
+            return
         self._last_line = self._last_line or time.monotonic()
         if self._bar.disable and time.monotonic() - self._last_line > _LINE_SECONDS and task.time_remaining:
             self.say(f"step {step}/{task.total}, {timedelta(seconds=task.time_remaining)} left: {losses}")

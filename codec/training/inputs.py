@@ -2,13 +2,14 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
 
 from codec.config.run import RunConfig
-from codec.data import SAMPLE, corpus, sources, split
+from codec.data import SAMPLE, arrays, corpus, sources, split
+from codec.data.arrays import Pairs
 from codec.data.clips import ClipSampler, spread
 from codec.data.corpus import Recording
 from codec.errors import CodecError
@@ -27,8 +28,13 @@ class Inputs:
         display: Display,
         earlier: EarlierData | None = None,
         alive: Callable[[], None] = lambda: None,
+        in_memory: Mapping[str, Pairs] | None = None,
     ) -> None:
-        """`earlier` is given when a run resumes. `alive` is called whenever indexing gets further."""
+        """`earlier` is given when a run resumes. `alive` is called whenever indexing gets further.
+
+        `in_memory` holds the recordings that a program gave, under the names by which the config lists them.
+        """
+        self._in_memory = in_memory or {}
         self._config, self._display, self.earlier, self._alive = config, display, earlier, alive
         self._last_line = time.monotonic()
         settings = config.data
@@ -88,6 +94,8 @@ class Inputs:
                 self._last_line = time.monotonic()
                 self._display.say(f"Indexing {source}: {done:,} of {total:,} files.")
 
+        if source.startswith(arrays.PREFIX):
+            return self._index_arrays(source, progress)
         try:
             found = sources.index(source, progress)
         except CodecError as error:
@@ -99,6 +107,19 @@ class Inputs:
         if found.left_out:
             self._display.warn(f"in {source}, {corpus.omissions(found.left_out)}")
         return found.recordings
+
+    def _index_arrays(self, source: str, progress: Callable[[int, int], None]) -> list[Recording]:
+        argument = source.removeprefix(arrays.PREFIX)
+        if source not in self._in_memory:
+            run = self.earlier.run if self.earlier else None
+            call = f'"{run}"' if run else "..."
+            raise CodecError(
+                f"{run or 'This config'} takes its {'validation' if argument == 'valid' else 'training'} audio from "
+                f"arrays of a Python program ({source}), and those are not stored. Give them again: "
+                f"codec.train({call}, {argument}=...). To go on with files instead, name them with --{argument}."
+            )
+        thread_safe = self._config.data.threads > 1
+        return arrays.index(self._in_memory[source], argument, progress, thread_safe).recordings
 
     def _hold_out(self, recordings: Sequence[Recording]) -> list[Recording]:
         settings = self._config.data

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
 
@@ -19,22 +19,32 @@ from codec.training.display import Display
 from codec.training.health import DataHealth, Health
 from codec.training.mesh_step import MeshStep, Metrics, State
 from codec.training.profiling import Profiler
-from codec.training.recorder import Recorder, due
+from codec.training.recorder import OnLog, Recorder, due
 from codec.training.startup import Beginning
 from codec.training.task import Task
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.runtime.job import Job
-from parallel.runtime.signals import stop_requests
+from parallel.runtime.signals import StopRequest, stop_requests
 
 
-def train(job: Job, task: Task, run: Run, command: Command, profile: bool = False) -> int:
+@dataclass(frozen=True)
+class Options:
+    """How the caller watches a run and stops it. None of these changes a step."""
+
+    profile: bool = False
+    on_log: OnLog | None = None
+    stop_requests: Callable[[], AbstractContextManager[StopRequest]] = stop_requests
+    """Entered around the steps. Once its request holds a signal, the run saves and stops."""
+
+
+def train(job: Job, task: Task, run: Run, command: Command, options: Options) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
     config = task.config
     with ExitStack() as stack:
         enter = stack.enter_context
         enter(jax.enable_x64(task.float64))
         display, lock = Display(quiet=not job.leads), cache(lambda: enter(files.locked(run.path)))
-        job.agree(startup.setup_facts(config))
+        job.agree(startup.setup_facts(config) | {"the added losses": str(dict(command.losses or {}))})
         task.introduce(display)
         memory.check([*task.needs(), memory.of_activations(config)])
         mesh = task.mesh()
@@ -50,8 +60,10 @@ def train(job: Job, task: Task, run: Run, command: Command, profile: bool = Fals
             # Each process reads other clips, so each speaks of its own.
             data_health = enter(closing(DataHealth(sampler.unreadable, (display if job.leads else Display()).warn)))
             batches = enter(sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
-            profiler = enter(closing(Profiler(run / TENSORBOARD, steps, display))) if profile and job.leads else None
-            loop = _Loop(task, mesh, job, display, health, data_health, profiler, stack)
+            profiler = None
+            if options.profile and job.leads:
+                profiler = enter(closing(Profiler(run / TENSORBOARD, steps, display)))
+            loop = _Loop(task, mesh, job, display, health, data_health, profiler, options, stack)
             signal = loop.run(beginning, steps, batches)
         elif job.leads:
             _leave_finished(task, beginning, display, lock)
@@ -61,7 +73,8 @@ def train(job: Job, task: Task, run: Run, command: Command, profile: bool = Fals
 
 
 def _leave_finished(task: Task, beginning: Beginning, display: Display, lock: Callable[[], None]) -> None:
-    ignored = differences(beginning.earlier or task.config, task.config)
+    ignored = [*differences(beginning.earlier or task.config, task.config)]
+    ignored += [f"loss {name}" for name in beginning.loss_changes]
     unapplied = f", so nothing was changed ({', '.join(ignored)})" if ignored else ""
     display.say(f"The run is already at step {beginning.done}{unapplied}. Raise train.steps to go on.")
     if not task.is_exported(beginning.state, beginning.done, beginning.run):
@@ -78,6 +91,7 @@ class _Loop:
     health: Health
     data_health: DataHealth
     profiler: Profiler | None
+    options: Options
     cleanup: ExitStack
     recorder: Recorder | None = None
 
@@ -85,7 +99,7 @@ class _Loop:
         config, job, settings = self.task.config, self.job, self.task.config.train
         phases, state = self.task.phases, beginning.state
         pending: tuple[int, Metrics, float] | None = None
-        with stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
+        with self.options.stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
             for number in steps:
                 if new_program := number == steps.start or number in phases:
                     step = self._compile(number)
@@ -148,7 +162,8 @@ class _Loop:
     def _start_recording(self, beginning: Beginning, first_step_seconds: float) -> None:
         self.job.doing("starting the logs", beginning.done, long=True)
         if self.job.leads:
-            self.recorder = self.cleanup.enter_context(closing(Recorder(self.task, beginning, first_step_seconds)))
+            recorder = Recorder(self.task, beginning, first_step_seconds, self.options.on_log)
+            self.recorder = self.cleanup.enter_context(closing(recorder))
         self.job.meet(beginning.done)
 
     def _record(self, number: int, metrics: Metrics, waited: float) -> int:

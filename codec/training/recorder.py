@@ -1,7 +1,7 @@
 """What is kept of a run: its history, metrics, validation scores, checkpoints and models."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from codec import files
@@ -16,6 +16,9 @@ from codec.training.mesh_step import State
 from codec.training.startup import Beginning
 from codec.training.task import Task
 
+OnLog = Callable[[int, dict[str, float]], object]
+"""Takes a step and the metrics that were just logged for it."""
+
 
 def due(config: RunConfig, number: int, every: int) -> bool:
     return every > 0 and (number % every == 0 or number == config.train.steps)
@@ -24,9 +27,10 @@ def due(config: RunConfig, number: int, every: int) -> bool:
 class Recorder:
     """It is made once the command's first step has been taken, so that a command which takes none writes nothing."""
 
-    def __init__(self, task: Task, beginning: Beginning, first_step_seconds: float) -> None:
+    def __init__(self, task: Task, beginning: Beginning, first_step_seconds: float, on_log: OnLog | None) -> None:
         run, inputs, done, config = beginning.run, beginning.inputs, beginning.done, task.config
         self._task, self._config, self._run, self._inputs = task, config, run, inputs
+        self._on_log = on_log
         self._checkpoints = Checkpoints(run / CHECKPOINTS)
 
         record = history.prepare(run, config, beginning.command, done)
@@ -34,6 +38,7 @@ class Recorder:
         changes: dict[str, Any] = {
             "from_version": 1 if done and not run.is_marked() else None,
             "config": differences(beginning.earlier, config) if beginning.earlier else None,
+            "losses": beginning.loss_changes,
             "data": inputs.changes | counts if inputs.changes or not done else None,
             "damaged_checkpoints": self._checkpoints.set_aside_after(done),
         }
@@ -64,8 +69,11 @@ class Recorder:
                 "train/data_wait": self._waited / seconds,
                 "train/unreadable_files": len(self._inputs.sampler.unreadable),
             }
-            self._logs.scalars(METRICS, number, {**values, **pace})
+            metrics = {key: float(value) for key, value in {**values, **pace}.items()}
+            self._logs.scalars(METRICS, number, metrics)
             self._logged_step, self._logged_time, self._waited = number, self._logged_time + seconds, 0.0
+            if self._on_log is not None:
+                self._on_log(number, metrics)
 
     def validate(self, number: int, state: State) -> None:
         """This and `save` return at once, unless the one before is still under way."""

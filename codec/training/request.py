@@ -1,20 +1,24 @@
 """From what `codec train` was given to a run and its task."""
 
 import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from codec import loading
 from codec.config import Config, preset_names, resolve
 from codec.config.resolve import flatten, parse_override, read_values
+from codec.data.arrays import Pairs
 from codec.errors import CodecError
 from codec.runs import folder, history
 from codec.runs.folder import CONFIG, RECORD, Init, Run
 from codec.runs.history import Command
 from codec.training import finetune
 from codec.training.codec_task import CodecTask
+
+Losses = Mapping[str, tuple[Callable[..., Any], float]]
+"""A function of the decoded and the original audio, and its weight, by name."""
 
 _DATA_KEYS = ("sources", "valid")
 
@@ -28,12 +32,17 @@ class Request:
     """The `data` section's keys that flags gave."""
     init: str | None = None
     preset: str | None = None
+    arrays: Mapping[str, Pairs] = field(default_factory=dict)
+    """The recordings that a program gave, under the names by which `data` lists them."""
 
     def run(self, out: str | None) -> Run:
+        """The run that `out` names, or else the one that the recipe names, or else a folder under `runs`."""
         if out is None and (named := self._named_run()):
             return named
         default = f"{Path(self.init).stem}-finetuned" if self.init else Path(self.recipe or "demo").stem
-        return folder.for_training(out or f"runs/{default}")
+        run = folder.for_training(out or f"runs/{default}")
+        folder.check_not_a_file(run.path)
+        return run
 
     def timeout_seconds(self, run: Run) -> float:
         """Reading a model starts JAX, so with --init only the mesh's keys can be checked before the processes join."""
@@ -43,12 +52,20 @@ class Request:
         return self._config(run).mesh.timeout_seconds
 
     def task(self, run: Run) -> tuple[CodecTask, Command]:
+        """What to train, and what that asks of `run`. With `init` this reads a model, which starts JAX."""
+        task, command = self._configured_task(run)
+        for name in self.arrays:
+            if name not in (*task.config.data.sources, task.config.data.valid):
+                raise CodecError("The overrides name other audio in place of the given arrays. Leave out one of them.")
+        return task, replace(command, arrays=self.arrays)
+
+    def _configured_task(self, run: Run) -> tuple[CodecTask, Command]:
         given = data_keys(self.data, self.overrides)
         if self.init:
             return self._fine_tuning(self.init, run, given)
         if self._names(run) and not run.steps() and isinstance(began := run.record().began_from, Init):
             # It was stopped before its first checkpoint, so it starts from the same model again.
-            return replace(self, init=began.source, preset=began.preset).task(run)
+            return replace(self, init=began.source, preset=began.preset)._configured_task(run)
         return CodecTask(self._config(run)), Command(None, given)
 
     def _config(self, run: Run) -> Config:

@@ -61,6 +61,8 @@ class Beginning:
     command: Command
     earlier: RunConfig | None
     """The config of the steps so far."""
+    loss_changes: dict[str, tuple[float | None, float | None]]
+    """The old and the new weight of each of a program's own losses that changes."""
     inputs: Inputs
     done: int
     state: State
@@ -76,9 +78,11 @@ def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lo
     if doubt := history.check_init(run, command):
         display.warn(doubt)
     earlier = history.check(run, config, task.fixed_keys)
+    loss_changes = history.check_losses(run, command)
 
     job.doing("indexing the data", long=True)
-    inputs = Inputs(config, display, EarlierData.of(run, earlier.data) if earlier else None, job.progress)
+    earlier_data = EarlierData.of(run, earlier.data) if earlier else None
+    inputs = Inputs(config, display, earlier_data, job.progress, command.arrays)
     job.agree({"the training data": inputs.fingerprint()})
 
     # Process 0 reads or makes the state, and the others get a copy.
@@ -92,4 +96,6 @@ def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lo
     if earlier and done < config.train.steps:
         changes = "".join(f"; {key} was {old}" for key, (old, _) in differences(earlier, config).items())
         display.say(f"Resuming from step {done}{changes}.")
-    return Beginning(run, command, earlier, inputs, int(done), state)
+        for name, (old, new) in loss_changes.items():
+            display.warn(f"from step {done + 1} on: {history.describe_loss_change(name, old, new)}.")
+    return Beginning(run, command, earlier, loss_changes, inputs, int(done), state)
