@@ -17,6 +17,7 @@ from parallel.collectives.groups import axis_group
 from parallel.errors import ParallelError
 from parallel.mesh import DATA, make_mesh
 from parallel.pipeline.blocks import PyTree
+from parallel.runtime.jax_internals import distributed_state
 
 _meetings = itertools.count()
 
@@ -111,10 +112,8 @@ def from_first(tree: PyTree | None, like: PyTree, timeout_seconds: float) -> PyT
 
 
 def runtime() -> Any:
-    """The state of `jax.distributed`. There is no public way to the coordinator's store or address."""
-    from jax._src import distributed
-
-    return distributed.global_state
+    """Return the state of `jax.distributed`: this process's number, and the coordinator's address and client."""
+    return distributed_state()
 
 
 def name_processes(indices: list[int]) -> str:
