@@ -1,4 +1,4 @@
-"""Everything about devices, for any JAX model."""
+"""Meshes, pipeline parallelism and collectives, for any JAX model."""
 
 from parallel.collectives.groups import Group, axis_group, new_group
 from parallel.collectives.operations import (

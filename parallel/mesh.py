@@ -16,7 +16,10 @@ DATA, STAGE = "data", "stage"
 
 
 def make_mesh(data: int | None = None, stages: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """A mesh with the axes `data` and `stage`. By default `data` takes all the devices that are left."""
+    """Return a mesh of `data` x `stages` of the `devices`, with the axes `data` and `stage`.
+
+    By default it chooses from all devices, and has as many data shards as they allow.
+    """
     devices = jax.devices() if devices is None else list(devices)
     stages = positive_integer("stages", stages)
     data = max(1, len(devices) // stages) if data is None else positive_integer("data", data)
@@ -24,11 +27,14 @@ def make_mesh(data: int | None = None, stages: int = 1, devices: Sequence[jax.De
         raise ParallelError(
             f"{data} data shards x {stages} stages need {data * stages} devices; there are {len(devices)}."
         )
-    return Mesh(_arranged(devices, data, stages), (DATA, STAGE))
+    return Mesh(_arrange_devices(devices, data, stages), (DATA, STAGE))
 
 
-def _arranged(devices: Sequence[jax.Device], data: int, stages: int) -> np.ndarray:
-    """On a TPU, neighbours in the mesh are neighbours on its links, and only the data axis spans several slices."""
+def _arrange_devices(devices: Sequence[jax.Device], data: int, stages: int) -> np.ndarray:
+    """Return the devices as a [data, stages] array.
+
+    On a TPU, neighbours in the mesh are neighbours on its links, and only the data axis spans several slices.
+    """
     if devices[0].platform == "tpu" and data * stages == len(devices):
         from jax.experimental import mesh_utils
 
@@ -44,51 +50,67 @@ def _arranged(devices: Sequence[jax.Device], data: int, stages: int) -> np.ndarr
 
 
 def replicated(mesh: Mesh) -> NamedSharding:
+    """Return the sharding that gives every device a whole copy."""
     return NamedSharding(mesh, P())
 
 
 def by_example(mesh: Mesh) -> NamedSharding:
+    """Return the sharding that splits the first axis over the data shards."""
     return NamedSharding(mesh, P(DATA))
 
 
 def local_examples(mesh: Mesh, batch_size: int) -> list[int]:
-    """The rows of a global batch that this process's devices hold."""
-    slices = by_example(mesh).addressable_devices_indices_map((batch_size,)).values()
-    return sorted({row for index in slices if index for row in range(batch_size)[index[0]]})
+    """Return the sorted numbers of the rows of a global batch that this process's devices hold."""
+    rows: set[int] = set()
+    for index in by_example(mesh).addressable_devices_indices_map((batch_size,)).values():
+        if index:
+            rows.update(range(batch_size)[index[0]])
+    return sorted(rows)
 
 
 def global_batch(mesh: Mesh, rows: np.ndarray, batch_size: int) -> jax.Array:
-    """A global batch from this process's `local_examples`."""
+    """Return a sharded [batch_size, ...] array, given this process's `rows` in the order of `local_examples`."""
     examples = local_examples(mesh, batch_size)
 
     def shard(index: Any) -> np.ndarray:
         wanted = range(batch_size)[index[0]]
-        return rows[examples.index(wanted[0]) :][: len(wanted)]
+        start = examples.index(wanted[0])
+        return rows[start : start + len(wanted)]
 
     return jax.make_array_from_callback((batch_size, *rows.shape[1:]), by_example(mesh), shard)
 
 
 def to_host(tree: Any) -> Any:
-    """NumPy copies, which stay valid when the arrays are donated."""
+    """Return NumPy copies of the arrays, which stay valid when the originals are donated."""
     return jax.tree.map(np.array, tree)
 
 
 def put(tree: Any, shardings: Any) -> Any:
-    """`jax.device_put` without its hidden collective, which checks that all processes have the same values."""
+    """Put a pytree on devices. `shardings` is one sharding, or a pytree of them that is a prefix of `tree`.
+
+    Unlike `jax.device_put`, this runs no hidden collective to check that all processes have the same values.
+    """
 
     def place(sharding: NamedSharding, x: Any) -> jax.Array:
         if isinstance(x, jax.Array):
             return jax.device_put(x, sharding)
         return jax.make_array_from_callback(np.shape(x), sharding, lambda index: np.array(np.asarray(x)[index]))
 
-    return jax.tree.map(lambda sharding, part: jax.tree.map(lambda x: place(sharding, x), part), shardings, tree)
+    def place_subtree(sharding: NamedSharding, subtree: Any) -> Any:
+        return jax.tree.map(lambda x: place(sharding, x), subtree)
+
+    return jax.tree.map(place_subtree, shardings, tree)
 
 
 def by_device(mesh: Mesh) -> NamedSharding:
+    """Return the sharding that splits the first axis over all devices."""
     return NamedSharding(mesh, P((DATA, STAGE)))
 
 
 def sliced(mesh: Mesh, shape: tuple[int, ...]) -> NamedSharding:
-    """One slice for each data shard, along the longest axis that divides evenly; whole copies if none does."""
-    even = [axis for axis, size in enumerate(shape) if size % mesh.shape[DATA] == 0]
-    return NamedSharding(mesh, P(*[None] * max(even, key=shape.__getitem__), DATA)) if even else replicated(mesh)
+    """Return the sharding that splits an array's longest divisible axis over the data shards, or else replicates it."""
+    divisible = [axis for axis, size in enumerate(shape) if size % mesh.shape[DATA] == 0]
+    if not divisible:
+        return replicated(mesh)
+    longest = max(divisible, key=lambda axis: shape[axis])
+    return NamedSharding(mesh, P(*[None] * longest, DATA))

@@ -11,12 +11,12 @@ from parallel.runtime.watchdog import Watchdog
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
-    """Starts a watchdog for each process. Each one's verdict is noted instead of ending anything."""
+    """Starts a watchdog for each process. Each one's reason is noted instead of ending anything."""
     dogs = []
 
-    def end(self, verdict, stacks=False):
-        self._write(verdict)
-        self.verdict = verdict
+    def end(self, reason, stacks=False):
+        self._write(reason)
+        self.reason = reason
         self._stopped.set()
 
     def start(count, timeout=60):
@@ -24,17 +24,17 @@ def job(tmp_path, monkeypatch):
         assert not any(dog.unseen(30) for dog in dogs)
         return dogs
 
-    monkeypatch.setattr(watchdog, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(watchdog, "HEARTBEAT_SECONDS", 0.02)
     monkeypatch.setattr(Watchdog, "end", end)
     yield start
     for dog in dogs:
         dog.stop()
 
 
-def verdicts(dogs):
+def reasons(dogs):
     for dog in dogs:
         dog._thread.join(60)
-    return {dog.verdict for dog in dogs}
+    return {dog.reason for dog in dogs}
 
 
 def test_traffic_is_linear_and_all_still_learn_who_is_behind_and_which_deadline_passed(job, monkeypatch):
@@ -45,15 +45,15 @@ def test_traffic_is_linear_and_all_still_learn_who_is_behind_and_which_deadline_
         dog.enter("loading data", 7, 0.5 if dog is dogs[4] else 60)
         if dog is not dogs[4]:
             dog.enter("computing", 7, 60)
-    (verdict,) = verdicts(dogs)
-    assert verdict.startswith("process 4 is behind: step 7, loading data. The deadline of 0.5 s has passed")
+    (reason,) = reasons(dogs)
+    assert reason.startswith("process 4 is behind: step 7, loading data. The deadline of 0.5 s has passed")
     assert len(reads) == 2 * 5
 
 
 def test_a_stall_of_all_blames_nobody(job):
     dogs = job(2)
     dogs[1].enter("computing", 1, 60), dogs[0].enter("computing", 1, 0.5)
-    assert "all processes are stuck together" in verdicts(dogs).pop()
+    assert "all processes are stuck together" in reasons(dogs).pop()
 
 
 def test_progress_counts_as_life_for_the_process_and_for_those_that_wait(job):
@@ -67,12 +67,17 @@ def test_progress_counts_as_life_for_the_process_and_for_those_that_wait(job):
         dogs[2].progress()
         assert all(dog._thread.is_alive() for dog in dogs)
         time.sleep(0.01)
-    assert "process 2 is behind: indexing" in verdicts(dogs).pop()
+    assert "process 2 is behind: indexing" in reasons(dogs).pop()
 
 
 def test_a_file_whose_changes_do_not_show_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr(watchdog, "BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(watchdog, "HEARTBEAT_SECONDS", 0.02)
     dog = Watchdog(tmp_path, 0, 2, 60)
     (tmp_path / "1").write_text('{"phase": "cached for ever", "deadline": 60}')
     assert dog.unseen(0.5) == [1]
     dog.stop()
+
+
+def test_the_others_learn_the_address_that_process_0_gives(job):
+    first, second = job(2)
+    assert first.share_address("127.0.0.1:5") == second.share_address(None) == "127.0.0.1:5"

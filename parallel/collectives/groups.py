@@ -18,7 +18,7 @@ from parallel.errors import ParallelError
 
 @dataclass(frozen=True)
 class Group:
-    """Made by `new_group` or `axis_group`."""
+    """The devices that take part in a collective. Make one with `new_group` or `axis_group`."""
 
     ranks: tuple[int, ...] | None = None
     axis: str | None = None
@@ -62,7 +62,7 @@ def axis_group(axis: str) -> Group:
 
 
 class Members:
-    """A group as one traced collective sees it.
+    """A group resolved against the mesh of the enclosing `shard_map`, for one collective.
 
     JAX's `axis_index_groups` cannot have unequal groups, and has no `psum` under `check_vma`, so a subset is a mask
     over a collective that every device runs.
@@ -79,12 +79,13 @@ class Members:
                 f"{operation}: the mesh has no axis {group.axis!r}, only {', '.join(mesh.manual_axes)}."
             )
         self.operation = operation
-        self.axes = (group.axis,) if group.axis else tuple(name for name in mesh.axis_names if name in mesh.manual_axes)
+        all_axes = tuple(name for name in mesh.axis_names if name in mesh.manual_axes)
+        self.axes = (group.axis,) if group.axis else all_axes
         size = math.prod(mesh.shape[name] for name in self.axes)
         self.ranks = tuple(range(size)) if group.ranks is None else _sorted_ranks(group.ranks)
         if self.ranks[-1] >= size:
             raise ParallelError(f"{operation}: the group has rank {self.ranks[-1]}, but the mesh has {size} devices.")
-        self.everyone = len(self.ranks) == size
+        self.includes_all = len(self.ranks) == size
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -100,13 +101,18 @@ class Members:
             raise ParallelError(f"{self.operation}: {role}={rank} is not one of the group's ranks, {list(self.ranks)}.")
         return number
 
-    def among(self, ranks: Iterable[int]) -> jax.Array:
-        """Whether this device is one of `ranks`."""
+    def is_one_of(self, ranks: Iterable[int]) -> jax.Array:
+        """Return whether this device has one of these ranks."""
         return (jnp.array(list(ranks)) == jax.lax.axis_index(self.axes)).any()
 
-    def slot(self) -> jax.Array:
-        """[members]: true at this device's place in the group, if it has one."""
+    def one_hot(self) -> jax.Array:
+        """Return a boolean for each member, true at this device's place in the group. Outsiders get all false."""
         return jnp.array(self.ranks) == jax.lax.axis_index(self.axes)
 
-    def inside(self, value: jax.Array, otherwise: jax.Array) -> jax.Array:
-        return value if self.everyone else jnp.where(self.among(self.ranks), value, otherwise)
+    def position(self) -> jax.Array:
+        """Return this device's place in the group. Outsiders get 0."""
+        return self.one_hot().argmax()
+
+    def select(self, value: jax.Array, otherwise: jax.Array) -> jax.Array:
+        """Return `value` on members, and `otherwise` on the other devices."""
+        return value if self.includes_all else jnp.where(self.is_one_of(self.ranks), value, otherwise)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from parallel.collectives.bits import exactly
+from parallel.collectives.bits import move_exactly
 from parallel.collectives.groups import GroupLike, Members
 from parallel.errors import ParallelError
 from parallel.pipeline.blocks import PyTree
@@ -21,72 +21,87 @@ Reduction = Literal["sum", "mean", "max", "min", "product"]
 
 
 def broadcast(tree: PyTree, src: int, group: GroupLike = None) -> PyTree:
-    """Members get the value of `src`."""
+    """Return, on every member of the group, the `tree` of the device with rank `src`."""
     members = Members(group, "broadcast")
     src = members.require("src", src)
-    return _move(members, tree, lambda x: _broadcast(members, src, x))
+    return _move_leaves(members, tree, lambda x: _broadcast(members, src, x))
 
 
 def all_reduce(tree: PyTree, op: Reduction = "sum", group: GroupLike = None) -> PyTree:
-    """Members get the reduction of all members' values, in the input's dtype. NaN propagates through every `op`."""
+    """Return, on every member of the group, the elementwise reduction of all members' trees.
+
+    Shapes and dtypes do not change. NaN propagates through every `op`.
+    """
     members = Members(group, "all_reduce")
     _check_op(members, op)
-    return _each(members, tree, lambda x: _keep_outside(members, _reduce(members, op, x), x), op)
+    return _map_leaves(members, tree, lambda x: _on_members_only(members, _reduce(members, op, x), x), op)
 
 
 def reduce(tree: PyTree, dst: int, op: Reduction = "sum", group: GroupLike = None) -> PyTree:
-    """Like `all_reduce`, but only `dst` gets the result."""
+    """Return, on the device with rank `dst`, the elementwise reduction of all members' trees."""
     members = Members(group, "reduce")
     _check_op(members, op)
     dst = members.require("dst", dst)
-    return _each(members, tree, lambda x: _pick(lambda: members.among([dst]), _reduce(members, op, x), x), op)
+
+    def reduce_leaf(x: jax.Array) -> jax.Array:
+        return _select_exactly(lambda: members.is_one_of([dst]), _reduce(members, op, x), x)
+
+    return _map_leaves(members, tree, reduce_leaf, op)
 
 
 def all_gather(tree: PyTree, group: GroupLike = None) -> PyTree:
-    """Members get all members' values, stacked on a new first axis."""
+    """Return, on every member of the group, all members' arrays stacked: [...] becomes [members, ...]."""
     members = Members(group, "all_gather")
-    return _move(members, tree, lambda x: _gather(members, x))
+    return _move_leaves(members, tree, lambda x: _gather(members, x))
 
 
 def scatter(tree: PyTree, src: int, group: GroupLike = None) -> PyTree:
-    """Member `i` gets `x[i]` of `src`."""
+    """Return, on member `i`, row `i` of each array on the device with rank `src`: [members, ...] becomes [...]."""
     members = Members(group, "scatter")
     src = members.require("src", src)
-    return _move(members, tree, lambda x: _broadcast(members, src, x)[members.slot().argmax()], split=True)
+    return _move_leaves(members, tree, lambda x: _broadcast(members, src, x)[members.position()], split=True)
 
 
 def reduce_scatter(tree: PyTree, op: Reduction = "sum", group: GroupLike = None) -> PyTree:
-    """Member `i` gets the reduction of all members' `x[i]`."""
+    """Return, on member `i`, the reduction of row `i` of all members' arrays: [members, ...] becomes [...]."""
     members = Members(group, "reduce_scatter")
     _check_op(members, op)
 
     def own_piece(x: jax.Array) -> jax.Array:
-        return exactly(lambda x: x[members.slot().argmax()], _keep_outside(members, _reduce(members, op, x), x))
+        reduced = _on_members_only(members, _reduce(members, op, x), x)
+        return move_exactly(lambda rows: rows[members.position()], reduced)
 
-    return _each(members, tree, own_piece, op, split=True)
+    return _map_leaves(members, tree, own_piece, op, split=True)
 
 
 def all_to_all(tree: PyTree, group: GroupLike = None) -> PyTree:
-    """Member `i` gets `x[i]` of every member, stacked."""
+    """Return, on member `i`, row `i` of every member's array, stacked. The shape [members, ...] does not change."""
     members = Members(group, "all_to_all")
 
     def exchange(x: jax.Array) -> jax.Array:
-        if members.everyone:
+        if members.includes_all:
             return lax.all_to_all(x, members.axes, 0, 0)
-        return members.inside(_gather(members, x)[:, members.slot().argmax()], x)
+        return members.select(_gather(members, x)[:, members.position()], x)
 
-    return _move(members, tree, exchange, split=True)
+    return _move_leaves(members, tree, exchange, split=True)
 
 
 def send_recv(tree: PyTree, src: int | Sequence[int], dst: int | Sequence[int], group: GroupLike = None) -> PyTree:
-    """`dst` gets the value of `src`; with lists, pair by pair. Being one call, it cannot be left unmatched."""
+    """Return, on the device with rank `dst`, the `tree` of the device with rank `src`.
+
+    With lists of ranks, `src[i]` sends to `dst[i]`. Sending and receiving are one call, so neither can go unmatched.
+    """
     members = Members(group, "send_recv")
     senders = [members.require("src", rank) for rank in _as_list(src)]
     receivers = [members.require("dst", rank) for rank in _as_list(dst)]
     if not len(senders) == len(set(senders)) == len(set(receivers)) == len(receivers):
         raise ParallelError(f"send_recv needs as many distinct senders as receivers, not {senders} and {receivers}.")
     pairs = list(zip(senders, receivers, strict=True))
-    return _move(members, tree, lambda x: jnp.where(members.among(receivers), lax.ppermute(x, members.axes, pairs), x))
+
+    def permute(x: jax.Array) -> jax.Array:
+        return jnp.where(members.is_one_of(receivers), lax.ppermute(x, members.axes, pairs), x)
+
+    return _move_leaves(members, tree, permute)
 
 
 def _as_list(ranks: Any) -> list[Any]:
@@ -98,16 +113,21 @@ def _check_op(members: Members, op: Any) -> None:
         raise ParallelError(f"{members.operation} has no op {op!r}. Choose from {', '.join(get_args(Reduction))}.")
 
 
-def _each(members: Members, tree: PyTree, function: Callable, op: str | None = None, split: bool = False) -> PyTree:
+def _map_leaves(
+    members: Members, tree: PyTree, function: Callable, op: str | None = None, split: bool = False
+) -> PyTree:
+    """Apply `function` to each leaf, after checking that it suits `op` and, if `split`, has a row for each member."""
+    call = f"{members.operation} ({op})" if op else members.operation
+
     def checked(path: tuple, leaf: Any) -> jax.Array:
-        name = f"{members.operation}{f' ({op})' if op else ''} of {jax.tree_util.keystr(path) or 'the input'}"
+        name = f"{call} of {jax.tree_util.keystr(path) or 'the input'}"
         try:
             x = jnp.asarray(leaf)
         except (TypeError, ValueError):
             raise ParallelError(
                 f"{name}: a {getattr(leaf, 'dtype', type(leaf).__name__)} is not a JAX array."
             ) from None
-        if op and (reason := _meaningless(op, x.dtype)):
+        if op and (reason := _why_undefined(op, x.dtype)):
             raise ParallelError(f"{name}, which is {x.dtype}: {reason}.")
         if split and x.shape[:1] != (len(members),):
             raise ParallelError(
@@ -118,11 +138,12 @@ def _each(members: Members, tree: PyTree, function: Callable, op: str | None = N
     return jax.tree.map_with_path(checked, tree)
 
 
-def _move(members: Members, tree: PyTree, move: Callable, split: bool = False) -> PyTree:
-    return _each(members, tree, lambda x: exactly(move, x), split=split)
+def _move_leaves(members: Members, tree: PyTree, move: Callable, split: bool = False) -> PyTree:
+    return _map_leaves(members, tree, lambda x: move_exactly(move, x), split=split)
 
 
-def _meaningless(op: str, dtype: Any) -> str | None:
+def _why_undefined(op: str, dtype: Any) -> str | None:
+    """Return why the reduction is not defined for this dtype, or None if it is."""
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
         return "PRNG keys can be moved but not combined"
     if dtype == jnp.bool_ and op in ("sum", "mean", "product"):
@@ -134,38 +155,42 @@ def _meaningless(op: str, dtype: Any) -> str | None:
     return None
 
 
-def _pick(condition: Callable[[], jax.Array], value: jax.Array, otherwise: jax.Array) -> jax.Array:
-    return exactly(lambda both: jnp.where(condition(), both[0], both[1]), jnp.stack([value, otherwise]))
+def _select_exactly(condition: Callable[[], jax.Array], value: jax.Array, otherwise: jax.Array) -> jax.Array:
+    return move_exactly(lambda both: jnp.where(condition(), both[0], both[1]), jnp.stack([value, otherwise]))
 
 
-def _keep_outside(members: Members, value: jax.Array, x: jax.Array) -> jax.Array:
-    return value if members.everyone else _pick(lambda: members.among(members.ranks), value, x)
+def _on_members_only(members: Members, value: jax.Array, x: jax.Array) -> jax.Array:
+    return value if members.includes_all else _select_exactly(lambda: members.is_one_of(members.ranks), value, x)
 
 
 def _broadcast(members: Members, src: int, x: jax.Array) -> jax.Array:
-    return members.inside(lax.psum(jnp.where(members.among([src]), x, 0), members.axes), x)
+    from_src = lax.psum(jnp.where(members.is_one_of([src]), x, 0), members.axes)
+    return members.select(from_src, x)
 
 
 def _gather(members: Members, x: jax.Array) -> jax.Array:
-    if members.everyone:
+    if members.includes_all:
         return lax.all_gather(x, members.axes)
-    return members.inside(lax.psum(jnp.where(members.slot().reshape(-1, *[1] * x.ndim), x, 0), members.axes), x)
+    # Each member fills its own row and leaves the others zero, so the sum has every row.
+    own_row = members.one_hot().reshape(-1, *[1] * x.ndim)
+    return members.select(lax.psum(jnp.where(own_row, x, 0), members.axes), x)
 
 
 def _reduce(members: Members, op: str, x: jax.Array) -> jax.Array:
-    """The result on members. Half-precision values are reduced in float32 and rounded once."""
+    """Return the reduction, which is valid on members only. Half precision is reduced in float32 and rounded once."""
     floating = jnp.issubdtype(x.dtype, jnp.floating)
     wide = x.astype(jnp.float32 if floating else jnp.int32) if x.dtype.itemsize < 4 else x
     if op == "product":
         result = _gather(members, wide).prod(0)
-    elif op == "mean" and members.everyone:
+    elif op == "mean" and members.includes_all:
         result = lax.pmean(wide, members.axes)
     elif op in ("sum", "mean"):
-        result = lax.psum(members.inside(wide, jnp.zeros_like(wide)), members.axes)
+        result = lax.psum(members.select(wide, jnp.zeros_like(wide)), members.axes)
         result = result / len(members) if op == "mean" else result
     else:
         # Outsiders stand in with a member's value, which cannot change an extreme.
-        own = members.inside(wide, lax.psum(jnp.where(members.among(members.ranks[:1]), wide, 0), members.axes))
+        first_member = lax.psum(jnp.where(members.is_one_of(members.ranks[:1]), wide, 0), members.axes)
+        own = members.select(wide, first_member)
         result = (lax.pmax if op == "max" else lax.pmin)(own, members.axes)
         if floating:  # pmax and pmin drop NaN.
             result = jnp.where(lax.psum(jnp.isnan(own).astype(jnp.int32), members.axes) > 0, jnp.nan, result)

@@ -18,17 +18,18 @@ class Context(NamedTuple):
     """What every block may read, whichever stage it is on. Nothing in it gets a gradient."""
 
     batch: PyTree
-    """The present microbatch."""
+    """The microbatch that the block is working on."""
     shared: PyTree
-    """The same for all microbatches: state that is frozen during the step, random draws, and so on."""
+    """Values that are the same for all microbatches, such as frozen state and random draws."""
 
 
 class Output(NamedTuple):
     """What a block's function returns if it has more to give than its value."""
 
     value: PyTree
+    """The input of the next block."""
     loss: Any = 0.0
-    """A mean over the microbatch's examples. It is added to the objective."""
+    """A scalar: the mean over the microbatch's examples. It is added to the objective."""
     report: PyTree = None
     """Statistics or updated state. Floats are averaged over all microbatches, and integers summed."""
 
@@ -37,19 +38,27 @@ class Backward(NamedTuple):
     """What a block's backward rule returns."""
 
     grads: PyTree
-    """For the block's parameters."""
+    """The gradients of the block's parameters."""
     cotangent: PyTree
-    """For the block before. It need not have the structure of that block's value, if that block's rule expects so."""
+    """The gradient of the block's input, which is given to the pullback of the block before.
+
+    It may have any structure that this pullback expects, and not only that of the input.
+    """
     loss: Any = 0.0
+    """The block's term of the objective, as in `Output`."""
     report: PyTree = None
+    """Statistics or updated state, as in `Output`."""
 
 
 Pullback = Callable[[PyTree], Backward]
+"""A block's backward pass. It takes the cotangent of the block's value."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """`rule(params, x, context)` returns the block's value and its pullback, like `jax.vjp`.
+    """A named link of a chain, with its own backward rule. To get that rule from autodiff, use `block`.
+
+    `rule(params, x, context)` returns the block's value and its pullback, like `jax.vjp`.
 
     The first block's `x` is the microbatch. The last block's pullback is given None. Work that only the losses
     and reports need belongs in the pullback: a pipeline then does it once, and not again when it recomputes.
@@ -126,13 +135,16 @@ def _differentiable_loss(name: str, loss: Any) -> jax.Array:
 
 
 def _zero_cotangent(value: jax.Array) -> Any:
-    return (
-        jnp.zeros_like(value) if jnp.issubdtype(value.dtype, jnp.inexact) else np.zeros(value.shape, jax.dtypes.float0)
-    )
+    if jnp.issubdtype(value.dtype, jnp.inexact):
+        return jnp.zeros_like(value)
+    return np.zeros(value.shape, jax.dtypes.float0)
 
 
 def run(blocks: Sequence[Block], params: Mapping[str, PyTree], x: PyTree, context: Context) -> tuple[PyTree, Pullback]:
-    """Consecutive blocks as one. Parameters, gradients and reports are keyed by block name."""
+    """Run consecutive blocks on `x`. Return the last one's value, and one pullback through all of them.
+
+    `params` is keyed by block name, and so are the pullback's gradients and reports. Its loss is the blocks' sum.
+    """
     pullbacks = {}
     for item in blocks:
         with _inside_block(item.name, context):

@@ -1,7 +1,8 @@
 """Counting the arithmetic in a traced function.
 
 XLA's own analysis needs a compilation and counts a scan's body once. This walks the jaxpr, skips what no output
-depends on, and multiplies scans by their length. A branch counts as its dearest side, a while loop as one turn.
+depends on, and multiplies scans by their length. A branch counts as its most expensive side, and a while loop as one
+iteration.
 """
 
 import math
@@ -10,28 +11,30 @@ from typing import Any
 
 from jax.extend import core
 
-_MOVES = frozenset({
+_DATA_MOVEMENT = frozenset({
     "broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice", "dynamic_update_slice",
     "gather", "pad", "reshape", "rev", "slice", "split", "squeeze", "stop_gradient", "transpose",
 })  # fmt: skip
 
 
 def count(traced: Any) -> float:
-    """Floating-point operations of a result of `jax.make_jaxpr`."""
-    return _walk(traced, [True] * len(_open(traced).outvars))[0]
+    """Return the number of floating-point operations in a result of `jax.make_jaxpr`."""
+    return _jaxpr_cost(traced, [True] * len(_unwrap(traced).outvars))[0]
 
 
-def _open(jaxpr: Any) -> Any:
+def _unwrap(jaxpr: Any) -> Any:
+    """Return the plain jaxpr inside a closed one."""
     return getattr(jaxpr, "jaxpr", jaxpr)
 
 
-def _walk(jaxpr: Any, wanted: Sequence[bool]) -> tuple[float, list[bool]]:
-    """The cost of the wanted outputs, and which inputs they need."""
-    jaxpr, total = _open(jaxpr), 0.0
+def _jaxpr_cost(jaxpr: Any, wanted: Sequence[bool]) -> tuple[float, list[bool]]:
+    """Return the cost of the wanted outputs, and for each input whether they need it."""
+    jaxpr, total = _unwrap(jaxpr), 0.0
     live = _variables(jaxpr.outvars, wanted)
     for equation in reversed(jaxpr.eqns):
-        if any(outputs := [variable in live for variable in equation.outvars]):
-            cost, inputs = _equation(equation, outputs)
+        outputs = [variable in live for variable in equation.outvars]
+        if any(outputs):
+            cost, inputs = _equation_cost(equation, outputs)
             total += cost
             live |= _variables(equation.invars, inputs)
     return total, [variable in live for variable in jaxpr.invars]
@@ -41,33 +44,36 @@ def _variables(atoms: Sequence[Any], chosen: Sequence[bool]) -> set[Any]:
     return {atom for atom, keep in zip(atoms, chosen, strict=True) if keep and not isinstance(atom, core.Literal)}
 
 
-def _equation(equation: Any, wanted: list[bool]) -> tuple[float, list[bool]]:
-    name, params, everything = equation.primitive.name, equation.params, [True] * len(equation.invars)
+def _equation_cost(equation: Any, wanted: list[bool]) -> tuple[float, list[bool]]:
+    """Return the cost of one equation's wanted outputs, and for each input whether they need it."""
+    name, params = equation.primitive.name, equation.params
+    all_inputs = [True] * len(equation.invars)
     if name == "cond":
-        costs, inputs = zip(*(_walk(branch, wanted) for branch in params["branches"]), strict=True)
+        costs, inputs_by_branch = zip(*(_jaxpr_cost(branch, wanted) for branch in params["branches"]), strict=True)
         # Branches for different platforms compute one thing; the cheapest has the least padding.
-        return (min if params.get("branches_platforms") else max)(costs), [True, *map(any, zip(*inputs, strict=True))]
-    inner = [value for value in params.values() if hasattr(_open(value), "eqns")]
+        cost = min(costs) if params.get("branches_platforms") else max(costs)
+        needed = [any(by_branch) for by_branch in zip(*inputs_by_branch, strict=True)]
+        return cost, [True, *needed]  # The first input chooses the branch.
+    bodies = [value for value in params.values() if hasattr(_unwrap(value), "eqns")]
     if name in ("scan", "while"):
-        return params.get("length", 1) * sum(map(count, inner)), everything
-    if (
-        len(inner) == 1
-        and len(_open(inner[0]).invars) == len(everything)
-        and not name.startswith(("scatter", "reduce"))
-    ):
-        return _walk(inner[0], wanted)
-    return _primitive(equation), everything
+        return params.get("length", 1) * sum(count(body) for body in bodies), all_inputs
+    is_call = len(bodies) == 1 and len(_unwrap(bodies[0]).invars) == len(all_inputs)
+    # The body of a scatter or a reduction only combines two elements.
+    if is_call and not name.startswith(("scatter", "reduce")):
+        return _jaxpr_cost(bodies[0], wanted)
+    return _primitive_cost(equation), all_inputs
 
 
-def _primitive(equation: Any) -> float:
+def _primitive_cost(equation: Any) -> float:
     name, params = equation.primitive.name, equation.params
     shapes = [getattr(variable.aval, "shape", ()) for variable in (*equation.invars, *equation.outvars)]
     if name == "dot_general":
-        return 2 * math.prod(shapes[-1]) * math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
+        (contracted_axes, _), _ = params["dimension_numbers"]
+        return 2 * math.prod(shapes[-1]) * math.prod(shapes[0][axis] for axis in contracted_axes)
     if name == "conv_general_dilated":
         taps = math.prod(shapes[1]) / shapes[1][params["dimension_numbers"].rhs_spec[0]]
         return 2 * math.prod(shapes[-1]) * taps / math.prod(params["lhs_dilation"])
     largest = max(map(math.prod, shapes))
     if name == "fft":
         return 2.5 * largest * math.log2(math.prod(params["fft_lengths"]))
-    return 0 if name in _MOVES else largest
+    return 0 if name in _DATA_MOVEMENT else largest

@@ -1,4 +1,8 @@
-"""Unlike pytrees in buffers of one shape, which is what a switch's branches and `ppermute` need."""
+"""Packing pytrees of different structures into flat buffers of one shape.
+
+Each stage has its own weights, inputs and cotangents, but the branches of a `lax.switch` and the two ends of a
+`ppermute` must all have the same shapes.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,47 +16,52 @@ from parallel.errors import ParallelError
 from parallel.pipeline.blocks import PyTree
 
 Buffers = dict[str, jax.Array]
-"""One flat array a dtype, so that no value is ever converted."""
+"""One flat array for each dtype, keyed by its name, so that packing never converts a value."""
 
 
 def _is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _stored(leaf: Any) -> Any:
-    """The shape and dtype that a leaf has in a buffer. An integer's cotangent (float0) takes no room."""
+def _stored_shape(leaf: Any) -> Any:
+    """Return a leaf's shape and dtype in a buffer, or None for an integer's cotangent, which takes no room."""
     if _is_key(leaf):
         return jax.eval_shape(jax.random.key_data, leaf)
     return None if leaf.dtype == jax.dtypes.float0 else leaf
 
 
 def _sizes(tree: PyTree) -> Counter[str]:
+    """Count the elements of each dtype that a pytree needs."""
     sizes: Counter[str] = Counter()
-    for leaf in jax.tree.leaves(jax.tree.map(_stored, tree)):
+    for leaf in jax.tree.leaves(jax.tree.map(_stored_shape, tree)):
         sizes[leaf.dtype.name] += leaf.size
     return sizes
 
 
 def bytes_of(tree: PyTree) -> int:
+    """Return the size in bytes of a pytree of arrays, or of their shapes and dtypes."""
     return sum(size * jnp.dtype(name).itemsize for name, size in _sizes(tree).items())
 
 
 class Packing:
-    """Buffers that can hold any one of `shapes`, a pytree of shapes and dtypes for each stage."""
+    """A layout of buffers large enough for any one stage's pytree. `shapes` has each stage's shapes and dtypes."""
 
     def __init__(self, shapes: Sequence[PyTree]) -> None:
         self._shapes = shapes
         self._sizes: Counter[str] = Counter()
         for tree in shapes:
-            self._sizes |= _sizes(tree)
+            self._sizes |= _sizes(tree)  # The union of counters keeps the larger count.
 
     def zeros(self, *leading: int) -> Buffers:
+        """Return buffers of zeros, with these extra `leading` axes."""
         return {name: jnp.zeros((*leading, size), name) for name, size in self._sizes.items()}
 
     def pack(self, stage: int, tree: PyTree) -> Buffers:
-        return {
-            name: jnp.pad(flat, (0, self._sizes[name] - len(flat))) for name, flat in self._flatten(stage, tree).items()
-        }
+        """Return a stage's pytree as buffers, padded with zeros at the end."""
+        buffers = {}
+        for name, flat in self._flatten(stage, tree).items():
+            buffers[name] = jnp.pad(flat, (0, self._sizes[name] - len(flat)))
+        return buffers
 
     def add(self, stage: int, buffers: Buffers, tree: PyTree) -> Buffers:
         """Return `buffers + pack(stage, tree)` in the dtypes of `buffers`, without touching the padding."""
@@ -63,20 +72,24 @@ class Packing:
         return sums
 
     def unpack(self, stage: int, buffers: Buffers) -> PyTree:
+        """Return the pytree that a stage's buffers hold. This is the inverse of `pack`."""
         offsets: Counter[str] = Counter()
 
         def take(leaf: Any) -> Any:
-            if (stored := _stored(leaf)) is None:
+            stored = _stored_shape(leaf)
+            if stored is None:
                 return np.zeros(leaf.shape, leaf.dtype)
             name = stored.dtype.name
+            start = offsets[name]
             offsets[name] += stored.size
-            flat = buffers[name][offsets[name] - stored.size : offsets[name]] if stored.size else jnp.zeros(0, name)
+            flat = buffers[name][start : start + stored.size] if stored.size else jnp.zeros(0, name)
             values = flat.reshape(stored.shape)
             return jax.random.wrap_key_data(values, dtype=leaf.dtype) if _is_key(leaf) else values
 
         return jax.tree.map(take, self._shapes[stage])
 
     def _flatten(self, stage: int, tree: PyTree) -> Buffers:
+        """Join the leaves of each dtype into one flat array, without padding."""
         shapes, leaves = jax.tree.leaves(self._shapes[stage]), jax.tree.leaves(tree)
         if [shape.size for shape in shapes] != [np.size(leaf) for leaf in leaves]:
             raise ParallelError(
@@ -86,7 +99,7 @@ class Packing:
             )
         parts = {name: [jnp.zeros(0, name)] for name in self._sizes}
         for shape, leaf in zip(shapes, leaves, strict=True):
-            if (stored := _stored(shape)) is None or stored.size == 0:
+            if (stored := _stored_shape(shape)) is None or stored.size == 0:
                 continue
             if getattr(leaf, "dtype", None) == jax.dtypes.float0:  # the gradient of an integer parameter
                 leaf = jnp.zeros(stored.shape, stored.dtype)

@@ -8,56 +8,69 @@ from typing import NamedTuple
 
 from parallel.errors import ParallelError
 
-FLOPS_A_BYTE = 100
-"""What sending one byte to a neighbour is taken to cost."""
+FLOPS_PER_BYTE = 100
+"""Sending one byte to the next stage is assumed to take as long as this many floating-point operations."""
 
 
 class Cost(NamedTuple):
-    """Of one block, for one microbatch."""
+    """The estimated cost of one block, for one microbatch."""
 
     forward: float
-    """Operations for its value alone."""
+    """Floating-point operations to compute the block's value."""
     backward: float
-    """Operations for its gradients, losses and reports, starting again from its input."""
+    """Floating-point operations for its gradients, loss and report, including the recomputed forward pass."""
     boundary: float
-    """Bytes of its input and of the cotangent that it sends back."""
+    """Bytes that cross a cut just before the block: its input, and the cotangent that it sends back."""
 
 
 def stage_cost(costs: Sequence[Cost], stage: range) -> float:
-    """The last stage needs no forward pass of its own: nothing waits for its value."""
-    own, last = costs[stage.start : stage.stop], stage.stop == len(costs)
-    traffic = (own[0].boundary if stage.start else 0) + (0 if last else costs[stage.stop].boundary)
-    return sum(cost.backward + (0 if last else cost.forward) for cost in own) + FLOPS_A_BYTE * traffic
+    """Return the cost, in floating-point operations, of a stage that holds this range of blocks."""
+    own = costs[stage.start : stage.stop]
+    is_first, is_last = stage.start == 0, stage.stop == len(costs)
+    # The last stage needs no separate forward pass, since nothing waits for its value.
+    operations = sum(cost.backward + (0 if is_last else cost.forward) for cost in own)
+    traffic = (0 if is_first else own[0].boundary) + (0 if is_last else costs[stage.stop].boundary)
+    return operations + FLOPS_PER_BYTE * traffic
 
 
 def balanced(costs: Sequence[Cost], stages: int) -> list[range]:
-    """The cut whose busiest stage does least, and among those the one that is most even."""
+    """Return each stage's range of blocks, so that the busiest stage does least. Ties go to the most even split."""
     if stages > len(costs):
         raise ParallelError(f"A chain of {len(costs)} blocks cannot fill {stages} stages. Use at most {len(costs)}.")
-    table = {(a, b): stage_cost(costs, range(a, b)) for b in range(len(costs) + 1) for a in range(b)}
+    stage_costs = {}
+    for stop in range(len(costs) + 1):
+        for start in range(stop):
+            stage_costs[start, stop] = stage_cost(costs, range(start, stop))
 
-    def best(extend: Callable[[float, float], float]) -> tuple[float, list[int]]:
-        ways = {0: (0.0, [0])}
+    def best_split(add_stage: Callable[[float, float], float]) -> tuple[float, list[int]]:
+        """Return the lowest score and its stages' edges. `add_stage(score, cost)` is the score with one more stage."""
+        # Dynamic programming: best[n] is the best way to put the first n blocks on the stages so far.
+        best = {0: (0.0, [0])}
         for _ in range(stages):
-            ways = {
-                b: min((extend(score, table[a, b]), [*cuts, b]) for a, (score, cuts) in ways.items() if a < b)
-                for b in range(min(ways) + 1, len(costs) + 1)
-            }
-        return ways[len(costs)]
+            previous, best = best, {}
+            for stop in range(min(previous) + 1, len(costs) + 1):
+                candidates = []
+                for start, (score, edges) in previous.items():
+                    if start < stop:
+                        candidates.append((add_stage(score, stage_costs[start, stop]), [*edges, stop]))
+                best[stop] = min(candidates)
+        return best[len(costs)]
 
-    busiest = best(max)[0]
-    return _ranges(best(lambda score, cost: score + cost**2 if cost <= busiest else math.inf)[1])
+    busiest, _ = best_split(max)
+    _, edges = best_split(lambda score, cost: score + cost**2 if cost <= busiest else math.inf)
+    return _ranges(edges)
 
 
 def at_cuts(names: Sequence[str], cuts: Sequence[str], stages: int) -> list[range]:
-    """`cuts` names the first block of each stage but the first."""
+    """Return each stage's range of the blocks in `names`. `cuts` names the first block of each stage but the first."""
     if isinstance(cuts, str):
         raise ParallelError(f"The cuts must be a list of block names, such as [{cuts!r}].")
     if len(cuts) != stages - 1:
         raise ParallelError(f"{stages} stages need {stages - 1} cuts, not {len(cuts)}: {list(cuts)}.")
     for cut in cuts:
         if cut not in names:
-            hint = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(cut, names, n=1))
+            close = difflib.get_close_matches(cut, names, n=1)
+            hint = f" Did you mean {close[0]}?" if close else ""
             raise ParallelError(f"There is no block {cut} to cut at.{hint} The blocks are {', '.join(names)}.")
     ranges = _ranges([0, *map(names.index, cuts), len(names)])
     if not all(ranges):
@@ -68,4 +81,4 @@ def at_cuts(names: Sequence[str], cuts: Sequence[str], stages: int) -> list[rang
 
 
 def _ranges(edges: Sequence[int]) -> list[range]:
-    return [range(a, b) for a, b in pairwise(edges)]
+    return [range(start, stop) for start, stop in pairwise(edges)]

@@ -20,24 +20,33 @@ from parallel.pipeline.blocks import Block, Context, PyTree, as_last
 from parallel.pipeline.packing import Buffers, Packing, bytes_of
 from parallel.pipeline.plan import Plan, StagePlan
 from parallel.pipeline.schedule import SCHEDULES
-from parallel.pipeline.stages import Stages, accumulate
-from parallel.pipeline.tracing import Surveyed, survey
+from parallel.pipeline.stages import Stages, run_single_stage
+from parallel.pipeline.tracing import TracedBlock, trace_blocks
 
 
 class Result(NamedTuple):
+    """What one call of a `Pipeline` returns."""
+
     loss: jax.Array
     """The sum of the blocks' losses, as a mean over the global batch."""
     grads: PyTree
-    """Placed as the parameters are."""
+    """The gradients of the loss, placed on the stages in the same way as the parameters."""
     reports: dict[str, PyTree]
-    """By block name, on every device."""
+    """The blocks' reports by block name, with a copy on every device."""
 
 
 class Pipeline:
-    """`params` (by block name), `batch` (global) and `shared` give only shapes and dtypes here.
+    """A plan for computing a chain's loss and gradients on a mesh. Its methods are meant to run under `jax.jit`.
 
-    `cuts` names the first block of each stage but the first; by default the chain is cut by estimated cost.
-    The methods are meant to be called under `jax.jit`.
+    Args:
+        blocks: The chain, in the order of the forward pass.
+        mesh: A mesh with the axes `data` and `stage`, as from `make_mesh`.
+        params: The parameters by block name. Only their shapes and dtypes are used here.
+        batch: A global batch, whose arrays all have the examples on their first axis. Only shapes and dtypes are used.
+        shared: An example of what each call will give the blocks as `context.shared`.
+        microbatches: The number of parts into which each data shard splits its examples.
+        cuts: The name of the first block of each stage but the first. By default the chain is cut by estimated cost.
+        schedule: "1f1b" or "gpipe".
     """
 
     def __init__(
@@ -62,32 +71,34 @@ class Pipeline:
             raise ParallelError(f"There is no schedule {schedule}. Choose from {', '.join(SCHEDULES)}.")
         self._blocks, self._mesh, self._microbatches = [*blocks[:-1], as_last(blocks[-1])], mesh, microbatches
         self._params, self._batch, shared = jax.eval_shape(lambda *trees: trees, dict(params), batch, shared)
-        self._context = Context(_microbatch_of(self._batch, mesh.shape[DATA], microbatches), shared)
+        self._context = Context(_microbatch_shapes(self._batch, mesh.shape[DATA], microbatches), shared)
         self._schedule = SCHEDULES[schedule if stages > 1 else "1f1b"](stages, microbatches)
         self._schedule.check()
         if cuts is None and stages > 1:
-            self._ranges = partition.balanced([item.cost for item in self._survey], stages)
+            self._ranges = partition.balanced([item.cost for item in self._traced], stages)
         else:
             self._ranges = partition.at_cuts(names, () if cuts is None else cuts, stages)
-        self._stages = Stages(self._blocks, self._ranges, self._params, self._survey) if stages > 1 else None
+        self._stages = Stages(self._blocks, self._ranges, self._params, self._traced) if stages > 1 else None
 
     @cached_property
-    def _survey(self) -> list[Surveyed]:
-        return survey(self._blocks, self._params, self._context)
+    def _traced(self) -> list[TracedBlock]:
+        return trace_blocks(self._blocks, self._params, self._context)
 
     @property
     def plan(self) -> Plan:
-        """What each stage does. Print it."""
+        """The blocks, work and weights of each stage, and the schedule. Printing it gives a table."""
         stages = []
         for part in self._ranges:
-            names, costs = [self._blocks[i].name for i in part], [self._survey[i].cost for i in part]
-            forward = 0 if part.stop == len(self._blocks) else sum(cost.forward for cost in costs)
-            weights = bytes_of([self._params.get(name) for name in names])
-            stages.append(StagePlan(names, forward, sum(cost.backward for cost in costs), weights))
+            names = [self._blocks[index].name for index in part]
+            costs = [self._traced[index].cost for index in part]
+            is_last = part.stop == len(self._blocks)
+            forward = 0 if is_last else sum(cost.forward for cost in costs)
+            backward = sum(cost.backward for cost in costs)
+            stages.append(StagePlan(names, forward, backward, bytes_of([self._params.get(name) for name in names])))
         return Plan(stages, self._schedule)
 
     def create(self, make: Callable[..., Mapping[str, PyTree]], *arguments: Any) -> PyTree:
-        """`place(make(*arguments))`, with each stage computing only its own parameters."""
+        """Return `place(make(*arguments))`, with each stage computing only its own parameters."""
 
         def make_checked(*arguments: Any) -> dict[str, PyTree]:
             params = dict(make(*arguments))
@@ -97,52 +108,57 @@ class Pipeline:
         if (stages := self._stages) is None:
             return jax.lax.with_sharding_constraint(make_checked(*arguments), replicated(self._mesh))
 
-        def own(stage: int, *arguments: Any) -> Buffers:
-            return stages.weights.pack(stage, stages.own(stage, make_checked(*arguments)))
+        def make_for_stage(stage: int, *arguments: Any) -> Buffers:
+            return stages.weights.pack(stage, stages.params_of(stage, make_checked(*arguments)))
 
         def on_device(*arguments: Any) -> Buffers:
-            branches = [partial(own, stage) for stage in range(len(self._ranges))]
+            branches = [partial(make_for_stage, stage) for stage in range(len(self._ranges))]
             return jax.lax.switch(jax.lax.axis_index(STAGE), branches, *arguments)
 
-        return self._mapped(on_device, P(), P(STAGE))(*arguments)
+        return self._shard_map(on_device, P(), P(STAGE))(*arguments)
 
     def place(self, params: Mapping[str, PyTree]) -> PyTree:
-        """Parameters on their stages' devices, as an opaque pytree that any elementwise optimiser can update."""
+        """Move parameters, given by block name, to their stages' devices.
+
+        The result is an opaque pytree, which any elementwise optimiser can update.
+        """
         return self.create(lambda params: params, dict(params))
 
     def gather(self, placed: PyTree) -> dict[str, PyTree]:
-        """The inverse of `place`, for gradients too."""
+        """Return placed parameters or gradients by block name, on every device. This is the inverse of `place`."""
         if self._stages is None:
             return placed
         self._check_placed(placed)
-        parts = self._mapped(partial(self._from_all_stages, self._stages.weights), P(STAGE), P())(placed)
-        return {name: tree for part in parts for name, tree in part.items()}
+        gather_weights = partial(self._from_all_stages, self._stages.weights)
+        params = {}
+        for stage_params in self._shard_map(gather_weights, P(STAGE), P())(placed):
+            params.update(stage_params)
+        return params
 
     def __call__(self, placed: PyTree, batch: PyTree, shared: PyTree = None) -> Result:
-        stages, microbatches = self._stages, self._microbatches
+        """Return the loss, gradients and reports for one global batch, given parameters from `place` or `create`."""
         self._check_placed(placed)
-        given, planned = (jax.tree.map(jnp.shape, tree) for tree in (batch, self._batch))
+        given, planned = jax.tree.map(jnp.shape, batch), jax.tree.map(jnp.shape, self._batch)
         if given != planned:
             raise ParallelError(f"The pipeline was planned for a batch of shape {planned}, not {given}.")
-
-        def on_device(placed: PyTree, batch: PyTree, shared: PyTree) -> Result:
-            pieces = jax.tree.map(lambda x: x.reshape(microbatches, -1, *x.shape[1:]), batch)
-            if stages is None:
-                grads, (loss, reports) = accumulate(self._blocks, placed, pieces, shared)
-                return Result(loss, grads, reports)
-            grads, outcomes = stages.run(self._schedule, placed, pieces, shared)
-            losses, reports = zip(*self._from_all_stages(stages.outcomes, outcomes), strict=True)
-            return Result(
-                jnp.stack(losses).sum(), grads, {name: report for part in reports for name, report in part.items()}
-            )
-
-        weights: Any = P() if stages is None else P(STAGE)
         everywhere: Any = P()
-        return self._mapped(on_device, (weights, P(DATA), P()), Result(everywhere, weights, everywhere))(
-            placed, batch, shared
-        )
+        weights: Any = everywhere if self._stages is None else P(STAGE)
+        run = self._shard_map(self._on_device, (weights, P(DATA), everywhere), Result(everywhere, weights, everywhere))
+        return run(placed, batch, shared)
 
-    def _mapped(self, function: Callable, inputs: Any, outputs: Any) -> Callable:
+    def _on_device(self, placed: PyTree, shard: PyTree, shared: PyTree) -> Result:
+        microbatches = jax.tree.map(lambda x: x.reshape(self._microbatches, -1, *x.shape[1:]), shard)
+        if self._stages is None:
+            grads, (loss, reports) = run_single_stage(self._blocks, placed, microbatches, shared)
+            return Result(loss, grads, reports)
+        grads, packed = self._stages.run(self._schedule, placed, microbatches, shared)
+        losses, reports = [], {}
+        for stage_loss, stage_reports in self._from_all_stages(self._stages.loss_and_reports, packed):
+            losses.append(stage_loss)
+            reports.update(stage_reports)
+        return Result(jnp.stack(losses).sum(), grads, reports)
+
+    def _shard_map(self, function: Callable, inputs: Any, outputs: Any) -> Callable:
         # With check_vma, autodiff hides a psum inside the branches of a switch, which deadlocks; and every block
         # would have to declare which axes its scans vary over.
         return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
@@ -163,11 +179,12 @@ class Pipeline:
             )
 
     def _from_all_stages(self, packing: Packing, buffers: Buffers) -> list[PyTree]:
+        """Inside `shard_map`, gather every stage's buffers and return the pytree that each one holds."""
         gathered = all_gather(buffers, axis_group(STAGE))
-        return [
-            packing.unpack(stage, {name: rows[stage] for name, rows in gathered.items()})
-            for stage in range(len(self._ranges))
-        ]
+        trees = []
+        for stage in range(len(self._ranges)):
+            trees.append(packing.unpack(stage, {dtype: rows[stage] for dtype, rows in gathered.items()}))
+        return trees
 
 
 def _check_chain(blocks: Sequence[Block], params: Mapping[str, PyTree]) -> None:
@@ -186,11 +203,13 @@ def _check_chain(blocks: Sequence[Block], params: Mapping[str, PyTree]) -> None:
             )
 
 
-def _microbatch_of(batch: PyTree, shards: int, microbatches: int) -> PyTree:
+def _microbatch_shapes(batch: PyTree, shards: int, microbatches: int) -> PyTree:
+    """Return the shapes and dtypes of one microbatch on one data shard, or refuse a batch that has none."""
     sizes = {leaf.shape[:1] for leaf in jax.tree.leaves(batch)}
     if len(sizes) != 1 or sizes == {()}:
         raise ParallelError(f"Every array of a batch needs the same first axis, not {jax.tree.map(jnp.shape, batch)}.")
-    (size,), pieces = sizes.pop(), shards * microbatches
+    (size,) = sizes.pop()
+    pieces = shards * microbatches
     if size == 0:
         raise ParallelError(f"The batch is empty. It needs a multiple of {pieces} examples.")
     if size % pieces:

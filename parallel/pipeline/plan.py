@@ -7,16 +7,20 @@ from parallel.pipeline.schedule import Schedule
 
 
 class StagePlan(NamedTuple):
+    """The blocks on one stage, by name, and what they cost."""
+
     blocks: list[str]
     forward: float
-    """Operations for one microbatch."""
+    """Floating-point operations of the forward pass of one microbatch."""
     backward: float
-    """Likewise, with the recomputation."""
+    """Floating-point operations of the backward pass of one microbatch, including what it recomputes."""
     weight_bytes: int
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How a pipeline divides its work over stages and time. `str` gives it as a table."""
+
     stages: list[StagePlan]
     schedule: Schedule
 
@@ -28,14 +32,15 @@ class Plan:
 
     @property
     def imbalance(self) -> float:
-        """The busiest stage's work over the mean."""
+        """The busiest stage's work divided by the mean over all stages. At best it is 1."""
         return max(self.shares) * len(self.stages)
 
     @property
     def idle_share(self) -> float:
-        return self.schedule.idle_share(
-            [stage.forward for stage in self.stages], [stage.backward for stage in self.stages]
-        )
+        """The share of device time spent waiting, estimated from counted operations."""
+        forward = [stage.forward for stage in self.stages]
+        backward = [stage.backward for stage in self.stages]
+        return self.schedule.idle_share(forward, backward)
 
     def __str__(self) -> str:
         lines = ["stage   work    weights  blocks"]

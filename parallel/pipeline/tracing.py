@@ -12,38 +12,56 @@ from parallel.pipeline.packing import bytes_of
 from parallel.pipeline.partition import Cost
 
 
-class Surveyed(NamedTuple):
-    """Shapes and dtypes, not values."""
+class TracedBlock(NamedTuple):
+    """What tracing tells about one block, for one microbatch. The pytrees hold shapes and dtypes, not values."""
 
     input: PyTree
     backward: Backward
     cost: Cost
 
 
-def value(blocks: Sequence[Block], params: Mapping[str, PyTree], x: PyTree, context: Context) -> PyTree:
-    return run(blocks, params, x, context)[0]
+def forward_pass(blocks: Sequence[Block], params: Mapping[str, PyTree], x: PyTree, context: Context) -> PyTree:
+    """Return the value of the last of `blocks`, given the input `x` of the first."""
+    value, _ = run(blocks, params, x, context)
+    return value
 
 
-def gradients(
-    blocks: Sequence[Block], first: bool, params: Mapping[str, PyTree], x: PyTree, context: Context, cotangent: PyTree
+def backward_pass(
+    blocks: Sequence[Block],
+    params: Mapping[str, PyTree],
+    x: PyTree,
+    context: Context,
+    cotangent: PyTree,
+    *,
+    starts_chain: bool,
 ) -> Backward:
-    """Nothing comes before the `first` blocks, so their input's cotangent is dropped and never computed."""
-    result = run(blocks, params, x, context)[1](cotangent)
-    return result._replace(cotangent=None) if first else result
+    """Run `blocks` forward from `x` and then backward from `cotangent`. Return their gradients, loss and reports.
+
+    Nothing comes before blocks that start the chain, so their input's cotangent is dropped and never computed.
+    """
+    _, pullback = run(blocks, params, x, context)
+    result = pullback(cotangent)
+    return result._replace(cotangent=None) if starts_chain else result
 
 
-def survey(blocks: Sequence[Block], params: Mapping[str, PyTree], context: Context) -> list[Surveyed]:
-    own = [{block.name: params[block.name]} if block.name in params else {} for block in blocks]
-    inputs, forward = [context.batch], []
-    for block, weights in zip(blocks, own, strict=True):
-        traced, output = jax.make_jaxpr(partial(value, [block]), return_shape=True)(weights, inputs[-1], context)
+def trace_blocks(blocks: Sequence[Block], params: Mapping[str, PyTree], context: Context) -> list[TracedBlock]:
+    """Trace each block forward and backward, and return the results in the chain's order.
+
+    `params` and `context` need only hold shapes and dtypes. Nothing is compiled or computed.
+    """
+    own_params = [{block.name: params[block.name]} if block.name in params else {} for block in blocks]
+    inputs, forward_flops = [context.batch], []
+    for block, weights in zip(blocks, own_params, strict=True):
+        trace = jax.make_jaxpr(partial(forward_pass, [block]), return_shape=True)
+        jaxpr, output = trace(weights, inputs[-1], context)
         inputs.append(output)
-        forward.append(flops.count(traced))
-    found, cotangent = [], None
+        forward_flops.append(flops.count(jaxpr))
+
+    traced, cotangent = [], None
     for index in reversed(range(len(blocks))):
-        trace = jax.make_jaxpr(partial(gradients, [blocks[index]], index == 0), return_shape=True)
-        traced, backward = trace(own[index], inputs[index], context, cotangent)
+        trace = jax.make_jaxpr(partial(backward_pass, [blocks[index]], starts_chain=index == 0), return_shape=True)
+        jaxpr, backward = trace(own_params[index], inputs[index], context, cotangent)
         cotangent = backward.cotangent
-        cost = Cost(forward[index], flops.count(traced), bytes_of((inputs[index], cotangent)))
-        found.append(Surveyed(inputs[index], backward, cost))
-    return found[::-1]
+        cost = Cost(forward_flops[index], flops.count(jaxpr), bytes_of((inputs[index], cotangent)))
+        traced.append(TracedBlock(inputs[index], backward, cost))
+    return traced[::-1]

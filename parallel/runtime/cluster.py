@@ -13,7 +13,7 @@ from parallel.errors import ParallelError
 from parallel.runtime import gpus, host
 
 _LAUNCHERS = {
-    # Its variables for the number of processes and for this one's index, and one that only its launched tasks have.
+    # Each launcher's variables: the number of processes, this one's index, and one that only a launched task has.
     "torchrun": ("WORLD_SIZE", "RANK", "MASTER_ADDR"),
     "ompi": ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
     "slurm": ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_STEP_NODELIST"),
@@ -22,13 +22,16 @@ _LAUNCHERS = {
 
 @dataclass(frozen=True)
 class Cluster:
+    """This process's place in a job of several, as far as its launcher tells."""
+
     launcher: str
-    """flags, torchrun, ompi, slurm or tpu."""
+    """What started the process: "flags", "torchrun", "ompi", "slurm" or "tpu"."""
     count: int | None = None
+    """The number of processes. It is None on a TPU pod, where only joining tells."""
     index: int | None = None
-    """Both None on a TPU pod, where only joining tells."""
+    """This process's number, from 0. It is None on a TPU pod."""
     coordinator: str | None = None
-    """None where the launcher does not name one."""
+    """The HOST:PORT at which process 0 listens, or None if the launcher does not name it."""
     one_machine: bool = False
     """Whether the launcher says that all processes are on this machine."""
 
@@ -44,8 +47,12 @@ def detect(
     index: int | None = None,
     environment: Mapping[str, str] = os.environ,
 ) -> Cluster | None:
-    """From the arguments, or else from a launcher's variables. None for a process on its own. Nothing is contacted."""
-    launcher = next((name for name, keys in _LAUNCHERS.items() if all(key in environment for key in keys)), None)
+    """Return this process's cluster, or None if it runs alone. Nothing is contacted.
+
+    The coordinator's address, the number of processes and this one's index come from the arguments if they are given,
+    and otherwise from a launcher's variables in `environment`.
+    """
+    launcher = _find_launcher(environment)
     if count is not None or index is not None or (coordinator and not launcher):
         if coordinator is None or count is None or index is None:
             raise ParallelError("--coordinator, --num-processes and --process-id go together.")
@@ -55,8 +62,9 @@ def detect(
     else:
         return Cluster("tpu") if _on_tpu(environment) else None
     if launcher == "torchrun":
-        # torchrun's agent may be listening on MASTER_PORT itself.
-        port = _number(environment, "MASTER_PORT") + (environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
+        port = _number(environment, "MASTER_PORT")
+        if environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            port += 1  # torchrun's agent is listening on MASTER_PORT itself.
         coordinator = coordinator or f"{environment['MASTER_ADDR']}:{port}"
     coordinator = coordinator or environment.get("JAX_COORDINATOR_ADDRESS")
     one_machine = {
@@ -65,13 +73,13 @@ def detect(
     }.get(launcher, False)
     if not 0 <= index < count:
         raise ParallelError(f"Process {index} cannot be one of {count}: they are numbered from 0.")
-    if coordinator is not None and not (all(parts := coordinator.rpartition(":")) and _is_port(parts[2])):
+    if coordinator is not None and not _is_host_and_port(coordinator):
         raise ParallelError(f"The coordinator must be HOST:PORT, with a port from 1 to 65535, not {coordinator}.")
     return Cluster(launcher, count, index, coordinator, one_machine) if count > 1 else None
 
 
 def own_address(cluster: Cluster) -> str:
-    """Where process 0 can listen: a port that is free now, unless JAX_COORDINATOR_PORT names one."""
+    """Return a HOST:PORT at which process 0 can listen. The port is JAX_COORDINATOR_PORT, or else a free one."""
     name = "127.0.0.1" if cluster.one_machine else socket.gethostname()
     with socket.socket() as probe:
         probe.bind((name if cluster.one_machine else "", 0))
@@ -79,9 +87,10 @@ def own_address(cluster: Cluster) -> str:
 
 
 def join(cluster: Cluster, patience_seconds: float, joining_seconds: float | None = None) -> None:
-    """JAX's own deadlines end a job without naming anybody, so they are set to `patience_seconds`, beyond ours.
+    """Connect to the other processes, and divide this machine's GPUs and threads. Call it before JAX finds devices.
 
-    `joining_seconds` is a shorter one for the joining itself, where no watchdog runs yet.
+    JAX's own deadlines end a job without naming any process, so they are set to `patience_seconds`, which should lie
+    beyond the watchdog's. `joining_seconds` is a shorter deadline for the joining itself, if no watchdog runs yet.
     """
     # Otherwise equal programs hang when they were traced from different paths, or one came from a cache.
     jax.config.update("jax_traceback_in_locations_limit", 0)
@@ -116,10 +125,10 @@ def join(cluster: Cluster, patience_seconds: float, joining_seconds: float | Non
 
 
 def _use_equal_threads(patience_seconds: float) -> None:
-    """XLA orders a CPU program's collectives differently for another number of threads, and the job then hangs.
+    """Make every process use as many threads as the one with the fewest cores.
 
-    So all processes use as many as the one with the fewest cores. JAX's cache does not key on that number, and only
-    process 0 finds its programs there, so each number gets a cache of its own.
+    XLA orders a CPU program's collectives differently for another number of threads, and the job then hangs. JAX's
+    cache does not key on that number, and only process 0 finds its programs there, so each number gets its own cache.
     """
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     chosen = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
@@ -130,12 +139,20 @@ def _use_equal_threads(patience_seconds: float) -> None:
             jax.config.update("jax_compilation_cache_dir", os.path.join(cache, f"threads-{threads}"))
 
 
-def _is_port(text: str) -> bool:
-    return text.isdecimal() and 0 < int(text) < 1 << 16
+def _find_launcher(environment: Mapping[str, str]) -> str | None:
+    for name, variables in _LAUNCHERS.items():
+        if all(variable in environment for variable in variables):
+            return name
+    return None
+
+
+def _is_host_and_port(address: str) -> bool:
+    name, _, port = address.rpartition(":")
+    return bool(name) and port.isdecimal() and 0 < int(port) < 1 << 16
 
 
 def _check_port_is_free(coordinator: str, loopback: bool) -> None:
-    """JAX crashes, without a Python error, on a port that is taken."""
+    """Refuse a port that is taken. JAX would crash on it, without a Python error."""
     name, _, port = coordinator.rpartition(":")
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -159,6 +176,6 @@ def _on_tpu(environment: Mapping[str, str]) -> bool:
     if "TPU_WORKER_HOSTNAMES" in environment:
         return "," in environment["TPU_WORKER_HOSTNAMES"]
     # A Cloud TPU VM sets no variable. It has the library, and its chips as devices.
-    return bool(
-        importlib.util.find_spec("libtpu") and [*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")]
-    )
+    if importlib.util.find_spec("libtpu") is None:
+        return False
+    return any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))

@@ -25,13 +25,13 @@ class View(NamedTuple):
     """The GPUs that one process sees, in the order in which JAX will number them."""
 
     names: Sequence[str]
-    """Equal between processes only for the same GPU, if `certain`."""
+    """A name for each GPU: its UUID, or else the machine's name and the GPU's number."""
     certain: bool = True
-    """Without the driver's list, the GPU 0 of two confined tasks may be two different ones."""
+    """Whether equal names mean the same GPU. Without the driver's list, two confined tasks may each have a GPU 0."""
 
 
 def listed() -> list[str] | None:
-    """The ids of the NVIDIA GPUs that this process may open, or None if the driver cannot be asked."""
+    """Return the UUIDs of the NVIDIA GPUs that this process may open, or None if the driver cannot be asked."""
     try:
         output = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
@@ -40,6 +40,7 @@ def listed() -> list[str] | None:
 
 
 def view(environment: Mapping[str, str] = os.environ) -> View:
+    """Return the GPUs that this process sees, given the driver's list and the variables that hide some of it."""
     uuids, machine = listed(), socket.gethostname()
     chosen = next((environment[key] for key in _VISIBILITY if key in environment), None)
     if chosen is None:
@@ -48,14 +49,17 @@ def view(environment: Mapping[str, str] = os.environ) -> View:
     names = []
     for name in (part.strip() for part in chosen.split(",")):
         if not name or name.startswith("-"):
-            break  # As the driver does.
+            break  # The driver also ignores everything from the first invalid entry on.
         known = uuids and name.isdecimal() and int(name) < len(uuids) and uuids[int(name)]
         names.append(known or f"{machine}/{name}")
     return View(names, certain=uuids is not None)
 
 
 def share(views: Sequence[View], index: int) -> list[int] | None:
-    """The numbers of the GPUs that process `index` takes, among those that it sees. None means all of them."""
+    """Return the numbers of the GPUs that process `index` takes, among those that it sees. None means all of them.
+
+    `views` has every process's `view()`, in the order of their indices.
+    """
     own = views[index]
     sharing = [other for other, seen in enumerate(views) if list(seen.names) == list(own.names)]
     if len(sharing) == 1 or not own.names or (len(own.names) == 1 and not own.certain):
@@ -71,23 +75,24 @@ def share(views: Sequence[View], index: int) -> list[int] | None:
 
 
 def take(numbers: Sequence[int] | None) -> None:
-    """This must come before JAX first looks for devices."""
+    """Limit JAX to these GPUs, or with None allow all. Call it before JAX first looks for devices."""
     for kind in ("cuda", "rocm"):
         jax.config.update(f"jax_{kind}_visible_devices", "all" if numbers is None else ",".join(map(str, numbers)))
 
 
 def chosen_by_user(environment: Mapping[str, str] = os.environ) -> bool:
+    """Return whether the user has chosen this process's GPUs, with JAX_LOCAL_DEVICE_IDS."""
     return bool(environment.get("JAX_LOCAL_DEVICE_IDS"))
 
 
 def supported() -> bool:
-    """Whether this JAX can use a GPU and is allowed to. It does not start JAX's backends."""
+    """Return whether this JAX can use a GPU and is allowed to. This does not start JAX's backends."""
     plugins = " ".join(plugin.name for plugin in metadata.entry_points(group="jax_plugins"))
     return _first_platform() in ("", "cuda", "rocm", "gpu") and ("cuda" in plugins or "rocm" in plugins)
 
 
 def only_cpu_expected() -> bool:
-    """Whether JAX will compute on the CPU, as far as can be told before it starts its backends."""
+    """Return whether JAX will compute on the CPU, as far as can be told before it starts its backends."""
     if platform := _first_platform():
         return platform == "cpu"
     return not importlib.util.find_spec("libtpu") and not (supported() and view().names)

@@ -19,11 +19,12 @@ from parallel.mesh import DATA, make_mesh
 from parallel.pipeline.blocks import PyTree
 from parallel.runtime.jax_internals import distributed_state
 
-_meetings = itertools.count()
+_exchange_numbers = itertools.count()
+"""Every process makes the same exchanges in the same order, so counting them gives all the same keys."""
 
 
 def process_id() -> int:
-    """This process's number as the launcher gave it, and as messages name it. Process 0 runs the coordinator.
+    """Return this process's number as the launcher gave it, and as messages name it. Process 0 runs the coordinator.
 
     On a TPU pod `jax.process_index()` is often another number. Unlike that, this does not start JAX's backends.
     """
@@ -31,6 +32,7 @@ def process_id() -> int:
 
 
 def process_count() -> int:
+    """Return the number of processes in the job, without starting JAX's backends."""
     return runtime().num_processes
 
 
@@ -41,30 +43,35 @@ def barrier(timeout_seconds: float = 300) -> None:
 
 def wait(tree: PyTree, timeout_seconds: float = 300) -> PyTree:
     """Wait until the arrays are computed, and return them."""
-    if not _finishes(lambda: jax.block_until_ready(tree), timeout_seconds):
+    if not _finishes_within(lambda: jax.block_until_ready(tree), timeout_seconds):
         raise ParallelError(f"The result was not ready after {timeout_seconds:g} s.")
     return tree
 
 
 def exchange(value: Any, timeout_seconds: float) -> list[Any]:
-    """Every process's JSON value. It goes through the coordinator, so it needs no device and no compilation."""
+    """Give a JSON value to all processes, and return every process's value, in the order of their numbers.
+
+    The values go through the coordinator, so this needs no device and no compilation.
+    """
     if process_count() == 1:
         return [value]
     client = runtime().client
-    folder, values, deadline = f"parallel/{next(_meetings)}/", {}, time.monotonic() + timeout_seconds
+    folder = f"parallel/{next(_exchange_numbers)}/"
+    deadline = time.monotonic() + timeout_seconds
+    values = {}
 
     def collect() -> None:
         client.key_value_set(f"{folder}{process_id()}", json.dumps(value))
         pause = 0.002
         while len(values) < process_count() and time.monotonic() < deadline:
-            time.sleep(pause := min(0.2, 1.5 * pause))
-            values.update(
-                {int(key.rpartition("/")[2]): json.loads(text) for key, text in client.key_value_dir_get(folder)}
-            )
+            pause = min(0.2, 1.5 * pause)
+            time.sleep(pause)
+            for key, text in client.key_value_dir_get(folder):
+                values[int(key.rpartition("/")[2])] = json.loads(text)
 
-    _finishes(collect, timeout_seconds)
+    _finishes_within(collect, timeout_seconds)
     if missing := [index for index in range(process_count()) if index not in values]:
-        # Not even our own value came back, so the store is what does not answer.
+        # If not even our own value came back, then process 0, which runs the store, does not answer.
         late = missing if values else [0]
         raise ParallelError(f"{name_processes(late)} did not reach the barrier within {timeout_seconds:g} s.")
     return [values[index] for index in range(process_count())]
@@ -80,20 +87,32 @@ def agree(facts: Mapping[str, Any], timeout_seconds: float) -> None:
 
 
 def from_first(tree: PyTree | None, like: PyTree, timeout_seconds: float) -> PyTree:
-    """Process 0's NumPy arrays, bit for bit, on every process. The others know only their shapes and dtypes."""
+    """Return process 0's pytree of NumPy arrays on every process, bit for bit.
+
+    The other processes' `tree` is ignored. `like` gives them the structure, shapes and dtypes.
+    """
     if process_count() == 1:
         return tree
     leaves, structure = jax.tree.flatten(like)
     ends = np.cumsum([leaf.size * leaf.dtype.itemsize for leaf in leaves])
-    data = np.zeros(-(-ends[-1] // 4), np.uint32)
-    nothing = np.zeros_like(data)
+    words = np.zeros((ends[-1] + 3) // 4, np.uint32)
     if process_id() == 0:
-        data.view(np.uint8)[: ends[-1]] = np.concatenate(
-            [np.ravel(leaf).view(np.uint8) for leaf in jax.tree.leaves(tree)]
-        )
-    # Over all devices, since a TPU's chips reach one another only through their neighbours.
+        as_bytes = [np.ravel(leaf).view(np.uint8) for leaf in jax.tree.leaves(tree)]
+        words.view(np.uint8)[: ends[-1]] = np.concatenate(as_bytes)
+    received = _broadcast_from_first(words, timeout_seconds).view(np.uint8)
+    arrays = []
+    for piece, leaf in zip(np.split(received, ends)[:-1], leaves, strict=True):
+        arrays.append(piece.copy().view(leaf.dtype).reshape(leaf.shape))
+    return jax.tree.unflatten(structure, arrays)
+
+
+def _broadcast_from_first(data: np.ndarray, timeout_seconds: float) -> np.ndarray:
+    """Send process 0's vector to every process, through the devices."""
+    # All devices take part, since a TPU's chips reach one another only through their neighbours.
     mesh = make_mesh()
-    devices, first = list(mesh.devices.flat), exchange(jax.process_index(), timeout_seconds)[0]
+    devices = list(mesh.devices.flat)
+    first = exchange(jax.process_index(), timeout_seconds)[0]
+    nothing = np.zeros_like(data)
     sender = next(rank for rank, device in enumerate(devices) if device.process_index == first)
     rows = jax.make_array_from_callback(
         (len(devices), len(data)),
@@ -105,10 +124,7 @@ def from_first(tree: PyTree | None, like: PyTree, timeout_seconds: float) -> PyT
     )
     compiled = jax.jit(send).lower(rows).compile()
     barrier(timeout_seconds)
-    pieces = np.split(np.array(wait(compiled(rows), timeout_seconds)).view(np.uint8), ends)[:-1]
-    return jax.tree.unflatten(
-        structure, [p.copy().view(x.dtype).reshape(x.shape) for p, x in zip(pieces, leaves, strict=True)]
-    )
+    return np.array(wait(compiled(rows), timeout_seconds))
 
 
 def runtime() -> Any:
@@ -117,11 +133,15 @@ def runtime() -> Any:
 
 
 def name_processes(indices: list[int]) -> str:
+    """Return "process 1" or "processes 1, 3", for a message."""
     return f"process{'es' if indices[1:] else ''} {', '.join(map(str, indices))}"
 
 
-def _finishes(work: Callable[[], Any], seconds: float) -> bool:
-    """Native calls cannot be interrupted, so they wait on a thread that can be abandoned."""
+def _finishes_within(work: Callable[[], Any], seconds: float) -> bool:
+    """Run `work`, and return whether it finished in time.
+
+    Native calls cannot be interrupted, so it runs on a thread that can be abandoned.
+    """
     errors = []
 
     def guarded() -> None:
@@ -130,7 +150,8 @@ def _finishes(work: Callable[[], Any], seconds: float) -> bool:
         except Exception as error:
             errors.append(error)
 
-    (thread := threading.Thread(target=guarded, daemon=True)).start()
+    thread = threading.Thread(target=guarded, daemon=True)
+    thread.start()
     thread.join(seconds)
     if errors:
         raise errors[0]

@@ -23,17 +23,18 @@ _FRESH_MOUNTS = (
     "mount gcsfuse with --metadata-cache-ttl-secs=0 --metadata-cache-negative-ttl-secs=0, and NFS with actimeo=1"
 )
 _UNTIL_THE_WATCHDOG_ENDS_IT = 4e6
-"""Seconds. Only the watchdog knows whether the others are still making progress."""
+"""A timeout, in seconds, that never passes. Only the watchdog knows whether the others are still making progress."""
 
 
 class Job:
-    """Every process makes the same calls in the same order."""
+    """A process's handle on the job, from `running`. Every process must make the same calls in the same order."""
 
     def __init__(self, watchdog: Watchdog, timeout_seconds: float) -> None:
         self._watchdog, self._timeout, self._long = watchdog, timeout_seconds, long_seconds(timeout_seconds)
         self.leads, self.alone = host.process_id() == 0, host.process_count() == 1
 
     def doing(self, phase: str, step: int | None = None, long: bool = False) -> None:
+        """Start a phase and its deadline. A `long` phase, such as compiling, gets `long_seconds`."""
         self._watchdog.enter(phase, step, self._long if long else self._timeout)
 
     def progress(self) -> None:
@@ -42,31 +43,34 @@ class Job:
 
     def meet(self, step: int | None = None) -> None:
         """Wait for the others after a long phase, so that nobody starts a short deadline on another's account."""
-        host.barrier(self._waiting(step))
+        host.barrier(self._start_waiting(step))
 
     def agree(self, facts: Mapping[str, Any]) -> None:
-        host.agree(facts, self._waiting(None))
+        """Raise, on every process, if they do not all have the same facts."""
+        host.agree(facts, self._start_waiting(None))
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every process's JSON value."""
-        return host.exchange(value, self._waiting(None))
+        """Give a JSON value to all processes, and return every process's value."""
+        return host.exchange(value, self._start_waiting(None))
 
     def from_first(self, tree: PyTree | None, like: PyTree) -> PyTree:
-        return host.from_first(tree, like, self._waiting(None))
+        """Return process 0's NumPy arrays on every process. `like` gives the others the shapes and dtypes."""
+        return host.from_first(tree, like, self._start_waiting(None))
 
-    def _waiting(self, step: int | None) -> float:
+    def _start_waiting(self, step: int | None) -> float:
+        """Tell the watchdog that this process waits, and return the timeout for the wait itself."""
         # Longer than the phase that the others are in, whose own deadline gives the better message.
         self._watchdog.enter("waiting for the others", step, self._long + 30)
         return _UNTIL_THE_WATCHDOG_ENDS_IT
 
 
 def long_seconds(timeout_seconds: float) -> float:
-    """The deadline for starting, compiling, saving and validating."""
+    """Return the deadline for starting, compiling, saving and validating."""
     return max(10 * timeout_seconds, 300)
 
 
 def _start_devices() -> None:
-    """Every process has to take part in this."""
+    """Start JAX's backends, or explain why they do not start. Every process has to take part in this."""
     try:
         found = jax.default_backend()
     except RuntimeError as error:
@@ -75,18 +79,37 @@ def _start_devices() -> None:
             "them, and JAX_PLATFORMS (cuda, tpu or cpu)."
         ) from None
     # JAX passes over a GPU platform that has no device, if another platform is listed too.
-    if found == "cpu" and (wanted := jax.config.jax_platforms or "cpu").split(",")[0] != "cpu":
+    wanted = (jax.config.jax_platforms or "cpu").split(",")[0]
+    if found == "cpu" and wanted != "cpu":
         raise ParallelError(
-            f"JAX_PLATFORMS asks for {wanted.split(',')[0]}, and JAX finds no such device. Check that this job or "
+            f"JAX_PLATFORMS asks for {wanted}, and JAX finds no such device. Check that this job or "
             "container was given one, or unset it to use the CPU."
         )
+
+
+def _status_folder_name(cluster: Cluster | None) -> str:
+    """Return a name that all processes of this job share, so that two jobs in one folder do not hear each other."""
+    identity = [cluster.coordinator if cluster else None]
+    for variable in ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"):
+        identity.append(os.environ.get(variable))
+    return f".job-{hashlib.sha256(str(identity).encode()).hexdigest()[:12]}"
+
+
+def _check_folder_is_shared(watchdog: Watchdog, folder: Path, timeout_seconds: float) -> None:
+    for process, unseen in enumerate(host.exchange(watchdog.unseen(_FOLDER_SECONDS), timeout_seconds)):
+        if unseen:
+            raise ParallelError(
+                f"process {process} does not share its run folder with {host.name_processes(unseen)}. "
+                f"All need one folder, on a file system that they all see; here it is {folder.absolute()}. "
+                f"Changes must show within {_FOLDER_SECONDS} s: {_FRESH_MOUNTS}."
+            )
 
 
 @contextmanager
 def running(
     cluster: Cluster | None, folder: Path, timeout_seconds: float, explained: tuple[type, ...] = ()
 ) -> Iterator[Job]:
-    """Join the cluster under a watchdog, which needs a `folder` that all processes share.
+    """Join the cluster under a watchdog, and yield the `Job`. All processes must share `folder`.
 
     With several processes, an exception ends them all at once. Those in `explained` are shown without a traceback.
     """
@@ -97,14 +120,7 @@ def running(
     index, count = (cluster.index, cluster.count) if cluster else (None, None)
     if index is None or count is None:
         index, count = host.process_id(), host.process_count()
-    # Two jobs that were given one folder must not hear each other.
-    identity = [
-        cluster and cluster.coordinator,
-        *map(os.environ.get, ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")),
-    ]
-    watchdog = Watchdog(
-        folder / f".job-{hashlib.sha256(str(identity).encode()).hexdigest()[:12]}", index, count, timeout_seconds
-    )
+    watchdog = Watchdog(folder / _status_folder_name(cluster), index, count, timeout_seconds)
     cleanup = ExitStack()
     cleanup.callback(watchdog.stop)
     try:
@@ -118,13 +134,7 @@ def running(
         watchdog.enter("starting the devices", None, long_seconds(timeout_seconds))
         job = Job(watchdog, timeout_seconds)
         _start_devices()
-        for process, unseen in enumerate(host.exchange(watchdog.unseen(_FOLDER_SECONDS), patience)):
-            if unseen:
-                raise ParallelError(
-                    f"process {process} does not share its run folder with {host.name_processes(unseen)}. "
-                    f"All need one folder, on a file system that they all see; here it is {folder.absolute()}. "
-                    f"Changes must show within {_FOLDER_SECONDS} s: {_FRESH_MOUNTS}."
-                )
+        _check_folder_is_shared(watchdog, folder, patience)
         yield job
         job.meet()
     except BaseException as error:

@@ -1,7 +1,7 @@
 """Keeping the coordinator's connections open for a while after process 0 dies.
 
 The moment they close, JAX aborts every other process from native code, with a stack trace and without saying who died.
-While a small helper holds them, process 0 is merely silent, and the watchdogs have time to name it.
+While a small child process holds them, process 0 is merely silent, and the watchdogs have time to name it.
 """
 
 import contextlib
@@ -18,7 +18,10 @@ _LINGER_SECONDS = MAX_SILENT_SECONDS + 30
 
 @contextlib.contextmanager
 def held_open(port: int) -> Iterator[None]:
-    """The helper waits for its input to close, which happens however this process ends."""
+    """Within the block, let a child process hold the connections that were accepted on `port`.
+
+    The child waits for its input to close, which happens however this process ends, and then lingers.
+    """
     script = f"import sys, time; sys.stdin.read(); time.sleep({_LINGER_SECONDS})"
     with subprocess.Popen(
         [sys.executable, "-I", "-S", "-c", script],
@@ -27,15 +30,18 @@ def held_open(port: int) -> Iterator[None]:
         stderr=subprocess.DEVNULL,
         pass_fds=list(_accepted_on(port)),
         start_new_session=True,
-    ) as helper:
+    ) as child:
         try:
             yield
         finally:
-            helper.kill()
+            child.kill()
 
 
 def _accepted_on(port: int) -> Iterator[int]:
-    """Not the listening socket, which has no peer: the next job must be able to take the port."""
+    """Yield the file descriptors of this process's connections on `port`.
+
+    The listening socket, which has no peer, is left out: the next job must be able to take the port.
+    """
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
             connection = socket.socket(fileno=descriptor)

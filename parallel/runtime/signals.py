@@ -8,6 +8,8 @@ from typing import Any
 
 
 class StopRequest:
+    """Whether a signal has asked the process to stop."""
+
     signal: int = 0
     """The signal that was received, or 0."""
 

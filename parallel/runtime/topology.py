@@ -10,7 +10,7 @@ from parallel.errors import ParallelError
 
 
 def tpu_devices(name: str) -> list[jax.Device]:
-    """Of a topology such as `v5e:2x4`. Programs compile for them with the real compiler, and cannot run."""
+    """Return the devices of a topology such as `v5e:2x4`. Programs really compile for them, but cannot run."""
     if not re.fullmatch(r"v\d+[a-z]*:\d+(x\d+){1,2}", name):
         raise ParallelError(f"{name} is not a TPU topology. Write the chip and its grid, such as v5e:2x4 or v4:2x2x2.")
     if importlib.util.find_spec("libtpu") is None:

@@ -14,52 +14,64 @@ import time
 import uuid
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from parallel.runtime.host import name_processes
 
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 SILENT_SECONDS = 4
-"""Once something is wrong, a process whose beat is older than this is taken for dead or stopped."""
+"""Once something is wrong, a process whose heartbeat is older than this is taken for dead or stopped."""
 MAX_SILENT_SECONDS = 60
 """Silence alone ends the job after this, or after the deadline if that is shorter. File systems stall at times."""
 
 
 @dataclass(frozen=True)
 class Status:
+    """What a process writes to its file at every heartbeat."""
+
     phase: str
     deadline: float
     """Seconds that the phase may take."""
     step: int | None = None
     position: int = 0
-    """How many phases it has entered. All processes go through the same ones."""
+    """How many phases the process has entered. All processes go through the same ones."""
     progress: int = 0
-    """Rises while a phase of unknown length gets further. Process 0's rises with anybody's."""
+    """A count that rises while a phase of unknown length gets further. Process 0's also rises with any other's."""
     overdue: bool = False
     failed: bool = False
-    """It has an error that another process's death may explain."""
+    """Whether the process has an error that another process's death may explain."""
     address: str | None = None
     """Where process 0 listens, if the launcher does not tell."""
-    beat: str = ""
-    verdict: str | None = None
+    heartbeat: str = ""
+    """A random text that changes with every write, to show that the process is alive."""
+    reason: str | None = None
     """Why the job is ending."""
 
     def __str__(self) -> str:
         return self.phase if self.step is None else f"step {self.step}, {self.phase}"
 
 
+class _Heard(NamedTuple):
+    """Another process's latest status, and the time on this watchdog's clock at which it appeared."""
+
+    status: Status
+    at: float
+
+
 class Watchdog:
+    """The watching thread of process `index` out of `count`. All of them keep their status files in `folder`."""
+
     def __init__(self, folder: Path, index: int, count: int, timeout_seconds: float) -> None:
         self._folder, self._index, self._timeout = folder, index, timeout_seconds
         self._peers = [0] if index else list(range(1, count))
-        # Counted in beats, so that a job which is suspended as a whole does not wake up overdue.
+        # Time is counted in heartbeats, so that a job which is suspended as a whole does not wake up overdue.
         self._clock = 0.0
         self._current = Status("joining the other processes", timeout_seconds)
         self._progress, self._progressed_at, self._failed = 0, 0.0, False
         self._address: str | None = None
-        self._heard: dict[int, tuple[Status, float]] = {}
-        self._beating: set[int] = set()
-        """Those whose file has been seen to change."""
+        self._heard: dict[int, _Heard] = {}
+        self._seen_changing: set[int] = set()
+        """The processes whose file has been seen to change."""
         self._ending, self._stopped = threading.Lock(), threading.Event()
         if self._peers:
             folder.mkdir(parents=True, exist_ok=True)
@@ -68,29 +80,34 @@ class Watchdog:
         self._thread.start()
 
     def enter(self, phase: str, step: int | None, seconds: float) -> None:
-        """This process now does `phase`, which may take `seconds`."""
+        """Record that this process starts `phase`, which may take `seconds`."""
         self._progressed_at = self._clock
         self._current = Status(phase, seconds, step, self._current.position + 1)
 
     def progress(self) -> None:
-        """The phase has got further, so its deadline starts again, here and for the processes that wait for it."""
+        """Record that the phase has got further. Its deadline starts again, here and in processes that wait for it."""
         self._progress, self._progressed_at = self._progress + 1, self._clock
 
     def share_address(self, address: str | None) -> str:
-        """Process 0 gives its address, and the others wait for it."""
+        """Return the coordinator's address. Process 0 gives it, and the others give None and wait for it."""
         self._address = address
-        while not (address := self._address or (0 in self._heard and self._heard[0][0].address) or None):
+        while not address:
+            if 0 in self._heard and (announced := self._heard[0].status.address):
+                return announced
             time.sleep(0.05)
         return address
 
     def unseen(self, seconds: float) -> list[int]:
-        """The watched processes whose beats do not show in the folder within `seconds`."""
+        """Return the watched processes whose heartbeats do not show in the folder within `seconds`."""
         deadline = time.monotonic() + seconds
-        while (missing := sorted({*self._peers} - self._beating)) and time.monotonic() < deadline:
+        while True:
+            missing = sorted(set(self._peers) - self._seen_changing)
+            if not missing or time.monotonic() >= deadline:
+                return missing
             time.sleep(0.05)
-        return missing
 
     def stop(self) -> None:
+        """End the thread, and remove this process's file."""
         self._stopped.set()
         self._thread.join()
         with contextlib.suppress(OSError):
@@ -100,24 +117,27 @@ class Watchdog:
     def blame_others(self) -> None:
         """End the job if another process has died or failed, which would explain an error in a collective here."""
         self._failed = True
-        time.sleep(SILENT_SECONDS + (6 if self._index else 3) * BEAT_SECONDS)
-        if verdict := self._absent(SILENT_SECONDS):
-            self.end(verdict)
+        time.sleep(SILENT_SECONDS + (6 if self._index else 3) * HEARTBEAT_SECONDS)
+        if reason := self._describe_absent(SILENT_SECONDS):
+            self.end(reason)
 
-    def end(self, verdict: str, stacks: bool = False) -> NoReturn:
-        """Tell the others, and exit. A normal exit would wait minutes for processes that will never answer."""
+    def end(self, reason: str, stacks: bool = False) -> NoReturn:
+        """Print `reason`, tell the others, and exit at once. With `stacks`, print every thread's stack first.
+
+        A normal exit would wait minutes for processes that will never answer.
+        """
         self._ending.acquire()
-        self._write(verdict)
+        self._write(reason)
         if stacks:
             faulthandler.dump_traceback(2)
-        os.write(2, f"Error: {verdict}\n".encode(errors="backslashreplace"))
+        os.write(2, f"Error: {reason}\n".encode(errors="backslashreplace"))
         # JAX aborts every process when process 0 goes, so the others get a moment to say why.
-        alive = [peer for peer in self._peers if peer in self._heard and not self._silent(peer, SILENT_SECONDS)]
-        for _ in range(int(SILENT_SECONDS / BEAT_SECONDS)):
-            if all(status is None or status.verdict for status in map(self._read, alive)):
+        alive = [peer for peer in self._peers if peer in self._heard and not self._is_silent(peer, SILENT_SECONDS)]
+        for _ in range(int(SILENT_SECONDS / HEARTBEAT_SECONDS)):
+            if all(status is None or status.reason for status in map(self._read, alive)):
                 break
-            time.sleep(BEAT_SECONDS)
-        time.sleep(BEAT_SECONDS if self._peers else 0)
+            time.sleep(HEARTBEAT_SECONDS)
+        time.sleep(HEARTBEAT_SECONDS if self._peers else 0)
         os._exit(1)
 
     def _watch(self) -> None:
@@ -127,60 +147,73 @@ class Watchdog:
                 self._write(None)
             for peer in self._peers:
                 self._listen_to(peer)
-            if verdict := self._verdict():
-                self.end(verdict, stacks=" behind: " in verdict)
-            self._stopped.wait(BEAT_SECONDS)
+            if reason := self._reason_to_end():
+                self.end(reason, stacks=" behind: " in reason)
+            self._stopped.wait(HEARTBEAT_SECONDS)
             now = time.monotonic()
-            self._clock, last = self._clock + min(now - last, 4 * BEAT_SECONDS), now
+            self._clock, last = self._clock + min(now - last, 4 * HEARTBEAT_SECONDS), now
 
     def _listen_to(self, peer: int) -> None:
-        status, before = self._read(peer), self._heard[peer][0] if peer in self._heard else None
+        status = self._read(peer)
+        before = self._heard[peer].status if peer in self._heard else None
         if status is None or status in (self._stale[peer], before):
             return
-        self._heard[peer] = status, self._clock
+        self._heard[peer] = _Heard(status, self._clock)
         if before is None:
             return
-        self._beating.add(peer)
+        self._seen_changing.add(peer)
         if status.progress != before.progress:
             if self._index or status.position < self._current.position:
                 self._progressed_at = self._clock
             if self._index == 0:
                 self._progress += 1
 
-    def _verdict(self) -> str | None:
-        others = [status for status, _ in self._heard.values()]
-        if told := next((status.verdict for status in others if status.verdict), None):
-            return told
-        absent = self._absent(min(SILENT_SECONDS, self._timeout))
-        gone = any(self._silent(peer, min(self._timeout, MAX_SILENT_SECONDS)) for peer in self._heard)
-        if absent and (gone or self._overdue() > 0 or any(status.overdue or status.failed for status in others)):
+    def _reason_to_end(self) -> str | None:
+        """Return why the job must end now, or None if it may go on."""
+        others = [heard.status for heard in self._heard.values()]
+        for status in others:
+            if status.reason:
+                return status.reason
+        absent = self._describe_absent(min(SILENT_SECONDS, self._timeout))
+        gone = any(self._is_silent(peer, min(self._timeout, MAX_SILENT_SECONDS)) for peer in self._heard)
+        if absent and (
+            gone or self._seconds_overdue() > 0 or any(status.overdue or status.failed for status in others)
+        ):
             return absent
         if self._index:
-            # Only process 0 sees everybody, so it gets time to give the verdict.
-            return self._slowest() if self._overdue() > 2 * SILENT_SECONDS else None
-        return self._slowest() if self._overdue() > 0 or any(status.overdue for status in others) else None
+            # Only process 0 sees everybody, so it gets time to give the reason.
+            return self._describe_slowest() if self._seconds_overdue() > 2 * SILENT_SECONDS else None
+        return (
+            self._describe_slowest()
+            if self._seconds_overdue() > 0 or any(status.overdue for status in others)
+            else None
+        )
 
-    def _overdue(self) -> float:
-        """Seconds past the deadline; negative before it."""
+    def _seconds_overdue(self) -> float:
+        """Return the seconds since the present phase's deadline. The number is negative before it."""
         return self._clock - self._progressed_at - self._current.deadline
 
-    def _silent(self, peer: int, seconds: float) -> bool:
-        return self._clock - self._heard[peer][1] > seconds
+    def _is_silent(self, peer: int, seconds: float) -> bool:
+        return self._clock - self._heard[peer].at > seconds
 
-    def _absent(self, seconds: float) -> str | None:
+    def _describe_absent(self, seconds: float) -> str | None:
+        """Name the processes that never joined, or have been silent for `seconds`. Return None if there are none."""
         if missing := [peer for peer in self._peers if peer not in self._heard]:
             return (
                 f"{name_processes(missing)} never joined. Look at the output there, and at --out, which all must share."
             )
-        silent = [peer for peer in self._peers if self._silent(peer, seconds)]
+        silent = [peer for peer in self._peers if self._is_silent(peer, seconds)]
         lines = [
-            f"process {peer} is behind: {self._heard[peer][0]}, and silent (killed, stopped or cut off)"
+            f"process {peer} is behind: {self._heard[peer].status}, and silent (killed, stopped or cut off)"
             for peer in silent
         ]
         return "; ".join(lines) + "." if lines else None
 
-    def _slowest(self) -> str:
-        statuses = {self._index: self._status(None)} | {peer: status for peer, (status, _) in self._heard.items()}
+    def _describe_slowest(self) -> str:
+        """Name the processes that have entered the fewest phases, and the deadline that has passed."""
+        statuses = {self._index: self._status(None)}
+        for peer, heard in self._heard.items():
+            statuses[peer] = heard.status
         passed = next((status for status in statuses.values() if status.overdue), self._current).deadline
         origin = "" if passed == self._timeout else f", which is {self._timeout:g} s"
         deadline = f"The deadline of {passed:g} s has passed (from mesh.timeout_seconds{origin})."
@@ -190,23 +223,23 @@ class Watchdog:
             return f"all processes are stuck together, and none is behind: {statuses[behind[0]]}. {deadline}"
         return f"{name_processes(behind)} {'are' if behind[1:] else 'is'} behind: {statuses[behind[0]]}. {deadline}"
 
-    def _status(self, verdict: str | None) -> Status:
+    def _status(self, reason: str | None) -> Status:
         return replace(
             self._current,
             progress=self._progress,
-            overdue=self._overdue() > 0,
+            overdue=self._seconds_overdue() > 0,
             failed=self._failed,
             address=self._address,
-            beat=uuid.uuid4().hex,
-            verdict=verdict,
+            heartbeat=uuid.uuid4().hex,
+            reason=reason,
         )
 
-    def _write(self, verdict: str | None) -> None:
+    def _write(self, reason: str | None) -> None:
         if self._peers:
             # If the disk is full, the others will report our silence.
             with contextlib.suppress(OSError):
                 draft = self._folder / f"{self._index}.next"
-                draft.write_text(json.dumps(asdict(self._status(verdict))))
+                draft.write_text(json.dumps(asdict(self._status(reason))))
                 draft.replace(self._folder / str(self._index))
 
     def _read(self, peer: int) -> Status | None:
