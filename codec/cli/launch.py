@@ -15,10 +15,11 @@ from parallel.runtime.job import Job, running
 
 @contextmanager
 def job(folder: Path, timeout_seconds: float, flags: tuple[str | None, int | None, int | None] | None) -> Iterator[Job]:
-    """`flags` are the coordinator, the number of processes and this one's index; None for no cluster at all.
+    """Make a command's process-wide settings, and join the launcher's other processes, if there are any.
 
+    `flags` are the coordinator, the number of processes and this one's index; None for no cluster at all.
     Several processes share their compiled programs in `folder`. Reading a model starts JAX, which has
-    to wait until the processes have joined: do it inside.
+    to wait until the processes have joined: do it inside the block.
     """
     platforms.forced()  # A wrong value is refused before the others depend on this process.
     check_not_a_file(folder)

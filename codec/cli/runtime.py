@@ -50,7 +50,7 @@ def allow_slow_collectives() -> None:
 
 
 def unwind_on_sigterm() -> None:
-    """So that a command which is told to end still removes its unfinished output."""
+    """Make SIGTERM raise SystemExit, so that a command which is told to end still removes its unfinished output."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 

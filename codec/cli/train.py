@@ -38,7 +38,8 @@ def train(
 ) -> None:
     """Train a codec on every device. The same command again resumes."""
     overrides = list(arguments or [])
-    name = overrides.pop(0) if overrides and ("=" not in overrides[0] or os.path.exists(overrides[0])) else None
+    starts_with_recipe = overrides and ("=" not in overrides[0] or os.path.exists(overrides[0]))
+    recipe = overrides.pop(0) if starts_with_recipe else None
     if preset and not init:
         raise CodecError(f"--preset describes the model given with --init. To train a preset: codec train {preset}")
     if tpu and not dry_run:
@@ -53,7 +54,7 @@ def train(
     if tpu:
         runtime.use_only_the_cpu()
     flags = {key: value for key, value in (("sources", data), ("valid", valid)) if value}
-    request = Request(name, overrides, flags, init, preset)
+    request = Request(recipe, overrides, flags, init, preset)
     run = request.run(out)
     if dry_run:
         with launch.job(run.path, request.timeout_seconds(run), flags=None):

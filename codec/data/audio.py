@@ -37,8 +37,7 @@ def conform(
     check_rate(source_rate, name)
     resampler = None if source_rate == sample_rate else soxr.ResampleStream(source_rate, sample_rate, channels)
     read = written = 0
-    size = max(1, _MAX_BLOCK_SAMPLES * source_rate // sample_rate)
-    for block in (whole[start : start + size] for whole in blocks for start in range(0, len(whole), size)):
+    for block in _no_longer_than(max(1, _MAX_BLOCK_SAMPLES * source_rate // sample_rate), blocks):
         if not np.isfinite(block).all():
             raise CodecError(f"{name} holds samples that are NaN or infinite.")
         read += len(block)
@@ -53,7 +52,14 @@ def conform(
         yield fit(rest, math.ceil(read * sample_rate / source_rate) - written)
 
 
+def _no_longer_than(size: int, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    for block in blocks:
+        for start in range(0, len(block), size):
+            yield block[start : start + size]
+
+
 def remix(block: np.ndarray, channels: int) -> np.ndarray:
+    """A [samples, channels] block as float32 with `channels` channels, mixed down or duplicated."""
     if block.shape[1] != channels:
         block = np.repeat(block.mean(1, keepdims=True), channels, axis=1)
     return np.ascontiguousarray(block, np.float32)

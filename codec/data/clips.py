@@ -19,7 +19,7 @@ _MARGIN_SECONDS = 0.01
 
 
 def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, channels: int) -> np.ndarray:
-    """Up to `samples` samples at `sample_rate`, from frame `start` of the recording."""
+    """A [samples, channels] clip at `sample_rate`, from frame `start`. It is shorter if the recording ends first."""
     ratio = recording.sample_rate / sample_rate
     margin = 0 if ratio == 1 else round(_MARGIN_SECONDS * recording.sample_rate)
     lead = min(margin, start)
@@ -28,7 +28,8 @@ def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, 
     def needed(blocks: Iterator[np.ndarray], left: int) -> Iterator[np.ndarray]:
         for block in blocks:
             yield block[:left]
-            if (left := left - len(block)) <= 0:
+            left -= len(block)
+            if left <= 0:
                 return
 
     with closing(recording.blocks(start - lead, wanted)) as blocks:
@@ -37,7 +38,7 @@ def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, 
 
 
 class ClipSampler:
-    """A clip depends on the seed, the step and its index in the global batch, and on nothing else."""
+    """Draws training clips. A clip depends only on the seed, the step and its index in the global batch."""
 
     def __init__(
         self, recordings: Sequence[Recording], config: RunConfig, shares: Sequence[float] | None = None
@@ -48,20 +49,28 @@ class ClipSampler:
         self.unreadable = Unreadable(recordings)
 
     def batch(self, step: int, examples: Sequence[int]) -> np.ndarray:
-        """[examples, samples, channels]"""
+        """The clips of a step with these indices in its global batch, as [examples, samples, channels]."""
         return np.stack([self.clip(step, example) for example in examples])
 
     def clip(self, step: int, example: int) -> np.ndarray:
+        """One [samples, channels] clip, with the gain and the mixing that the config asks for."""
         random = np.random.default_rng([self._config.train.seed, step, example])
-        clip, (two, three), chance = self._with_gain(random), self._config.data.mix, random.random()
-        if chance < two + three:
-            clip = _amplify(clip + sum(self._with_gain(random) for _ in range(1 + (chance < three))), 1, 0)
+        clip = self._with_gain(random)
+        chance_of_two, chance_of_three = self._config.data.mix
+        roll = random.random()
+        if roll < chance_of_two + chance_of_three:
+            extra_draws = 2 if roll < chance_of_three else 1
+            mixed = clip + sum(self._with_gain(random) for _ in range(extra_draws))
+            clip = _amplify(mixed, gain=1, least=0)
         return clip
 
     def _with_gain(self, random: np.random.Generator) -> np.ndarray:
-        return _amplify(self._draw(random), 10 ** (random.uniform(*self._config.data.gain_db) / 20), 1)
+        clip = self._draw(random)
+        gain_db = random.uniform(*self._config.data.gain_db)
+        return _amplify(clip, gain=10 ** (gain_db / 20), least=1)
 
     def _draw(self, random: np.random.Generator) -> np.ndarray:
+        """A random part of a random recording. One that cannot be read is noted, and another is drawn."""
         model, samples = self._config.model, self._config.clip_samples
         for _ in range(MAX_DRAWS):
             recording = self._recordings[np.searchsorted(self._ends, random.uniform(0, self._ends[-1]))]
@@ -70,7 +79,8 @@ class ClipSampler:
             try:
                 return fit(read_clip(recording, start, samples, model.sample_rate, model.channels), samples)
             except CodecError as error:
-                self.unreadable.add(recording, failure := error)
+                failure = error
+                self.unreadable.add(recording, error)
         raise CodecError(f"{MAX_DRAWS} clips in a row could not be read. The last: {failure}")
 
     @contextmanager
@@ -86,11 +96,14 @@ class ClipSampler:
 
 
 def _amplify(clip: np.ndarray, gain: float, least: float) -> np.ndarray:
-    """By `gain`, or by as much less as keeps it from clipping, but never for that reason by less than `least`."""
-    return clip * np.float32(min(gain, max(least, 1 / (np.abs(clip).max() + 1e-9))))
+    """Multiply by `gain`. If that would clip, the gain is lowered to what fits, but not to below `least`."""
+    gain_to_full_scale = 1 / (np.abs(clip).max() + 1e-9)
+    return clip * np.float32(min(gain, max(least, gain_to_full_scale)))
 
 
 class Excerpt(NamedTuple):
+    """A fixed part of a recording. `start` is in seconds."""
+
     recording: Recording
     start: float
     seconds: float

@@ -26,7 +26,7 @@ class Recording:
     sample_rate: int
     frames: int
     identity: str
-    """From its content, so it stays the same when the file is moved or renamed, or when its corpus grows."""
+    """A hash of its content, so it stays the same when the file is moved or renamed, or when its corpus grows."""
 
     @property
     def seconds(self) -> float:
@@ -46,7 +46,7 @@ class Recording:
             raise CodecError(f"{self.path} cannot be read: {error.strerror}.") from None
 
     def checksum(self) -> str:
-        """Of all of its content, where `identity` takes only samples."""
+        """A hash of all of its content, whereas `identity` reads only parts of a file."""
         with open(self.path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
@@ -69,10 +69,11 @@ def file_identity(path: str) -> str:
 class Corpus:
     recordings: list[Recording]
     left_out: list[str]
-    """Why, for each file that could not be used."""
+    """A reason for each file that could not be used."""
 
 
 def amount(recordings: Sequence[Recording]) -> str:
+    """Their number and duration, as in "12 files (93 s)"."""
     seconds = sum(recording.seconds for recording in recordings)
     duration = f"{seconds / 3600:.2f} h" if seconds >= 600 else f"{seconds:.0f} s"
     noun = recordings[0].noun if recordings else Recording.noun
@@ -80,6 +81,7 @@ def amount(recordings: Sequence[Recording]) -> str:
 
 
 def omissions(reasons: Sequence[str]) -> str:
+    """The part of a warning that says how many files were left out, and why for the first few."""
     shown = "".join(f"\n  {reason}" for reason in reasons[:_REASONS_SHOWN])
-    count = f"{len(reasons):,} file{'s' if reasons[1:] else ''}"
-    return f"left out {count}{', among them' if reasons[_REASONS_SHOWN:] else ''}:{shown}"
+    count = f"{len(reasons):,} file{'s' if len(reasons) > 1 else ''}"
+    return f"left out {count}{', among them' if len(reasons) > _REASONS_SHOWN else ''}:{shown}"

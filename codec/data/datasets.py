@@ -15,7 +15,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import soundfile
@@ -64,7 +64,9 @@ class Feature:
 
 
 @dataclass(frozen=True, slots=True)
-class Stored(Recording):
+class DatasetRecording(Recording):
+    """A recording that is stored as one or more records of a dataset."""
+
     feature: Feature
     parts: tuple[tuple[str, int, int], ...]
     """The shard, place and length of each consecutive record."""
@@ -88,6 +90,17 @@ class Stored(Recording):
         return digest.hexdigest()[:32]
 
 
+class _ScannedRecord(NamedTuple):
+    """What indexing learns of one record. The index cache stores it as a list in this order."""
+
+    place: int
+    file: str
+    sample_rate: int
+    frames: int
+    identity: str
+    peak: float
+
+
 def versions_in(folder: Path) -> list[Path]:
     """The dataset folders at or below `folder`, which TFDS lays out as NAME[/CONFIG]/VERSION."""
     found = [path.parent for depth in range(4) for path in folder.glob("*/" * depth + "features.json")]
@@ -98,10 +111,10 @@ def versions_in(folder: Path) -> list[Path]:
 
 
 def index(source: str, progress: index_cache.Progress) -> Corpus:
-    """`source` is `tfds:NAME` or a folder, then optionally `@SPLIT`."""
-    name, _, split = (
-        (source, "", "") if Path(source).expanduser().exists() or "@" not in source else source.rpartition("@")
-    )
+    """The recordings of a dataset. `source` is `tfds:NAME` or a folder, then optionally `@SPLIT`."""
+    name, split = source, ""
+    if "@" in source and not Path(source).expanduser().exists():
+        name, _, split = source.rpartition("@")
     folder = _locate(name)
     try:
         info, features = (json.loads((folder / file).read_bytes()) for file in ("dataset_info.json", "features.json"))
@@ -110,36 +123,52 @@ def index(source: str, progress: index_cache.Progress) -> Corpus:
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
         raise CodecError(f"Cannot read the description of the dataset in {folder}: {error!r}.") from None
     scan = partial(_scan, feature, lambda: progress(0, 0))
-    scanned = dict(zip(shards, index_cache.probe_all(folder / split, shards, scan, progress), strict=True))
-    rows: list[Any] = [(shard, *row) for shard, found in scanned.items() if not isinstance(found, str) for row in found]
-    peak = max((row[-1] for row in rows), default=0)
+    by_file: dict[str, list[tuple[str, _ScannedRecord]]] = defaultdict(list)
+    left_out = []
+    for shard, found in zip(shards, index_cache.probe_all(folder / split, shards, scan, progress), strict=True):
+        if isinstance(found, str):
+            left_out.append(found)
+            continue
+        for record in map(_ScannedRecord._make, found):
+            by_file[record.file].append((shard, record))
+
+    peak = max((record.peak for parts in by_file.values() for _, record in parts), default=0)
     if feature.encoding != "file" and ("int" in feature.dtype or peak > _FLOAT_PEAK):
         # The dtype does not give the scale: LibriTTS keeps 16-bit samples in int64.
         feature = replace(feature, full_scale=next((scale for scale in _FULL_SCALES if peak <= scale), peak))
-    parts, rates, identities = defaultdict(list), {}, {}
-    for shard, place, file, rate, frames, identity, _ in rows:
-        parts[file].append((shard, place, frames))
-        rates[file] = rate
-        identities.setdefault(file, identity)
-    every = [
-        Stored(file, own[0][0], rates[file], sum(part[2] for part in own), identities[file], feature, tuple(own))
-        for file, own in parts.items()
-    ]
-    left_out = [found for found in scanned.values() if isinstance(found, str)]
-    left_out += [f"{item.name} in {folder} holds no samples." for item in every if not item.frames]
-    return Corpus([item for item in every if item.frames], left_out)
+    recordings = [_joined(parts, feature) for parts in by_file.values()]
+    left_out += [f"{item.name} in {folder} holds no samples." for item in recordings if not item.frames]
+    return Corpus([item for item in recordings if item.frames], left_out)
+
+
+def _joined(parts: list[tuple[str, _ScannedRecord]], feature: Feature) -> Recording:
+    """One file's consecutive records, each with its shard, as a recording."""
+    first_shard, first = parts[0]
+    _, last = parts[-1]
+    return DatasetRecording(
+        name=first.file,
+        path=first_shard,
+        sample_rate=last.sample_rate,
+        frames=sum(record.frames for _, record in parts),
+        identity=first.identity,
+        feature=feature,
+        parts=tuple((shard, record.place, record.frames) for shard, record in parts),
+    )
 
 
 def _locate(name: str) -> Path:
+    """The folder of the newest version of the dataset that `name` means."""
     if name.startswith("tfds:"):
         home = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
         folder = home / name.removeprefix("tfds:").replace(":", "/")
         advice = f"is not prepared in {home} (TFDS_DATA_DIR). Prepare it with `tfds build`, which needs TensorFlow"
     else:
         folder, advice = Path(name).expanduser(), "is not a TFDS dataset's folder"
-    if not (versions := versions_in(folder)):
+    versions = versions_in(folder)
+    if not versions:
         raise CodecError(f"{name} {advice}.")
-    if len(configs := sorted({str(path.parent.relative_to(folder.parent)) for path in versions})) > 1:
+    configs = sorted({str(path.parent.relative_to(folder.parent)) for path in versions})
+    if len(configs) > 1:
         raise CodecError(f"{name} holds several datasets: {', '.join(configs)}. Name one.")
     return versions[-1]
 
@@ -168,14 +197,16 @@ def _feature_of(info: dict[str, Any], features: dict[str, Any], folder: Path) ->
 
 
 def _shards(folder: Path, info: dict[str, Any], wanted: str) -> list[str]:
-    """Of the named split; by default of the training splits, or of all if there are none."""
+    """The shard files of the `wanted` split; by default of the training splits, or of all if there are none."""
     if (kind := info.get("fileFormat", "tfrecord")) not in ("tfrecord", "array_record"):
         raise CodecError(f"The dataset in {folder} is in {kind} files. Prepare it as array_record or tfrecord.")
     splits = {split["name"]: len(split["shardLengths"]) for split in info["splits"]}
     if wanted and wanted not in splits:
         raise CodecError(f"The dataset in {folder} has no split {wanted}. Choose from {', '.join(splits)}.")
+    training_splits = [name for name in splits if name.startswith("train")]
+    chosen = [wanted] if wanted else (training_splits or list(splits))
     shards = []
-    for name in [wanted] if wanted else [name for name in splits if name.startswith("train")] or splits:
+    for name in chosen:
         found = sorted(map(str, folder.glob(glob.escape(f"{info['name']}-{name}.{kind}-") + "*[0-9]")))
         if len(found) != splits[name]:
             raise CodecError(f"The split {name} in {folder} should have {splits[name]} shards, not {len(found)}.")
@@ -184,7 +215,7 @@ def _shards(folder: Path, info: dict[str, Any], wanted: str) -> list[str]:
 
 
 def _scan(feature: Feature, record_done: Callable[[], None], shard: str) -> list[list[Any]]:
-    """The place, file, rate, length, identity and peak of each record."""
+    """Read every record of a shard. Returns the fields of a `_ScannedRecord` for each."""
     rows = []
     for number, place in enumerate(records.places(shard)):
         record = records.read(shard, place)
@@ -200,7 +231,7 @@ def _scan(feature: Feature, record_done: Callable[[], None], shard: str) -> list
 
 
 def _file_of(record: Any, shard: str) -> str:
-    """`codec tokenize` makes a path of it, which must stay inside its folder."""
+    """The name of the file that a record came from. `codec tokenize` makes it a path, which must stay in its folder."""
     name = os.fsdecode(b"".join(record["file"].bytes_list.value))
     if not name or os.path.isabs(name) or ".." in Path(name).parts:
         raise CodecError(f"{shard} has a record with the impossible file name {name!r}.")

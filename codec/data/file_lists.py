@@ -61,6 +61,7 @@ def _filled_lines(text: str) -> tuple[list[int], list[str]]:
 
 
 def _text(path: Path) -> str:
+    """The list's text, unpacked if it is gzipped."""
     try:
         with path.open("rb") as file:
             zipped = file.read(2) == b"\x1f\x8b"
@@ -93,10 +94,14 @@ def _locate(root: str, name: str) -> str:
     paths = [
         os.path.normpath(os.path.join(root, os.path.expanduser(spelling))) for spelling in dict.fromkeys(spellings)
     ]
-    return next(filter(os.path.exists, paths), paths[0]) if paths[1:] else paths[0]
+    if len(paths) == 1:
+        return paths[0]
+    return next(filter(os.path.exists, paths), paths[0])
 
 
 def _from_json(numbers: list[int], lines: list[str]) -> dict[int, str | None]:
+    """The audio file that each entry of a JSON array or of JSON Lines names, or None, by entry or line number."""
+
     def named(entry: object) -> str | None:
         fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {"path": entry}
         return next(
@@ -115,45 +120,47 @@ def _from_json(numbers: list[int], lines: list[str]) -> dict[int, str | None]:
 
 
 def _from_table(path: Path, numbers: list[int], lines: list[str], roots: list[str]) -> dict[int, str | None]:
-    def rows(separator: str, lines: list[str]) -> list[Row]:
-        if separator == "\0":
-            return [[line.strip().strip('"')] for line in lines]
-        # Line by line, so that a stray quote in a transcript cannot swallow the rows after it.
-        return [
-            [
-                cell.strip()
-                for cell in next(
-                    csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True), []
-                )
-            ]
-            for line in lines
-        ]
-
-    def merit(separator: str) -> tuple[int, int]:
-        names = [cell for row in rows(separator, lines[:_ROWS_TRIED]) for cell in row if is_audio_name(cell)]
-        return sum(any(os.path.exists(_locate(root, name)) for root in roots) for name in names), len(names)
-
-    table = rows(max(_SEPARATORS, key=merit), lines)
+    """The audio file that each row names, or None, by line number. Headers and comments are passed over."""
+    separator = max(_SEPARATORS, key=lambda candidate: _separator_score(candidate, lines, roots))
+    table = [_cells(line, separator) for line in lines]
     counts = Counter(column for row in table for column, cell in enumerate(row) if is_audio_name(cell))
     columns = [column for column, count in counts.items() if 2 * count > max(counts.values())]
     if not columns:
         return {}
     start = next(number for number, row in enumerate(table) if any(map(is_audio_name, row)))
-    if columns[1:]:
-        headings = [cell.lower() for cell in next((row for row in reversed(table[:start]) if any(row)), [])]
-        if not (
-            chosen := [
-                headings.index(name) for name in _PATH_HEADINGS if name in headings and headings.index(name) in columns
-            ]
-        ):
-            listed = " and ".join(str(column + 1) for column in sorted(columns))
-            raise CodecError(
-                f"{path} has audio files in columns {listed}. Add a header that calls the one to use `path`."
-            )
-        columns = chosen
-    body = (
-        (number, row)
-        for number, row in zip(numbers[start:], table[start:], strict=True)
-        if any(row) and not (row[0].startswith("#") and not os.path.exists(_locate(roots[0], row[0])))
-    )
-    return {number: next(filter(is_audio_name, row[columns[0] : columns[0] + 1]), None) for number, row in body}
+    column = columns[0] if len(columns) == 1 else _column_by_heading(path, table[:start], columns)
+
+    named: dict[int, str | None] = {}
+    for number, row in zip(numbers[start:], table[start:], strict=True):
+        if not any(row):
+            continue
+        is_comment = row[0].startswith("#") and not os.path.exists(_locate(roots[0], row[0]))
+        if not is_comment:
+            named[number] = row[column] if column < len(row) and is_audio_name(row[column]) else None
+    return named
+
+
+def _cells(line: str, separator: str) -> Row:
+    """Lines are split one by one, so that a stray quote in a transcript cannot swallow the rows after it."""
+    if separator == "\0":
+        return [line.strip().strip('"')]
+    reader = csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
+    return [cell.strip() for cell in next(reader, [])]
+
+
+def _separator_score(separator: str, lines: list[str], roots: list[str]) -> tuple[int, int]:
+    """How many cells of the first rows are audio files that exist, and how many are named like audio files."""
+    names = [cell for line in lines[:_ROWS_TRIED] for cell in _cells(line, separator) if is_audio_name(cell)]
+    existing = sum(any(os.path.exists(_locate(root, name)) for root in roots) for name in names)
+    return existing, len(names)
+
+
+def _column_by_heading(path: Path, header: list[Row], columns: list[int]) -> int:
+    """Of several `columns` with audio files, the one that the last header row marks as the paths."""
+    last_row = next((row for row in reversed(header) if any(row)), [])
+    headings = [cell.lower() for cell in last_row]
+    for name in _PATH_HEADINGS:
+        if name in headings and headings.index(name) in columns:
+            return headings.index(name)
+    listed = " and ".join(str(column + 1) for column in sorted(columns))
+    raise CodecError(f"{path} has audio files in columns {listed}. Add a header that calls the one to use `path`.")

@@ -28,13 +28,17 @@ def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], p
     """
     key = hashlib.sha256(os.fsencode(f"{_VERSION} {source.resolve()}")).hexdigest()[:20]
     store = files.cache_folder() / "index" / f"{key}.jsonl"
-    known, results, stopped = dict(_entries(store)), list[Any](), False
+    known = dict(_entries(store))
+    results: list[Any] = []
+    stopped = False
 
     def look(path: str) -> list[Any] | str:
+        """The file's entry, which is [[size, modification time], result], or the text of its failure."""
         try:
             status = os.stat(path)
             stamp = [status.st_size, status.st_mtime_ns]
-            return entry if (entry := known.get(path)) and entry[0] == stamp else [stamp, probe(path)]
+            entry = known.get(path)
+            return entry if entry and entry[0] == stamp else [stamp, probe(path)]
         except CodecError as error:
             return str(error)
         except OSError as error:
@@ -45,17 +49,21 @@ def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], p
     def look_at(group: Sequence[str]) -> dict[str, list[Any] | str]:
         return {path: look(path) for path in group if not stopped}
 
-    size, added = min(_FILES_A_TASK, len(paths) // (8 * _THREADS) + 1), False
+    group_size = min(_FILES_A_TASK, len(paths) // (8 * _THREADS) + 1)
+    groups = (paths[start : start + group_size] for start in range(0, len(paths), group_size))
+    added = False
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
-            for found in pool.map(look_at, (paths[start : start + size] for start in range(0, len(paths), size))):
+            for found in pool.map(look_at, groups):
                 results += found.values()
-                if new := {path: entry for path, entry in _readable(found).items() if entry is not known.get(path)}:
+                new = {path: entry for path, entry in _readable(found).items() if entry is not known.get(path)}
+                if new:
                     _store(store, new, append=True)
                     added = True
         finally:
             stopped = True
-    if (current := _readable(dict(zip(paths, results, strict=True)))).keys() != known.keys() or added:
+    current = _readable(dict(zip(paths, results, strict=True)))
+    if added or current.keys() != known.keys():
         _store(store, current, append=False)
     return [entry if isinstance(entry, str) else entry[1] for entry in results]
 

@@ -24,7 +24,10 @@ def prepare(
     channels: int | None,
     progress: Callable[[float, float], None],
 ) -> list[str]:
-    """Each file keeps its rate and channels unless they are given. Returns why files were left out or cut short."""
+    """Write `corpus` to `folder` as a dataset. Returns why files were left out or cut short.
+
+    Each file keeps its rate and its channels, unless `sample_rate` or `channels` is given.
+    """
     optional.array_record()
     import tensorflow_datasets as tfds
 
@@ -50,16 +53,21 @@ def prepare(
 
 
 def _write_shards(records: Iterator[bytes], folder: Path) -> tuple[list[int], int]:
-    """Into files named 0, 1 and so on. Returns the number of records in each, and the bytes of all."""
-    lengths, total, record = [], 0, next(records, None)
+    """Write the records into files named 0, 1 and so on. Returns the number of records in each, and the total bytes."""
+    lengths: list[int] = []
+    total = 0
+    record = next(records, None)
     while record is not None:
-        path, count, size = folder / str(len(lengths)), 0, 0
+        path = folder / str(len(lengths))
+        count = size = 0
         try:
             # PCM hardly compresses, and a group of one record can be read alone.
             writer = optional.array_record().ArrayRecordWriter(str(path), "group_size:1,uncompressed")
             while record is not None and size < SHARD_BYTES:
                 writer.write(record)
-                count, size, record = count + 1, size + len(record), next(records, None)
+                count += 1
+                size += len(record)
+                record = next(records, None)
             writer.close()
         except RuntimeError as error:
             raise files.WriteError(path, str(error).partition(";")[0]) from None
@@ -81,7 +89,8 @@ def _examples(
             yield from _records_of(item, sample_rate or item.sample_rate, channels)
         except CodecError as error:
             failures.append(str(error))
-        progress(done := done + item.seconds, total)
+        done += item.seconds
+        progress(done, total)
 
 
 def _records_of(item: Recording, rate: int, channels: int | None) -> Iterator[dict[str, Any]]:

@@ -13,7 +13,7 @@ from codec.errors import CodecError
 
 
 def index(source: str, progress: Progress = lambda done, total: None) -> Corpus:
-    """A source of which most cannot be read is an error; a few bad files are only left out."""
+    """The recordings of a source. It is an error if most cannot be read; a few bad files are only left out."""
     found = _find(source, progress)
     if len(found.left_out) > len(found.recordings):
         total = len(found.left_out) + len(found.recordings)
@@ -50,7 +50,8 @@ def _find(source: str, progress: Progress) -> Corpus:
 def _audio_files(root: str, progress: Progress) -> Iterator[str]:
     seen = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
+        real = os.path.realpath(folder)
+        if real in seen:
             subfolders.clear()
             continue
         seen.add(real)
@@ -63,7 +64,9 @@ def _audio_files(root: str, progress: Progress) -> Iterator[str]:
 
 
 def _probed(source: Path, paths: Sequence[str], root: str, left_out: list[str], progress: Progress) -> Corpus:
-    paths, recordings = sorted(set(paths)), []
+    """The files at `paths` as recordings, named relative to `root`. Those that cannot be read join `left_out`."""
+    paths = sorted(set(paths))
+    recordings = []
     for path, found in zip(paths, index_cache.probe_all(source, paths, _probe, progress), strict=True):
         if isinstance(found, str):
             left_out.append(found)
@@ -73,6 +76,7 @@ def _probed(source: Path, paths: Sequence[str], root: str, left_out: list[str], 
 
 
 def _probe(path: str) -> Any:
+    """A file's sample rate, length and identity, as the index cache stores them."""
     with open_decoder(Path(path)) as decoder:
         if (frames := decoder.frames) <= 0:
             raise CodecError(f"{path} holds no samples.")

@@ -13,8 +13,12 @@ _SAMPLED = 64
 
 
 class Unreadable:
+    """The recordings that have failed so far. The loader's threads share one."""
+
     def __init__(self, recordings: Sequence[Recording]) -> None:
-        self._recordings, self._reasons, self._lock = recordings, dict[str, str](), threading.Lock()
+        self._recordings = recordings
+        self._reasons: dict[str, str] = {}
+        self._lock = threading.Lock()
         self._fatal: str | None = None
 
     def __len__(self) -> int:
@@ -26,18 +30,21 @@ class Unreadable:
             return list(self._reasons.values())
 
     def add(self, recording: Recording, error: CodecError) -> None:
-        """Raises if most of the corpus has gone."""
+        """Note that a recording has failed. Raises if most of the corpus has gone."""
         with self._lock:
             if recording.location not in self._reasons:
                 self._reasons[recording.location] = str(error)
                 # Waiting until half of a large corpus has been drawn would take hours, so a sample is tried.
-                if len(self).bit_count() == 1 or len(self) % _SAMPLED == 0:
+                is_power_of_two = len(self).bit_count() == 1
+                if is_power_of_two or len(self) % _SAMPLED == 0:
                     self._fatal = self._fatal or self._try_sample()
             if self._fatal:
                 raise CodecError(self._fatal)
 
     def _try_sample(self) -> str | None:
-        total, failures = len(self._recordings), []
+        """Read an even sample of all recordings. Returns the error message if most of it fails."""
+        total = len(self._recordings)
+        failures = []
         sample = np.linspace(0, total - 1, min(total, _SAMPLED)).round().astype(int)
         for index in sample:
             try:

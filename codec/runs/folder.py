@@ -40,14 +40,14 @@ class Record(BaseModel):
     given_on_command_line: list[str] = []
     """Which of the `data` section's `sources` and `valid` came from a flag or an override, and not from a file."""
     config: dict[str, Any]
-    """That of the latest steps. Users may edit `config.yaml`, so changes are measured against this."""
+    """The config of the latest steps. Users may edit `config.yaml`, so changes are measured against this."""
     losses: dict[str, float] = {}
     """The weight of each loss that a program added to the latest steps. Their functions cannot be stored."""
 
 
 @dataclass(frozen=True)
 class Run:
-    """The folder need not exist yet."""
+    """A training run's folder, which need not exist yet."""
 
     path: Path
 
@@ -58,7 +58,11 @@ class Run:
         return self.path / name
 
     def exists(self) -> bool:
-        """Version 1 had no mark, so such a run is known by two of three things that only a run has."""
+        """Whether the folder holds a run.
+
+        Version 1 had no `run.json`, so such a run is known by two of three things that only a run has: a resolved
+        config, checkpoints and a model.
+        """
         if self.is_marked():
             return True
         if not (self / CONFIG).is_file():
@@ -67,18 +71,20 @@ class Run:
         with suppress(CodecError, KeyError, TypeError):
             values = read_values(self / CONFIG)
             resolved = "plain_outer_blocks" in values["model"] and "keep_checkpoints" in values["train"]
-        return resolved + (self / CHECKPOINTS).is_dir() + native.is_folder(self / MODEL) >= 2
+        signs = [resolved, (self / CHECKPOINTS).is_dir(), native.is_folder(self / MODEL)]
+        return sum(signs) >= 2
 
     def is_marked(self) -> bool:
+        """Whether it has the `run.json` that marks a run since version 2."""
         return files.read_object(self / RECORD).get("format") == FORMAT
 
     def record(self) -> Record:
+        """The content of `run.json`. For a version 1 run, as much of that as its other files tell."""
         if not self.is_marked():
             config = read_values(self / CONFIG)
             if "lm" not in config and native.is_folder(self / MODEL):
-                config["model"] = files.read_object(self / MODEL / "config.json").get(
-                    "model"
-                )  # Users do not edit that.
+                # Users may have edited config.yaml, but not the model's own config.
+                config["model"] = files.read_object(self / MODEL / "config.json").get("model")
             return Record(began_from="unknown", config=config)
         stored = files.read_object(self / RECORD)
         if stored.get("version") != VERSION:
@@ -95,7 +101,7 @@ class Run:
         return "lm" in self.record().config
 
     def steps(self) -> list[int]:
-        """Of its checkpoints."""
+        """The steps that have a checkpoint, in rising order."""
         return steps_in(self / CHECKPOINTS)
 
 

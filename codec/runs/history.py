@@ -23,6 +23,7 @@ class Command:
     data_keys: tuple[str, ...] = ()
     """Which of `sources` and `valid` it gave on the command line."""
     init_is_a_run: bool = False
+    """Whether `init` names a run, whose model changes as that run is trained further."""
     arrays: Mapping[str, Pairs] = field(default_factory=dict)
     """The recordings that a program gave, under the names by which the config lists them as sources."""
     losses: Mapping[str, float] | None = None
@@ -30,7 +31,7 @@ class Command:
 
 
 def with_absolute_sources(config: Any) -> Any:
-    """So that the run finds its audio from any working folder."""
+    """The config with absolute paths for its sources, so that the run finds its audio from any working folder."""
     data = config.data
     places = {
         "sources": tuple(map(sources.absolute, data.sources)),
@@ -44,8 +45,9 @@ def check(run: Run, config: RunConfig, fixed_keys: tuple[str, ...]) -> RunConfig
     if not run.exists():
         return None
     record = run.record()
-    if ("lm" in record.config) != hasattr(config, "lm"):
-        kind = "language model" if "lm" in record.config else "codec"
+    is_language_model = "lm" in record.config
+    if is_language_model != hasattr(config, "lm"):
+        kind = "language model" if is_language_model else "codec"
         raise CodecError(f"{run} holds the run of a {kind}. Choose another --out.")
     if not run.steps():
         if (run / MODEL).exists():
@@ -56,18 +58,20 @@ def check(run: Run, config: RunConfig, fixed_keys: tuple[str, ...]) -> RunConfig
         return None
     earlier = with_absolute_sources(validate(type(config), record.config, str(run / CONFIG)))
     changed = differences(earlier, config).items()
-    if fixed := [f"{key} ({old} there, {new} here)" for key, (old, new) in changed if key.startswith(fixed_keys)]:
+    fixed = [f"{key} ({old} there, {new} here)" for key, (old, new) in changed if key.startswith(fixed_keys)]
+    if fixed:
         resume = f", or go on with `codec train {run}`, after undoing any such edit of {run / CONFIG}"
         raise CodecError(
             f"{run} holds a run of another model: {'; '.join(fixed)}. Choose another --out"
-            f"{'' if 'lm' in record.config else resume}."
+            f"{'' if is_language_model else resume}."
         )
     return earlier
 
 
 def check_init(run: Run, command: Command) -> str | None:
     """Refuse to resume a run that began from another model than `--init`. Returns a warning if that is in doubt."""
-    if (init := command.init) is None or not (run.exists() and run.steps()):
+    init = command.init
+    if init is None or not (run.exists() and run.steps()):
         return None
     began = run.record().began_from
     if began == "unknown":
@@ -110,7 +114,7 @@ def describe_loss_change(name: str, old: float | None, new: float | None) -> str
 def prepare(run: Run, config: RunConfig, command: Command, done: int) -> Record:
     """Make the folder ready for the steps after `done`. Returns the record for `log` and `commit`."""
     before = run.record() if run.exists() else None
-    began = before.began_from if before and done else command.init or "random weights"
+    began = before.began_from if before and done else (command.init or "random weights")
     given = {*command.data_keys, *(before.given_on_command_line if before else ())}
     record = Record(
         began_from=began,
@@ -129,6 +133,7 @@ def prepare(run: Run, config: RunConfig, command: Command, done: int) -> Record:
 
 
 def log(run: Run, record: Record, done: int, changes: Mapping[str, Any]) -> None:
+    """Add a line to the history, if the run starts here or anything changes after step `done`."""
     if changes or not done:
         beginning = {} if done else record.model_dump(include={"began_from"})
         time = datetime.now(UTC).isoformat(timespec="seconds")
@@ -137,13 +142,16 @@ def log(run: Run, record: Record, done: int, changes: Mapping[str, Any]) -> None
 
 
 def commit(run: Run, record: Record, config: RunConfig) -> None:
-    """This comes after the log: if a command dies in between, the next finds the same changes and logs them again."""
+    """Store the record and the config.
+
+    This comes after the log: if a command dies in between, the next finds the same changes and logs them again.
+    """
     run.write_record(record)
     files.write_text(run / CONFIG, dump(config))
 
 
 def describe(run: Run) -> list[str]:
-    """A line for each change."""
+    """The run's history for people to read: a line for each command that changed something."""
     lines = []
     for number, row in enumerate(files.read_rows(run / HISTORY, ["step"])):
         parts = [f"{key} {old} -> {new}" for key, (old, new) in row.get("config", {}).items()]

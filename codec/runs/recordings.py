@@ -26,12 +26,20 @@ class EarlierData:
         return EarlierData(run, settings, files.read_rows(run / RECORDINGS, ["identity", "name", "held_out"]))
 
     def held_out(self, recordings: Sequence[Recording], share: float) -> list[bool]:
-        """Every recording keeps its side. A larger share only adds to validation, and a smaller one to training."""
+        """Whether each recording is held out, given the `share` that the command asks for.
+
+        Every recording keeps its side. A larger share only adds to validation, and a smaller one only to training.
+        """
         if not self.rows and not self.run.is_marked():
             return split.held_out_by_name(recordings, share)
-        before = 0 if self.settings.valid else self.settings.valid_share
-        rows = [row for row in self.rows if share == before or row["held_out"] == (share > before)]
-        by_identity, by_name = ({row[key]: row["held_out"] for row in rows} for key in ("identity", "name"))
+        earlier_share = 0 if self.settings.valid else self.settings.valid_share
+        staying = self.rows
+        if share > earlier_share:
+            staying = [row for row in self.rows if row["held_out"]]
+        elif share < earlier_share:
+            staying = [row for row in self.rows if not row["held_out"]]
+        by_identity = {row["identity"]: row["held_out"] for row in staying}
+        by_name = {row["name"]: row["held_out"] for row in staying}
         # A file that was tagged or encoded anew has another identity, and is known by its name.
         known = {item.identity: by_name[item.name] for item in recordings if item.name in by_name} | by_identity
         return split.held_out(recordings, share, known)
@@ -40,11 +48,12 @@ class EarlierData:
         self, settings: DataConfig, training: Sequence[Recording], held_out: Sequence[Recording]
     ) -> dict[str, int]:
         """How many recordings are `new`, `gone` or have `changed_sides`, if any. It is an error if most are gone."""
-        recordings, sides = [*training, *held_out], {row["identity"]: row["held_out"] for row in self.rows}
+        recordings = [*training, *held_out]
+        was_held_out = {row["identity"]: row["held_out"] for row in self.rows}
         before = {row["identity"] for row in self.rows if not row.get("gone")}
         now = {item.identity for item in recordings}
-        crossed = sum(sides.get(item.identity) is True for item in training)
-        crossed += sum(sides.get(item.identity) is False for item in held_out)
+        crossed = sum(was_held_out.get(item.identity) is True for item in training)
+        crossed += sum(was_held_out.get(item.identity) is False for item in held_out)
         if not before or (before == now and not crossed):
             return {}
         gone = len(before - now)
@@ -62,6 +71,7 @@ class EarlierData:
 
 
 def write(run: Run, training: Sequence[Recording], held_out: Sequence[Recording], earlier: EarlierData | None) -> None:
+    """Store the recordings with their sides. A held-out one that has gone stays listed, in case it comes back."""
     rows = [
         {"identity": item.identity, "name": item.name, "held_out": side}
         for side, recordings in ((False, training), (True, held_out))

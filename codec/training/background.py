@@ -15,7 +15,7 @@ class Background:
         self._job: Future[None] | None = None
 
     def start(self, work: Callable[..., None], *arguments: Any) -> None:
-        """Waits for the job before, so that copies of the state cannot pile up."""
+        """Start `work(*arguments)`. It first waits for the job before, so that copies of the state cannot pile up."""
 
         def run() -> None:
             with platforms.on_the_cpu():
@@ -25,6 +25,7 @@ class Background:
         self._job = self._pool.submit(run)
 
     def check(self) -> None:
+        """Raise the error of a job that has ended, without waiting for one that has not."""
         if self._job and self._job.done():
             self.wait()
 
@@ -34,5 +35,5 @@ class Background:
             job.result()
 
     def close(self) -> None:
-        """Lets the last job end. After another error, its own is not raised."""
+        """Wait for the last job. Its error is not raised, since that would hide the one that is ending the run."""
         self._pool.shutdown()

@@ -22,10 +22,14 @@ class Display:
         self._in_notebook = Console().is_jupyter and not quiet
         self._notebook_bar: NotebookBar | None = None
         # mpirun gives its processes a terminal even when their output goes to a file.
-        terminal = False if self._in_notebook or "OMPI_COMM_WORLD_SIZE" in os.environ else None
-        # Left to itself, Rich would make each line an HTML output of its own in a notebook.
+        plain_text = self._in_notebook or "OMPI_COMM_WORLD_SIZE" in os.environ
         self._console = Console(
-            markup=False, highlight=False, emoji=False, quiet=quiet, force_terminal=terminal, force_jupyter=False
+            markup=False,
+            highlight=False,
+            emoji=False,
+            quiet=quiet,
+            force_terminal=False if plain_text else None,
+            force_jupyter=False,  # In a notebook, Rich would make each line an HTML output of its own.
         )
         self._bar = Progress(
             MofNCompleteColumn(),
@@ -47,6 +51,7 @@ class Display:
 
     @contextmanager
     def steps(self, done: int, total: int) -> Iterator[None]:
+        """Show progress within the block, starting from `done` of `total` steps."""
         self._bar.add_task("", completed=done, total=total)
         self._bar.start()
         if self._in_notebook:
@@ -59,18 +64,21 @@ class Display:
                 self._notebook_bar.show()
 
     def advance(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Show that `step` is done, with its losses."""
         task = self._bar.tasks[0]
-        losses = "  ".join(f"{key[5:]} {value:.3g}" for key, value in metrics.items() if key.startswith("loss/"))
-        main = f"mel loss {metrics['loss/mel']:.3g}" if "loss/mel" in metrics else losses
-        self._bar.update(task.id, completed=step, description=main)
+        losses = "  ".join(
+            f"{key.removeprefix('loss/')} {value:.3g}" for key, value in metrics.items() if key.startswith("loss/")
+        )
+        headline = f"mel loss {metrics['loss/mel']:.3g}" if "loss/mel" in metrics else losses
+        self._bar.update(task.id, completed=step, description=headline)
+        time_left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
         if self._notebook_bar:
-            left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-            self._notebook_bar.advance(step, f"{left}: {losses}")
-            return
-        self._last_line = self._last_line or time.monotonic()
-        if self._bar.disable and time.monotonic() - self._last_line > _LINE_SECONDS and task.time_remaining:
-            self.say(f"step {step}/{task.total}, {timedelta(seconds=task.time_remaining)} left: {losses}")
-            self._last_line = time.monotonic()
+            self._notebook_bar.advance(step, f"{time_left}: {losses}")
+        elif self._bar.disable:
+            self._last_line = self._last_line or time.monotonic()
+            if time_left and time.monotonic() - self._last_line > _LINE_SECONDS:
+                self.say(f"step {step}/{task.total}{time_left}: {losses}")
+                self._last_line = time.monotonic()
 
     def table(self, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table = Table(*heading, box=None)

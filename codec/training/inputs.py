@@ -22,6 +22,8 @@ _LINE_SECONDS = 30
 
 
 class Inputs:
+    """Indexes a run's sources, splits them into `training` and `held_out` recordings, and says what it found."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -35,7 +37,10 @@ class Inputs:
         `in_memory` holds the recordings that a program gave, under the names by which the config lists them.
         """
         self._in_memory = in_memory or {}
-        self._config, self._display, self.earlier, self._alive = config, display, earlier, alive
+        self._config = config
+        self._display = display
+        self._alive = alive
+        self.earlier = earlier
         self._last_line = time.monotonic()
         settings = config.data
         corpora = [self._index(source) for source in settings.sources or [str(SAMPLE)]]
@@ -61,13 +66,14 @@ class Inputs:
             memory.check([memory.Need("the validation clips", "data.valid_clips", host=2 * size)])
 
     def fingerprint(self) -> str:
-        """Equal wherever the same files lie."""
+        """A summary of the training recordings. It is equal on machines that hold the same audio at other paths."""
         listing = repr([(item.identity, item.sample_rate, item.frames) for item in self.training])
         return f"{corpus.amount(self.training)} with hash {hashlib.sha256(listing.encode()).hexdigest()[:12]}"
 
     def validation_clips(self) -> list[np.ndarray]:
-        """[channels, samples] each, without the silent and the damaged."""
-        model, clips = self._config.model, []
+        """The clips to validate on, each [channels, samples]. Silent and damaged ones are left out."""
+        model = self._config.model
+        clips = []
         for excerpt in self._excerpts:
             with suppress(CodecError):
                 clips.append(excerpt.read(model.sample_rate, model.channels).T)
@@ -88,13 +94,16 @@ class Inputs:
             display.warn(f"{earlier.run / RECORDINGS} is missing, so the validation split is drawn anew.")
 
     def _index(self, source: str) -> list[Recording]:
+        in_memory = source.startswith(arrays.PREFIX)
+        noun = "arrays" if in_memory else "files"
+
         def progress(done: int, total: int) -> None:
             self._alive()
             if total and time.monotonic() - self._last_line > _LINE_SECONDS:
                 self._last_line = time.monotonic()
-                self._display.say(f"Indexing {source}: {done:,} of {total:,} files.")
+                self._display.say(f"Indexing {source}: {done:,} of {total:,} {noun}.")
 
-        if source.startswith(arrays.PREFIX):
+        if in_memory:
             return self._index_arrays(source, progress)
         try:
             found = sources.index(source, progress)
@@ -122,6 +131,7 @@ class Inputs:
         return arrays.index(self._in_memory[source], argument, progress, thread_safe).recordings
 
     def _hold_out(self, recordings: Sequence[Recording]) -> list[Recording]:
+        """Those of one source's recordings that go to validation."""
         settings = self._config.data
         if not settings.sources:
             sides = split.held_out_by_name(recordings, settings.valid_share)
@@ -133,19 +143,22 @@ class Inputs:
 
     def _leave_out_validation(self, corpora: Sequence[Sequence[Recording]]) -> tuple[list[Recording], list[float]]:
         """The training recordings and their shares of the clips. A copy of a validation file is left out too."""
-        settings, validated = self._config.data, {item.identity for item in self.held_out}
-        training, shares = list[Recording](), list[float]()
+        settings = self._config.data
+        validated = {item.identity for item in self.held_out}
+        training: list[Recording] = []
+        shares: list[float] = []
         for number, recordings in enumerate(corpora):
             own = [item for item in recordings if item.identity not in validated]
             seconds = [item.seconds for item in own]
-            scale = settings.weights[number] / sum(seconds) if settings.weights and own else 1
-            shares += [scale * duration for duration in seconds]
+            share_a_second = settings.weights[number] / sum(seconds) if settings.weights and own else 1
+            shares += [share_a_second * duration for duration in seconds]
             training += own
         if not training:
             raise CodecError(
                 "Every training file is also a validation file, and those are never trained on. Leave out --valid "
                 "(data.valid=null) to hold out a share, and add data.valid_share=0 to train on all."
             )
-        if settings.valid and (taken := [i for own in corpora for i in own if i.identity in validated]):
+        taken = [item for recordings in corpora for item in recordings if item.identity in validated]
+        if settings.valid and taken:
             self._display.say(f"Took {corpus.amount(taken)} out of training, since {settings.valid} holds them too.")
         return training, shares

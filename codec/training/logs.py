@@ -20,13 +20,15 @@ class Logs:
         """Rows of steps that were lost after the checkpoint are dropped, as those steps will run again."""
         self._folder = folder
         for name in (METRICS, VALIDATION):
-            kept = [row for row in files.read_rows(folder / name, ["step"]) if resumed_at and row["step"] <= resumed_at]
+            rows = files.read_rows(folder / name, ["step"])
+            kept = [row for row in rows if row["step"] <= resumed_at] if resumed_at else []
             files.write_rows(folder / name, kept)
         self._board = SummaryWriter(
             str(folder / TENSORBOARD), purge_step=resumed_at + 1 if resumed_at else 0, flush_secs=20
         )
 
     def scalars(self, name: str, step: int, values: Mapping[str, Any]) -> None:
+        """Add a line to the file `name`, and the same values to TensorBoard."""
         # JSON has no NaN.
         numbers = {key: float(value) if math.isfinite(value) else None for key, value in values.items()}
         files.append_row(self._folder / name, {"step": step, **numbers})
@@ -35,10 +37,11 @@ class Logs:
                 self._board.add_scalar(key, number, step)
 
     def sample(self, name: str, step: int, audio: np.ndarray, sample_rate: int) -> None:
-        """[channels, samples] audio, as the latest file of its name and in TensorBoard."""
+        """Write [channels, samples] audio over `samples/NAME.wav`, and add it and its spectrogram to TensorBoard."""
         (self._folder / SAMPLES).mkdir(exist_ok=True)
         audio = np.clip(np.nan_to_num(audio), -1, 1)
-        soundfile.write(content := io.BytesIO(), audio.T, sample_rate, format="WAV")
+        content = io.BytesIO()
+        soundfile.write(content, audio.T, sample_rate, format="WAV")
         files.write_bytes(self._folder / SAMPLES / f"{name}.wav", content.getvalue())
         self._board.add_audio(f"audio/{name}", audio.T, step, sample_rate)
         self._board.add_image(f"spectrogram/{name}", spectrogram_image(audio), step, dataformats="HWC")

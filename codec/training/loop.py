@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -40,10 +41,15 @@ class Options:
 def train(job: Job, task: Task, run: Run, command: Command, options: Options) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
     config = task.config
-    with ExitStack() as stack:
-        enter = stack.enter_context
-        enter(jax.enable_x64(task.float64))
-        display, lock = Display(quiet=not job.leads), cache(lambda: enter(files.locked(run.path)))
+    with ExitStack() as cleanup:
+
+        @cache
+        def lock() -> None:
+            """Make this process the run's only writer until training ends. Further calls do nothing."""
+            cleanup.enter_context(files.locked(run.path))
+
+        cleanup.enter_context(jax.enable_x64(task.float64))
+        display = Display(quiet=not job.leads)
         job.agree(startup.setup_facts(config) | {"the added losses": str(dict(command.losses or {}))})
         task.introduce(display)
         memory.check([*task.needs(), memory.of_activations(config)])
@@ -52,18 +58,21 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
             display.warn(advice)
 
         beginning = startup.begin(job, task, run, command, display, lock)
-        steps, sampler, signal = range(beginning.done + 1, config.train.steps + 1), beginning.inputs.sampler, 0
+        steps = range(beginning.done + 1, config.train.steps + 1)
+        signal = 0
         if steps:
             if job.leads:
                 lock()
+            sampler = beginning.inputs.sampler
             health = task.health(int(beginning.state.skipped), display.warn)
-            # Each process reads other clips, so each speaks of its own.
-            data_health = enter(closing(DataHealth(sampler.unreadable, (display if job.leads else Display()).warn)))
-            batches = enter(sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
+            # Each process reads other clips, so each warns of its own unreadable files.
+            own_display = display if job.leads else Display()
+            data_health = cleanup.enter_context(closing(DataHealth(sampler.unreadable, own_display.warn)))
+            batches = cleanup.enter_context(sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
             profiler = None
             if options.profile and job.leads:
-                profiler = enter(closing(Profiler(run / TENSORBOARD, steps, display)))
-            loop = _Loop(task, mesh, job, display, health, data_health, profiler, options, stack)
+                profiler = cleanup.enter_context(closing(Profiler(run / TENSORBOARD, steps, display)))
+            loop = _Loop(task, mesh, job, display, health, data_health, profiler, options, cleanup)
             signal = loop.run(beginning, steps, batches)
         elif job.leads:
             _leave_finished(task, beginning, display, lock)
@@ -73,6 +82,7 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
 
 
 def _leave_finished(task: Task, beginning: Beginning, display: Display, lock: Callable[[], None]) -> None:
+    """Say that no step is left, and export the model if the last command died before it could."""
     ignored = [*differences(beginning.earlier or task.config, task.config)]
     ignored += [f"loss {name}" for name in beginning.loss_changes]
     unapplied = f", so nothing was changed ({', '.join(ignored)})" if ignored else ""
@@ -80,6 +90,14 @@ def _leave_finished(task: Task, beginning: Beginning, display: Display, lock: Ca
     if not task.is_exported(beginning.state, beginning.done, beginning.run):
         lock()
         task.export(beginning.state, beginning.done, beginning.run)
+
+
+class _TakenStep(NamedTuple):
+    number: int
+    metrics: Metrics
+    """Still on the devices, where they may not be computed yet."""
+    seconds_waited: float
+    """The time spent waiting for the step's batch."""
 
 
 @dataclass
@@ -94,36 +112,46 @@ class _Loop:
     options: Options
     cleanup: ExitStack
     recorder: Recorder | None = None
+    """Only process 0 has one, from its first step on."""
 
     def run(self, beginning: Beginning, steps: range, batches: Iterator[np.ndarray]) -> int:
-        config, job, settings = self.task.config, self.job, self.task.config.train
-        phases, state = self.task.phases, beginning.state
-        pending: tuple[int, Metrics, float] | None = None
+        """Take `steps`. Returns the signal that stopped the run before the last of them, or 0."""
+        config, job = self.task.config, self.job
+        settings = config.train
+        phases = self.task.phases
+        state = beginning.state
+        unrecorded: _TakenStep | None = None
         with self.options.stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
             for number in steps:
-                if new_program := number == steps.start or number in phases:
+                new_program = number == steps.start or number in phases
+                if new_program:
                     step = self._compile(number)
+
                 job.doing("loading data", number)
-                asked = time.monotonic()
+                asked_at = time.monotonic()
                 audio = global_batch(self.mesh, next(batches), settings.batch_size)
-                waited = time.monotonic() - asked
+                waited = time.monotonic() - asked_at
                 if new_program:
                     state = self._prime(step, state, audio, number)
+
                 job.doing("computing", number)
-                started = time.monotonic()
+                started_at = time.monotonic()
                 state, metrics = self._take(step, state, audio, number, stop.signal)
                 if number == steps.start:
                     jax.block_until_ready(metrics)
-                    self._start_recording(beginning, waited + time.monotonic() - started)
-                # Reading the step before, and not this one, keeps the devices busy while the host works.
-                signal = self._record(*pending) if pending else 0
-                pending = number, metrics, waited
+                    self._start_recording(beginning, waited + time.monotonic() - started_at)
+
+                # Reading the metrics of the step before, and not this one's, keeps the devices busy meanwhile.
+                shared_signal = self._record(unrecorded) if unrecorded else 0
+                unrecorded = _TakenStep(number, metrics, waited)
                 # Several processes act only on the signal that a step has told them all about.
-                signal = stop.signal if job.alone else signal
+                signal = stop.signal if job.alone else shared_signal
+
                 saving = bool(signal) or due(config, number, settings.checkpoint_every) or self.task.keeps(number)
                 if saving or due(config, number, settings.validate_every):
-                    signal, pending = self._record(*pending) or signal, None
-                    self._keep(step, state, number, saving or bool(signal))
+                    signal = self._record(unrecorded) or signal
+                    unrecorded = None
+                    self._save_and_validate(step, state, number, saving or bool(signal))
                 if signal and number < settings.steps:
                     self._finish(number)
                     self.display.say(f"Saved step {number}. The same command goes on from there.")
@@ -142,7 +170,8 @@ class _Loop:
 
     def _compile(self, number: int) -> MeshStep:
         self.job.doing("compiling", number, long=True)
-        step, phases = self.task.step(self.mesh, number), self.task.phases
+        step = self.task.step(self.mesh, number)
+        phases = self.task.phases
         phase = phases[max(first for first in phases if first <= number)]
         self.display.say(f"Compiling step {number} for {layout.describe(self.task.config, self.mesh)}: {phase}.")
         memory.check([memory.of_step(step.compiled, len(self.mesh.local_devices))])
@@ -150,6 +179,7 @@ class _Loop:
         return step
 
     def _prime(self, step: MeshStep, state: State, audio: jax.Array, number: int) -> State:
+        """Place the state for a new program. If the program has to measure something first, run it once for that."""
         # A first collective fails if a peer is 30 s late, so everybody has a batch and a program before it.
         self.job.doing("placing the state", number, long=True)
         state = step.place(state)
@@ -166,8 +196,9 @@ class _Loop:
             self.recorder = self.cleanup.enter_context(closing(recorder))
         self.job.meet(beginning.done)
 
-    def _record(self, number: int, metrics: Metrics, waited: float) -> int:
-        """Returns the signal that any process had received before that step."""
+    def _record(self, taken: _TakenStep) -> int:
+        """Check, show and log a step's metrics. Returns the signal that any process had received before that step."""
+        number, metrics, waited = taken
         values = {key: float(value) for key, value in jax.device_get(metrics).items()}
         signal = int(values.pop("signal"))
         self.health.check(number, values)
@@ -177,7 +208,8 @@ class _Loop:
             self.recorder.step(number, values, waited)
         return signal
 
-    def _keep(self, step: MeshStep, state: State, number: int, saving: bool) -> None:
+    def _save_and_validate(self, step: MeshStep, state: State, number: int, saving: bool) -> None:
+        """Every process helps to gather the state. Process 0 then works on it in the background."""
         self.job.doing("gathering the state", number, long=True)
         whole = step.gather(state)
         host = to_host(whole) if self.recorder else whole
@@ -190,6 +222,7 @@ class _Loop:
         self.job.meet(number)
 
     def _finish(self, number: int) -> None:
+        """Wait for the background work."""
         self.job.doing("saving and validating", number, long=True)
         if self.recorder:
             self.recorder.wait()

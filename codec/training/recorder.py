@@ -21,66 +21,71 @@ OnLog = Callable[[int, dict[str, float]], object]
 
 
 def due(config: RunConfig, number: int, every: int) -> bool:
+    """Whether work that is done `every` so many steps, and after the last, follows step `number`. 0 means never."""
     return every > 0 and (number % every == 0 or number == config.train.steps)
 
 
 class Recorder:
-    """It is made once the command's first step has been taken, so that a command which takes none writes nothing."""
+    """Writes a run's folder as training goes on.
+
+    It is made once the command's first step has been taken, so that a command which takes none writes nothing.
+    """
 
     def __init__(self, task: Task, beginning: Beginning, first_step_seconds: float, on_log: OnLog | None) -> None:
-        run, inputs, done, config = beginning.run, beginning.inputs, beginning.done, task.config
-        self._task, self._config, self._run, self._inputs = task, config, run, inputs
+        run, done, config = beginning.run, beginning.done, task.config
+        self._task = task
+        self._config = config
+        self._run = run
+        self._inputs = beginning.inputs
         self._on_log = on_log
         self._checkpoints = Checkpoints(run / CHECKPOINTS)
-
-        record = history.prepare(run, config, beginning.command, done)
-        counts = {"training": len(inputs.training), "validation": len(inputs.held_out)}
-        changes: dict[str, Any] = {
-            "from_version": 1 if done and not run.is_marked() else None,
-            "config": differences(beginning.earlier, config) if beginning.earlier else None,
-            "losses": beginning.loss_changes,
-            "data": inputs.changes | counts if inputs.changes or not done else None,
-            "damaged_checkpoints": self._checkpoints.set_aside_after(done),
-        }
-        history.log(run, record, done, {key: value for key, value in changes.items() if value})
-        recordings.write(run, inputs.training, inputs.held_out, inputs.earlier)
-        history.commit(run, record, config)
+        self._write_history(beginning)
 
         self._logs = Logs(run.path, done)
-        self._clips = inputs.validation_clips() if config.train.validate_every else []
-        # Apart, so that a checkpoint does not queue behind a validation.
-        self._saving, self._validating = Background("saving"), Background("validating")
+        self._clips = self._inputs.validation_clips() if config.train.validate_every else []
+        # Two threads, so that a checkpoint does not queue behind a validation.
+        self._saving = Background("saving")
+        self._validating = Background("validating")
         if done:
             self._saving.start(task.export, beginning.state, done, run)
         # The last command may have died between this step's checkpoint and its scores.
         scored = any(row["step"] == done for row in files.read_rows(run / VALIDATION))
         if not scored and (done == 0 or due(beginning.earlier or config, done, config.train.validate_every)):
             self.validate(done, beginning.state)
-        self._logged_step, self._logged_time, self._waited = done, time.monotonic() - first_step_seconds, 0.0
 
-    def step(self, number: int, values: Mapping[str, float], waited: float) -> None:
+        self._logged_step = done
+        self._logged_at = time.monotonic() - first_step_seconds
+        self._seconds_waited = 0.0
+
+    def step(self, number: int, values: Mapping[str, float], seconds_waited: float) -> None:
+        """Take a step's metrics and its wait for data, and log them if that is due. Raises a background job's error."""
         self._saving.check()
         self._validating.check()
-        self._waited += waited
-        if due(self._config, number, self._config.train.log_every):
-            seconds = time.monotonic() - self._logged_time
-            pace = {
-                "train/steps_per_second": (number - self._logged_step) / seconds,
-                "train/data_wait": self._waited / seconds,
-                "train/unreadable_files": len(self._inputs.sampler.unreadable),
-            }
-            metrics = {key: float(value) for key, value in {**values, **pace}.items()}
-            self._logs.scalars(METRICS, number, metrics)
-            self._logged_step, self._logged_time, self._waited = number, self._logged_time + seconds, 0.0
-            if self._on_log is not None:
-                self._on_log(number, metrics)
+        self._seconds_waited += seconds_waited
+        if not due(self._config, number, self._config.train.log_every):
+            return
+        now = time.monotonic()
+        seconds = now - self._logged_at
+        metrics = {
+            **values,
+            "train/steps_per_second": (number - self._logged_step) / seconds,
+            "train/data_wait": self._seconds_waited / seconds,
+            "train/unreadable_files": float(len(self._inputs.sampler.unreadable)),
+        }
+        self._logs.scalars(METRICS, number, metrics)
+        self._logged_step = number
+        self._logged_at = now
+        self._seconds_waited = 0.0
+        if self._on_log is not None:
+            self._on_log(number, metrics)
 
     def validate(self, number: int, state: State) -> None:
-        """This and `save` return at once, unless the one before is still under way."""
+        """Start validating in the background, after waiting for the validation before."""
         if self._clips:
             self._validating.start(self._task.validate, state, self._clips, self._logs, number, self._run)
 
     def save(self, number: int, state: State) -> None:
+        """Start writing a checkpoint and its model in the background, after waiting for the save before."""
         self._saving.start(self._save, number, state)
 
     def wait(self) -> None:
@@ -91,6 +96,22 @@ class Recorder:
         self._saving.close()
         self._validating.close()
         self._logs.close()
+
+    def _write_history(self, beginning: Beginning) -> None:
+        """Log what this command changes in the run, and store its config and its recordings."""
+        run, inputs, done = beginning.run, beginning.inputs, beginning.done
+        record = history.prepare(run, self._config, beginning.command, done)
+        counts = {"training": len(inputs.training), "validation": len(inputs.held_out)}
+        changes: dict[str, Any] = {
+            "from_version": 1 if done and not run.is_marked() else None,
+            "config": differences(beginning.earlier, self._config) if beginning.earlier else None,
+            "losses": beginning.loss_changes,
+            "data": inputs.changes | counts if inputs.changes or not done else None,
+            "damaged_checkpoints": self._checkpoints.set_aside_after(done),
+        }
+        history.log(run, record, done, {key: value for key, value in changes.items() if value})
+        recordings.write(run, inputs.training, inputs.held_out, inputs.earlier)
+        history.commit(run, record, self._config)
 
     def _save(self, number: int, state: State) -> None:
         self._checkpoints.save(number, state, self._config.train.keep_checkpoints)

@@ -1,4 +1,4 @@
-"""From what `codec train` was given to a run and its task."""
+"""From the arguments of `codec train` or `codec.train` to a run and its task."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +25,8 @@ _DATA_KEYS = ("sources", "valid")
 
 @dataclass(frozen=True)
 class Request:
+    """What the user asked to train, before any config or model has been read."""
+
     recipe: str | None
     """A preset, a YAML file or a run."""
     overrides: Sequence[str]
@@ -45,7 +47,10 @@ class Request:
         return run
 
     def timeout_seconds(self, run: Run) -> float:
-        """Reading a model starts JAX, so with --init only the mesh's keys can be checked before the processes join."""
+        """The value of `mesh.timeout_seconds`, which the processes need before they join.
+
+        Reading a model starts JAX, so with --init only the mesh's keys can be checked at this point.
+        """
         if self.init:
             mesh = [item for item in self.overrides if item.startswith("mesh.")]
             return resolve(self._recipe_file() or "demo", mesh, {"data": {"weights": []}}).mesh.timeout_seconds
@@ -63,9 +68,11 @@ class Request:
         given = data_keys(self.data, self.overrides)
         if self.init:
             return self._fine_tuning(self.init, run, given)
-        if self._names(run) and not run.steps() and isinstance(began := run.record().began_from, Init):
-            # It was stopped before its first checkpoint, so it starts from the same model again.
-            return replace(self, init=began.source, preset=began.preset)._configured_task(run)
+        if self._recipe_is(run) and not run.steps():
+            began = run.record().began_from
+            if isinstance(began, Init):
+                # It was stopped before its first checkpoint, so it starts from the same model again.
+                return replace(self, init=began.source, preset=began.preset)._configured_task(run)
         return CodecTask(self._config(run)), Command(None, given)
 
     def _config(self, run: Run) -> Config:
@@ -73,26 +80,33 @@ class Request:
         return history.with_absolute_sources(resolve(recipe, self.overrides, self._data_layer(run, recipe)))
 
     def _data_layer(self, run: Run, recipe: str | Path) -> dict[str, Any]:
-        own = {} if self._names(run) else own_data(run, read_values(recipe), data_keys(self.data, self.overrides))
+        """The config layer with the given sources, and with the run's own where none were given."""
+        own = {}
+        if not self._recipe_is(run):
+            own = own_data(run, read_values(recipe), data_keys(self.data, self.overrides))
         return {"data": own | dict(self.data)}
 
     def _fine_tuning(self, model: str, run: Run, given: tuple[str, ...]) -> tuple[CodecTask, Command]:
-        recipe, source = self._recipe_file(), loading.locate(model)
-        flags = self._data_layer(run, recipe or (source.run / CONFIG if source else "demo"))
-        config, start = finetune.configure(model, self.preset, recipe, self.overrides, flags)
-        local = source or Path(model).expanduser().exists()
+        recipe = self._recipe_file()
+        in_run = loading.locate(model)
+        data_layer = self._data_layer(run, recipe or (in_run.run / CONFIG if in_run else "demo"))
+        config, start = finetune.configure(model, self.preset, recipe, self.overrides, data_layer)
+        is_local = in_run is not None or Path(model).expanduser().exists()
         init = Init(
-            source=_absolute(model) if local else model,
+            source=_absolute(model) if is_local else model,
             preset=_absolute(self.preset) if self.preset and Path(self.preset).is_file() else self.preset,
             fingerprint=start.fingerprint,
         )
-        return CodecTask(history.with_absolute_sources(config), start), Command(init, given, bool(source))
+        command = Command(init, given, init_is_a_run=in_run is not None)
+        return CodecTask(history.with_absolute_sources(config), start), command
 
     def _named_run(self) -> Run | None:
+        """The run that the recipe names, by its folder or by its config file. None for any other recipe."""
         if self.recipe is None or self.recipe in preset_names():
             return None
         path = Path(self.recipe).expanduser()
-        if (run := Run(path.parent if path.name == CONFIG else path)).exists():
+        run = Run(path.parent if path.name == CONFIG else path)
+        if run.exists():
             if run.trains_language_model():
                 raise CodecError(f"{run} is a language model's run. Repeat its `codec train-lm` command to resume it.")
             if not (run / CONFIG).is_file() or not read_values(run / CONFIG):
@@ -107,7 +121,8 @@ class Request:
             )
         return None
 
-    def _names(self, run: Run) -> bool:
+    def _recipe_is(self, run: Run) -> bool:
+        """Whether the recipe is `run` itself, as in `codec train RUN`."""
         named = self._named_run()
         return named is not None and named.path.resolve() == run.path.resolve()
 
@@ -123,16 +138,21 @@ def data_keys(flags: Mapping[str, Any], overrides: Sequence[str]) -> tuple[str, 
 
 
 def own_data(run: Run, recipe: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
-    """The run's own sources, for a command that does not repeat them. A file's count only if no flag overrode them."""
+    """The keys of the `data` section that a command takes from the run, because it does not repeat them.
+
+    `given` names the keys that the command line gives. A source that the recipe's file states replaces the run's,
+    unless an earlier command line has overridden that key.
+    """
     if not run.exists():
         return {}
-    record, stated = run.record(), recipe.get("data")
-    stored, stated = record.config.get("data", {}), stated if isinstance(stated, dict) else {}
-    own = {
-        key: stored[key]
-        for key in _DATA_KEYS
-        if stored.get(key) and key not in given and (key in record.given_on_command_line or not stated.get(key))
-    }
+    record = run.record()
+    stored = record.config.get("data", {})
+    stated = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
+    own = {}
+    for key in _DATA_KEYS:
+        recipe_decides = stated.get(key) and key not in record.given_on_command_line
+        if stored.get(key) and key not in given and not recipe_decides:
+            own[key] = stored[key]
     if "sources" in own and not stated.get("weights"):
         own["weights"] = stored.get("weights", [])
     return own

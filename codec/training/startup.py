@@ -55,22 +55,26 @@ def setup_facts(config: RunConfig) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Beginning:
-    """Where a command takes a run up."""
+    """The point from which a command trains a run: a new state, or the newest checkpoint."""
 
     run: Run
     command: Command
     earlier: RunConfig | None
-    """The config of the steps so far."""
+    """The config of the steps so far. None if the run has no checkpoint."""
     loss_changes: dict[str, tuple[float | None, float | None]]
     """The old and the new weight of each of a program's own losses that changes."""
     inputs: Inputs
     done: int
+    """The number of steps that the run has taken already."""
     state: State
-    """After step `done`, on the host."""
+    """The state after step `done`, on the host."""
 
 
 def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lock: Callable[[], None]) -> Beginning:
-    """Writes nothing in the run. `lock` makes process 0 its only writer, and a finished run is read without it."""
+    """Check the command against the run, index the data, and restore or make the state. Writes nothing in the run.
+
+    `lock` makes process 0 the run's only writer. A finished run is read without it.
+    """
     config = task.config
     if job.leads and max(run.steps(), default=0) < config.train.steps:
         lock()

@@ -17,7 +17,7 @@ from codec.training.mesh_step import MeshStep, State
 
 
 class Task(Protocol):
-    """The states that it is given are on the host."""
+    """A codec or a language model, as the loop sees it. Every state that its methods take is on the host."""
 
     @property
     def config(self) -> RunConfig: ...
@@ -27,7 +27,8 @@ class Task(Protocol):
         """Prefixes of the keys that give a checkpoint its shapes or its meaning."""
 
     @property
-    def float64(self) -> bool: ...
+    def float64(self) -> bool:
+        """Whether the run computes in double precision."""
 
     @property
     def phases(self) -> Mapping[int, str]:
@@ -37,20 +38,25 @@ class Task(Protocol):
         """Say what is trained, and warn of settings that are unlikely to be meant."""
 
     def needs(self) -> list[Need]:
-        """Lower bounds that follow from the config, without the step's activations."""
+        """Lower bounds on memory that follow from the config, without the step's activations."""
 
-    def mesh(self) -> Mesh: ...
+    def mesh(self) -> Mesh:
+        """The devices in the config's layout. Raises if the layout does not fit them."""
 
-    def shapes(self) -> State: ...
+    def shapes(self) -> State:
+        """The state with a shape and a dtype in place of each array."""
 
     def begin(self, inputs: Inputs, display: Display) -> State:
         """The state before step 1. Its `skipped` counts the steps that were not finite."""
 
-    def step(self, mesh: Mesh, number: int) -> MeshStep: ...
+    def step(self, mesh: Mesh, number: int) -> MeshStep:
+        """The program for the phase that step `number` is in."""
 
-    def health(self, skipped: int, warn: Callable[[str], None]) -> Health: ...
+    def health(self, skipped: int, warn: Callable[[str], None]) -> Health:
+        """The checks of each step's metrics. `skipped` counts the steps skipped before this command."""
 
-    def validate(self, state: State, clips: Sequence[np.ndarray], logs: Logs, number: int, run: Run) -> None: ...
+    def validate(self, state: State, clips: Sequence[np.ndarray], logs: Logs, number: int, run: Run) -> None:
+        """Score the state of step `number` on [channels, samples] clips, and log the scores."""
 
     def keeps(self, number: int) -> bool:
         """Whether this step must be saved, whatever `train.checkpoint_every` says."""
@@ -61,4 +67,5 @@ class Task(Protocol):
     def is_exported(self, state: State, number: int, run: Run) -> bool:
         """False if a command died between this step's checkpoint and its export."""
 
-    def summarise(self, run: Run, display: Display) -> None: ...
+    def summarise(self, run: Run, display: Display) -> None:
+        """Show a finished run's scores, and how to use its model."""
