@@ -16,6 +16,7 @@ from benchmarks.whole_process import measure
 from codec.bitstream import language, predictor
 from codec.config import resolve
 from codec.config.language import resolve_language
+from codec.families.module import apply_quantizer
 from codec.formats import native
 from codec.training.language import state
 from tests.cases import random_model, real_audio
@@ -27,7 +28,7 @@ def main(folder: Path) -> None:
         resolve_language(model.config, [], {"books": model.fingerprint.codebooks}),
         real_audio(model.config, 144_000)[0],
     )
-    params = state.initial(config, model.variables["codebook"]["quantizer"]["centroids"]).params
+    params = state.initial(config, apply_quantizer(model.config, model.variables, "embeddings")).params
     params["guesser"]["priors"] = np.log2(
         [np.bincount(row, minlength=1024) + 1 for row in model.encode(piece, 24).codes]
     )

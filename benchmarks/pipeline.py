@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from codec.config import resolve
 from codec.training import layout
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from codec.training.step import Step
 from examples import gpt_pipeline
 

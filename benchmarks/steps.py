@@ -13,9 +13,9 @@ import jax
 
 from codec.config import resolve
 from codec.training import layout, state
-from codec.training.chain import Phase
 from codec.training.display import Display
 from codec.training.inputs import Inputs
+from codec.training.phases import Phase
 from codec.training.step import Step
 from parallel.mesh import global_batch
 

@@ -11,8 +11,9 @@ import soundfile
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 import codec
-from codec.config import ModelConfig, resolve
+from codec.config import resolve
 from codec.data import SAMPLE
+from codec.families.encodec import EncodecConfig
 from codec.families.module import variable_shapes
 from codec.nn.kernels import platforms
 from codec.runs.checkpoints import named_leaves
@@ -23,11 +24,11 @@ MUSIC = SAMPLE / "music" / "loop_tabla.flac"
 
 _SMALL = {"filters": 2, "latent_dim": 8, "lstm_layers": 1, "codebooks": 4, "codebook_size": 16}
 ARCHITECTURES = {
-    "causal": ModelConfig(**_SMALL | {"lstm_layers": 2}, strides=(2, 5), sample_rate=8000, bandwidths=(6.4, 12.8)),
-    "stereo": ModelConfig(
+    "causal": EncodecConfig(**_SMALL | {"lstm_layers": 2}, strides=(2, 5), sample_rate=8000, bandwidths=(6.4, 12.8)),
+    "stereo": EncodecConfig(
         **_SMALL, strides=(3, 4), sample_rate=9600, bandwidths=(12.8,), channels=2, causal=False, norm="group"
     ),
-    "plain": ModelConfig(
+    "plain": EncodecConfig(
         **_SMALL, strides=(4, 5), sample_rate=8000, bandwidths=(6.4,), causal=False, padding="zero",
         shortcut="identity", residual_layers=2, plain_outer_blocks=2, output_tanh=True,
         decoder={"lstm_layers": 0, "norm": "none"},
@@ -36,12 +37,12 @@ ARCHITECTURES = {
 
 
 def variant(config, **changes):
-    return ModelConfig(**config.model_dump() | changes)
+    return EncodecConfig(**config.model_dump() | changes)
 
 
 # Meta's rates, hops, codebook sizes and segments, at a width that costs nothing.
 _NARROW = {"filters": 2, "latent_dim": 8, "lstm_layers": 1, "strides": (16, 20), "codebooks": 8}
-LIKE_24KHZ = ModelConfig(**_NARROW, bandwidths=(1.5, 3, 6))
+LIKE_24KHZ = EncodecConfig(**_NARROW, bandwidths=(1.5, 3, 6))
 LIKE_48KHZ = variant(resolve("encodec_48khz").model, **_NARROW, bandwidths=(3, 6, 12))
 JUDGED = resolve("tiny", ["model.channels=2", "data.clip_seconds=0.15", "loss.mel_windows=[64,128,256,512,1024]"])
 """The config of the recorded discriminator, losses and balancer."""

@@ -14,7 +14,7 @@ from codec.config import resolve
 from codec.data import SAMPLE, sources
 from codec.data.clips import ClipSampler
 from codec.training import layout, state
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from codec.training.step import Step
 from parallel.mesh import global_batch, local_examples, to_host
 from tests.cases import assert_close
@@ -47,7 +47,7 @@ def _initial():
 def start(config):
     """The first state, with code 0 of every stage far from all data and unused."""
     first = jax.tree.map(lambda x: np.array(x, state.float_dtype(config) if x.dtype.kind == "f" else None), _initial())
-    first.quantizer["codebook"]["centroids"][:, 0] = first.average.centroids[:, 0] = FAR
+    first.quantizer["codebook"]["centroids"][:, 0] = first.average.codebook["centroids"][:, 0] = FAR
     first.quantizer["ema"]["usage"][:, 0] = 1e-4
     first.quantizer["ema"]["sums"][:, 0] = 1e-4 * FAR
     return first

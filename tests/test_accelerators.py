@@ -18,8 +18,8 @@ from codec.config.language import resolve_language
 from codec.errors import CodecWarning
 from codec.formats import meta, tensors
 from codec.training import layout
-from codec.training.chain import Phase
 from codec.training.language.step import Batch, chain
+from codec.training.phases import Phase
 from codec.training.step import Step
 from parallel import Context
 from parallel.runtime import gpus

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import codec
 from codec.bitstream.encoded import segment_frames
 from codec.data.audio import fit
-from codec.families.encodec import Encoder
+from codec.families.module import Encoder
 from codec.inference import recordings, windows
 from tests.cases import ARCHITECTURES, LIKE_24KHZ, LIKE_48KHZ, random_model, real_audio, relative_error, variant
 

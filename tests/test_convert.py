@@ -13,7 +13,7 @@ from huggingface_hub import errors
 from safetensors.numpy import load_file, save_file
 
 import codec
-from codec.config import ModelConfig
+from codec.families.encodec import EncodecConfig
 from codec.formats import native, tensors, transformers
 from codec.formats.torch_file import TorchFile
 from tests import torch_files
@@ -148,7 +148,7 @@ def test_the_codec_inside_a_sharded_musicgen_comes_from_the_hub_alone(tmp_path, 
 
 
 def test_what_shapes_cannot_tell_is_asked_for_or_taken_from_a_released_name(run, tmp_path):
-    zeros = {name: np.zeros(shape, np.float16) for name, shape in tensors.expected_shapes(ModelConfig()).items()}
+    zeros = {name: np.zeros(shape, np.float16) for name, shape in tensors.expected_shapes(EncodecConfig()).items()}
     path = torch_files.save(tmp_path / "weights.th", zeros)
     status, output = run("convert", path, tmp_path / "dest")
     assert status == 1 and "--preset" in output and "fit its shapes: encodec_24khz, encodec_pytorch." in output
@@ -257,7 +257,7 @@ def test_a_folder_that_lacks_a_tensor_names_it(run, tmp_path, save):
 
 def test_what_a_target_cannot_express_or_would_overwrite_is_refused(run, tmp_path):
     source = tmp_path / "source"
-    native.save(random_model(ModelConfig(**CONFIG.model_dump() | {"norm": "none", "lstm_layers": 0})), source)
+    native.save(random_model(EncodecConfig(**CONFIG.model_dump() | {"norm": "none", "lstm_layers": 0})), source)
     assert_refused(run, source, "cannot express a model without a norm or without an LSTM", "--to", "transformers")
     assert_refused(run, source, "states its own architecture", "--preset", "tiny")
     shutil.copytree(source, tmp_path / "dest")

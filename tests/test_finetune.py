@@ -12,7 +12,7 @@ from codec.files import read_rows
 from codec.formats import native, tensors
 from codec.runs.checkpoints import Checkpoints
 from codec.training import finetune, state
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from parallel.mesh import to_host
 from tests import torch_files
 from tests.cases import assert_identical, real_audio

@@ -15,7 +15,7 @@ from codec.nn.kernels import activation, convolution, platforms
 from codec.nn.kernels.geometry import Geometry
 from codec.quantizers import codebook
 from codec.training import layout
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from codec.training.step import Step
 from tests.cases import ARCHITECTURES, LIKE_48KHZ, random_model, real_audio, relative_error, with_forms, write_corpus
 from tests.layouts import assert_same_as_one_device, config_for, on_one_device

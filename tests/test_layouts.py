@@ -5,7 +5,7 @@ import pytest
 
 from codec.config import resolve
 from codec.training import layout
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from codec.training.step import Step
 from tests.layouts import assert_same_as_one_device, config_for, on_one_device, step_for
 

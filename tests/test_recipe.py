@@ -7,9 +7,9 @@ import pytest
 from codec.config import resolve
 from codec.data import SAMPLE, sources
 from codec.data.clips import ClipSampler
-from codec.families.module import EnCodec
+from codec.families.module import CodecModule
 from codec.training import layout, optimizers, state
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from codec.training.step import Step
 from parallel.mesh import to_host
 from tests.cases import assert_close
@@ -44,7 +44,7 @@ def test_it_learns_and_its_loss_is_that_of_the_model_that_users_get(trained):
     assert np.abs(audio[..., 0] - audio[..., 1]).max() > 0.01 and history[-1]["train/skipped"] == 0
     assert history[-1]["loss/mel"] < 0.7 * history[0]["loss/mel"]
     variables = {"params": states[-2].generator, "codebook": {"quantizer": states[-2].quantizer["codebook"]}}
-    decoded = jax.jit(EnCodec(CONFIG.model).apply, static_argnums=2)(variables, audio, 8.0)
+    decoded = jax.jit(CodecModule(CONFIG.model).apply, static_argnums=2)(variables, audio, 8.0)
     assert history[-1]["loss/waveform"] == pytest.approx(np.abs(decoded - audio).mean(), rel=1e-3)
     assert np.abs(states[-1].generator["decoder"]["input"]["norm_scale"] - 1).min() > 0
 

@@ -7,9 +7,10 @@ import pytest
 from safetensors.numpy import load_file
 
 import codec
-from codec.discriminators.stft import Discriminator
+from codec.discriminators.ensemble import Ensemble
 from codec.formats import tensors
 from codec.losses import balancer
+from codec.losses.objective import objective_of
 from codec.training import chain, state
 from parallel import Context
 from parallel.pipeline import blocks
@@ -52,7 +53,7 @@ def judges():
 
 def test_discriminator_is_audiocrafts(judges):
     recorded, params = judges
-    discriminator = Discriminator(JUDGED.discriminator.windows, JUDGED.discriminator.filters)
+    discriminator = Ensemble(JUDGED.discriminator)
     for scale, (logits, maps) in enumerate(
         jax.jit(discriminator.apply)({"params": params}, recorded["decoded"][:1].mT)
     ):
@@ -62,18 +63,21 @@ def test_discriminator_is_audiocrafts(judges):
 
 def test_losses_and_balanced_gradient_are_audiocrafts(judges):
     recorded, params = judges
+    weights = objective_of(JUDGED).in_use(adversarial=True)
     whole = chain.build(JUDGED, chain.Phase.ADVERSARIAL)
     tail = whole[[block.name for block in whole].index("balancer") :]
 
     @jax.jit
     def judge(norms):
-        scales = balancer.scales(norms, balancer.weights(JUDGED.loss, True), JUDGED.loss.reference_batch)
-        context = Context(chain.Batch(jnp.asarray(recorded["original"].mT), None), chain.Shared(*[None] * 5, scales))
+        scales = balancer.multipliers(norms, weights, JUDGED.loss.reference_batch)
+        context = Context(chain.Batch(jnp.asarray(recorded["original"].mT), None), chain.Shared(*[None] * 4, scales))
         return blocks.run(
             tail, chain.by_block({"discriminator": params}), jnp.asarray(recorded["decoded"].mT), context
         )[1](None)
 
-    result = judge(balancer.update(balancer.empty(), judge(balancer.empty()).report["balancer"]["norms"], 0.999))
+    result = judge(
+        balancer.update(balancer.empty(weights), judge(balancer.empty(weights)).report["balancer"]["norms"], 0.999)
+    )
     assert_close(chain.total_losses(result.report), under("loss/", recorded), 1e-4, floor=0)
     assert relative_error(result.cotangent.mT, recorded["balanced"]) < 1e-4
     expected = tensors.discriminator_from_torch(params, under("gradient/", recorded))

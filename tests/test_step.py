@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from codec.discriminators.stft import Discriminator
-from codec.families.module import EnCodec
+from codec.discriminators.ensemble import Ensemble
+from codec.families.module import CodecModule
+from codec.losses import adversarial
 from codec.losses import reconstruction as losses
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from parallel.mesh import to_host
 from tests.cases import assert_close, assert_identical
 from tests.layouts import FAR, config_for, primed, sampler, start, step_for, take
@@ -26,7 +27,7 @@ def test_the_step_equals_two_plain_gradients():
     config, audio = step.config, sampler().batch(1, range(8))
     before = to_host(primed(step))
     after, metrics = take(step, before, 1)
-    discriminator = Discriminator(config.discriminator.windows, config.discriminator.filters)
+    discriminator = Ensemble(config.discriminator)
 
     def generate(params):
         def forward(module):
@@ -34,7 +35,7 @@ def test_the_step_equals_two_plain_gradients():
             return module.decoder(quantized.values), quantized.commitment
 
         variables = {"params": params, "codebook": {"quantizer": before.quantizer["codebook"]}}
-        return EnCodec(config.model).apply(variables, method=forward)
+        return CodecModule(config.model).apply(variables, method=forward)
 
     def over_scales(loss, params, decoded):
         verdicts = (discriminator.apply({"params": params}, x) for x in (decoded, jnp.asarray(audio, float)))
@@ -44,7 +45,9 @@ def test_the_step_equals_two_plain_gradients():
         "waveform": lambda y: jnp.abs(y - audio).mean(),
         "mel": lambda y: losses.mel(y, jnp.asarray(audio, float), config.model.sample_rate, config.loss.mel_windows),
         "adversarial": lambda y: over_scales(lambda fake, _: -fake[0].mean(), before.discriminator, y),
-        "feature": lambda y: over_scales(lambda fake, real: losses.feature(fake[1], real[1]), before.discriminator, y),
+        "feature": lambda y: over_scales(
+            lambda fake, real: adversarial.feature(fake[1], real[1]), before.discriminator, y
+        ),
     }
     weights = {"waveform": 0.1, "mel": 2, "adversarial": 4, "feature": 4}
 
@@ -54,7 +57,9 @@ def test_the_step_equals_two_plain_gradients():
         return commitment + sum(scales[name] * term(decoded) for name, term in terms.items())
 
     def discriminator_loss(params):
-        return over_scales(lambda fake, real: losses.hinge(fake[0], real[0]), params, generate(before.generator)[0])
+        return over_scales(
+            lambda fake, real: adversarial.hinge(fake[0], real[0]), params, generate(before.generator)[0]
+        )
 
     expected = jax.jit(lambda g, d: (jax.grad(generator_loss)(g), jax.grad(discriminator_loss)(d)))(
         before.generator, before.discriminator
@@ -73,13 +78,13 @@ def test_priming_changes_only_the_balancer(step):
 def test_replaced_code_is_a_batch_vector_that_survives_the_next_update(step):
     before = to_host(primed(step))
     variables = {"params": before.generator, "codebook": {"quantizer": before.quantizer["codebook"]}}
-    encode = jax.jit(lambda x: EnCodec(step.config.model).apply(variables, x, method=lambda m, x: m.encoder(x)))
+    encode = jax.jit(lambda x: CodecModule(step.config.model).apply(variables, x, method=lambda m, x: m.encoder(x)))
     latents = np.asarray(encode(sampler().batch(1, range(8)))).reshape(-1, 8)
 
     first = to_host(take(step, before, 1)[0])
     code = first.quantizer["codebook"]["centroids"][0, 0]
     assert np.abs(latents - code).max(1).min() < 1e-5
-    np.testing.assert_array_equal(first.average.centroids[0, 0], code)
+    np.testing.assert_array_equal(first.average.codebook["centroids"][0, 0], code)
 
     second, _ = take(step, first, 2)
     assert np.linalg.norm(second.quantizer["codebook"]["centroids"][0, 0] - code) < 0.2 * np.linalg.norm(code)
@@ -102,7 +107,7 @@ def test_every_devices_own_cluster_gets_codes():
     before.quantizer["ema"]["usage"][:, 1:] = 0
     after = to_host(take(step, before, 1, audio)[0])
     variables = {"params": before.generator, "codebook": {"quantizer": before.quantizer["codebook"]}}
-    clusters = jax.jit(lambda x: EnCodec(step.config.model).apply(variables, x, method=lambda m, x: m.encoder(x)))(
+    clusters = jax.jit(lambda x: CodecModule(step.config.model).apply(variables, x, method=lambda m, x: m.encoder(x)))(
         audio
     )
     for cluster in np.asarray(clusters)[::2]:

@@ -27,7 +27,7 @@ from benchmarks.whole_process import measure
 from codec.config import resolve
 from codec.formats import native, transformers
 from codec.training import layout
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from codec.training.step import Step
 from parallel.pipeline import flops
 from parallel.runtime import gpus
@@ -62,6 +62,9 @@ def prepare(folder: Path, python: str) -> dict[str, float]:
     for name, audio in shapes.items():
         np.save(folder / f"audio-{name}.npy", audio)
     soundfile.write(folder / "in.wav", shapes["1x10"][0, 0], 24000)
+    plain = resolve("encodec_24khz").model_dump() | {"codebooks_in_use": config.model.codebooks_at(6)}
+    plain["model"] |= {"decoder_network": dict(plain["model"]), "frame_rate": config.model.frame_rate}
+    (folder / "config.json").write_text(json.dumps(plain))
     subprocess.run([python, "-m", "benchmarks.versus.theirs", folder, "prepare"], check=True)
     model = codec.load(folder / "weights.safetensors", "encodec_24khz")
     native.save(model, folder / "native")

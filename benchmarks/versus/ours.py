@@ -34,7 +34,7 @@ def train(folder: Path, shape: str, precision: str) -> Call:
     from codec.config import resolve
     from codec.formats import tensors
     from codec.training import layout, state
-    from codec.training.chain import Phase
+    from codec.training.phases import Phase
     from codec.training.step import Step
     from parallel.mesh import global_batch
 

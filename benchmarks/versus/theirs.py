@@ -1,9 +1,11 @@
 """The cases with the PyTorch tools. It runs in the reference environment, on a GPU if PyTorch sees one."""
 
+import json
 import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -11,21 +13,25 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from benchmarks.versus.worker import Call, serve
-from codec.config import resolve
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.benchmark = True  # XLA also tries each convolution's algorithms.
-CONFIG = resolve("encodec_24khz")
+
+
+def _config(folder: Path) -> Any:
+    """Our config as plain values. Importing it would add JAX to this side's memory."""
+    return json.loads((folder / "config.json").read_text(), object_hook=lambda values: SimpleNamespace(**values))
 
 
 def prepare(folder: Path) -> None:
     """Random weights, with codebooks among the latents of real audio."""
     from tests.reference import peers
 
+    config = _config(folder)
     torch.manual_seed(0)
-    model = peers.fit_codebooks(peers.randomise(peers.meta_model(CONFIG.model)), np.load(folder / "audio-1x10.npy"))
+    model = peers.fit_codebooks(peers.randomise(peers.meta_model(config.model)), np.load(folder / "audio-1x10.npy"))
     save_file(model.state_dict(), folder / "weights.safetensors")
-    judge = peers.adversary(CONFIG).adversary.state_dict()
+    judge = peers.adversary(config).adversary.state_dict()
     save_file({name: value for name, value in judge.items() if "spec_transform" not in name}, folder / "judge")
 
 
@@ -68,10 +74,11 @@ def train(folder: Path, shape: str, precision: str, tool: str) -> Call:
     """AudioCraft's modules, in the order in which its compression solver calls them."""
     from tests.reference import peers
 
-    model, adversary = peers.audiocraft_model(CONFIG.model), peers.adversary(CONFIG)
+    config = _config(folder)
+    model, adversary = peers.audiocraft_model(config.model), peers.adversary(config)
     model.load_state_dict(load_file(folder / "weights.safetensors"))
     adversary.adversary.load_state_dict(load_file(folder / "judge"), strict=False)
-    model.set_num_codebooks(CONFIG.model.codebooks_at(6))
+    model.set_num_codebooks(config.codebooks_in_use)
     model, adversary, mel = (part.to(DEVICE).train() for part in (model, adversary, peers.mel_loss(24000)))
     optimizer, balancer = torch.optim.Adam(model.parameters(), 3e-4, (0.5, 0.9)), peers.balancer()
     averages = [weight.detach().clone() for weight in model.parameters()]

@@ -52,7 +52,10 @@ class Plain:
         for frames in sizes:
             count = frames * self._codebooks * bits
             flat = np.unpackbits(np.frombuffer(self._read(-(-count // 8), name), np.uint8), None, count, "little")
-            yield (flat.reshape(-1, self._codebooks, bits) @ (1 << np.arange(bits))).astype(np.int32)
+            codes = (flat.reshape(-1, self._codebooks, bits) @ (1 << np.arange(bits))).astype(np.int32)
+            if codes.max() >= self._config.codebook_size:
+                raise CodecError(f"{name} is damaged: it has the code {codes.max()}, which is outside the codebook.")
+            yield codes
 
     def _read(self, size: int, name: str) -> bytes:
         if len(data := self.file.read(size)) < size:

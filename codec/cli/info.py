@@ -100,26 +100,19 @@ def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
 def _model_facts(model: "Model") -> dict[str, str]:
     import jax
 
-    config = model.config
+    config, kind = model.config, model.config.quantizer.kind
     weights, codes = (
-        sum(leaf.size for leaf in jax.tree.leaves(model.variables[name])) for name in ("params", "codebook")
+        sum(leaf.size for leaf in jax.tree.leaves(model.variables.get(name))) for name in ("params", "codebook")
     )
     traits = [
-        "causal" if config.causal else "non-causal",
-        f"{config.filters} filters",
-        f"strides {list(config.strides)}",
-        f"{config.lstm_layers} LSTM layers",
-        f"norm {config.norm}",
-        f"{config.padding} padding",
-        f"{config.shortcut} shortcuts",
+        *config.traits(),
         *(["loudness scale"] if config.loudness_scale else []),
         *([f"{config.segment_seconds:g} s segments"] if config.segment_seconds else []),
-        *(["a decoder with its own settings"] if config.decoder else []),
     ]
     return {
         "audio": config.describe_audio(),
         "architecture": ", ".join(traits),
-        "quantizer": f"{config.codebooks} codebooks of {config.codebook_size} x {config.latent_dim}",
+        "quantizer": f"{config.codebooks} codebooks of {config.codebook_size} x {config.latent_dim} ({kind})",
         "bandwidths": f"{config.describe_bandwidths()} kbps",
         "fingerprint": str(model.fingerprint),
         "size": f"{weights:,} parameters and {codes:,} codebook values ({4 * (weights + codes) / 1e6:.1f} MB)",

@@ -1,67 +1,36 @@
 """What a model is: everything that its weights need in order to code audio."""
 
 import math
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+import numpy as np
+from pydantic import Field, SerializeAsAny, model_serializer, model_validator
 
+from codec.config.registry import FAMILIES, QUANTIZERS, Choice
 from codec.config.section import Section
 from codec.errors import CodecError
 
-Norm = Literal["weight", "group", "none"]
-Kernel = Annotated[int, Field(ge=1, le=255)]
+if TYPE_CHECKING:
+    from codec.nn.interface import Layer
+    from codec.quantizers.interface import Quantizer
 
 
-class SEANetConfig(Section):
-    causal: bool = True
-    """No output depends on later input, so the model can stream."""
-    norm: Norm = "weight"
-    """Normalisation of the convolutions. `group` spans the whole input."""
-    padding: Literal["reflect", "zero"] = "reflect"
-    """What convolutions see beyond the ends of the signal."""
-    shortcut: Literal["conv", "identity"] = "conv"
-    """The path around a residual branch."""
-    filters: int = Field(default=32, ge=1, le=1024)
-    """Channels at the sample rate. They double at each stride."""
-    strides: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(2, 4, 5, 8), min_length=1, max_length=8)
-    """In the encoder's order, which is the reverse of the PyTorch tools' `ratios`."""
-    residual_layers: int = Field(default=1, ge=0, le=8)
-    """Residual units at each resolution."""
-    dilation_base: int = Field(default=2, ge=1, le=8)
-    """Residual unit `j` has dilation `dilation_base ** j`."""
-    compress: int = Field(default=2, ge=1)
-    """A residual branch is this many times narrower than its input."""
-    kernel_size: Kernel = 7
-    """Of the first convolution."""
-    last_kernel_size: Kernel = 7
-    """Of the last convolution."""
-    residual_kernel_size: Kernel = 3
-    """Of the first convolution in a residual branch."""
-    lstm_layers: int = Field(default=2, ge=0, le=8)
-    """LSTM layers at the frame rate; 0 for none."""
-    plain_outer_blocks: int = Field(default=0, ge=0)
-    """Blocks without a norm, counted from the audio (AudioCraft's `disable_norm_outer_blocks`)."""
+class QuantizerChoice(Choice):
+    kind: str = "rvq"
 
-    @property
-    def hop(self) -> int:
-        """Samples a frame."""
-        return math.prod(self.strides)
-
-    @model_validator(mode="after")
-    def _check_network(self) -> Self:
-        if self.causal and self.norm == "group":
-            raise ValueError("norm=group looks at the whole input, so it needs causal=false")
-        if self.compress > self.filters:
-            raise ValueError(f"compress={self.compress} leaves no channel of filters={self.filters}")
-        if self.plain_outer_blocks > len(self.strides) + 2:
-            raise ValueError(f"plain_outer_blocks={self.plain_outer_blocks} exceeds the {len(self.strides) + 2} blocks")
-        return self
+    registry = QUANTIZERS
+    supplied = ("codebooks", "codebook_size", "dim", "decay")
 
 
-class ModelConfig(SEANetConfig):
-    """The defaults are Meta's 24 kHz model."""
+class ModelConfig(Section):
+    """The keys that all families share. A family is a subclass, which adds its own keys and lists its layers.
 
+    Validating this class gives an instance of the subclass that `family` names.
+    """
+
+    family: str = "encodec"
+    """The kind of encoder and decoder. The other keys of `model` depend on it."""
     sample_rate: int = Field(default=24000, ge=1000, le=384000)
     """In Hz."""
     channels: Literal[1, 2] = 1
@@ -69,9 +38,9 @@ class ModelConfig(SEANetConfig):
     latent_dim: int = Field(default=128, ge=1, le=8192)
     """Size of a frame's vector."""
     codebooks: int = Field(default=32, ge=1, le=256)
-    """Stages of the residual quantizer."""
+    """Codes in each frame at the highest bandwidth."""
     codebook_size: int = Field(default=1024, ge=2, le=65536)
-    """Codes a stage; a power of two."""
+    """The number of values that a code can take. Files spend whole bits on it, so a power of two wastes none."""
     bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = (1.5, 3.0, 6.0, 12.0, 24.0)
     """In kbps. Each uses as many codebooks as fit in it. Empty means that of all codebooks."""
     loudness_scale: bool = False
@@ -80,30 +49,72 @@ class ModelConfig(SEANetConfig):
     """Code the input in independent segments of this length."""
     overlap: float = Field(default=0.01, ge=0, le=0.5)
     """The share of a segment that the next one overlaps."""
-    trim_right: float = Field(default=1.0, ge=0, le=1)
-    """The share of a causal upsampling's excess that is cut from its end. Below 1 the decoder looks ahead."""
-    output_tanh: bool = False
-    """End the decoder with tanh."""
-    decoder: SEANetConfig | None = None
-    """Keys in which the decoder differs from the encoder."""
+    quantizer: SerializeAsAny[QuantizerChoice] = Field(default_factory=lambda: QuantizerChoice.model_validate({}))
+    """The quantizer, as `{kind: rvq}` or `{kind: fsq}` with that kind's own keys."""
 
-    @model_validator(mode="before")
+    # A family implements these three.
+
+    @property
+    def hop(self) -> int:
+        """Samples a frame."""
+        raise NotImplementedError(f"{type(self).__name__} must implement the property hop.")
+
+    def encoder_layers(self) -> "list[Layer]":
+        """New layers, each with a name, from [batch, samples, channels] to [batch, frames, latent_dim]."""
+        raise NotImplementedError(f"{type(self).__name__} must implement encoder_layers().")
+
+    def decoder_layers(self) -> "list[Layer]":
+        """New layers, each with a name, from [batch, frames, latent_dim] to [batch, frames * hop, channels]."""
+        raise NotImplementedError(f"{type(self).__name__} must implement decoder_layers().")
+
+    # It may override these.
+
+    def finish(self, audio: Any) -> Any:
+        """What is done to each sample after the decoder's last layer, in at least float32."""
+        return audio
+
+    def sample_width(self, encoding: bool) -> int:
+        """About how many values a wide layer of the encoder or the decoder holds for each sample of audio."""
+        return max(1, self.latent_dim // self.hop)
+
+    def default_recipe(self) -> str:
+        """The preset that fine-tunes a model of this family, if the user names none."""
+        return "encodec_24khz"
+
+    def traits(self) -> list[str]:
+        """A few words on each choice of architecture, for `codec info`."""
+        return [f"family {self.family}"]
+
+    def framing(self) -> tuple[Any, ...]:
+        """The family's settings that decide what codes mean. Files hold their hash, so they must never change."""
+        return (self.family,)
+
+    # The rest is the same for all families.
+
     @classmethod
-    def _inherit_decoder(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(data.get("decoder"), dict):
-            shared = {key: data[key] for key in SEANetConfig.model_fields if key in data}
-            return {**data, "decoder": shared | data["decoder"]}
-        return data
+    def for_values(cls, values: Any) -> type[Self]:
+        if cls is ModelConfig and isinstance(values, Mapping):
+            return FAMILIES.find(values.get("family", "encodec"))
+        return cls
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _as_the_chosen_family(cls, values: Any, validate: Callable[[Any], Self]) -> Self:
+        family = cls.for_values(values)
+        return validate(values) if family is cls else family.model_validate(values)
+
+    @model_serializer(mode="wrap")
+    def _without_the_usual_choices(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        """An EnCodec's files lack these two keys, so that they are the same in all releases."""
+        usual = {"family": "encodec", "quantizer": {"kind": "rvq"}}
+        return {key: value for key, value in serialize(self).items() if key not in usual or value != usual[key]}
+
+    def build_quantizer(self) -> "Quantizer":
+        return self.quantizer.build(codebooks=self.codebooks, codebook_size=self.codebook_size, dim=self.latent_dim)
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
-        if self.codebook_size & (self.codebook_size - 1):
-            lower = 1 << (self.codebook_size.bit_length() - 1)
-            raise ValueError(f"codebook_size={self.codebook_size} is not a power of two. Use {lower} or {2 * lower}")
-        if self.decoder_network.hop != self.hop:
-            raise ValueError(
-                f"the decoder's strides multiply to {self.decoder_network.hop}, the encoder's to {self.hop}"
-            )
+        self.build_quantizer().check()
         if not self.bandwidths:
             object.__setattr__(self, "bandwidths", (self.kbps(self.codebooks),))
         counts = [self._fitting(bandwidth) for bandwidth in self.bandwidths]
@@ -121,13 +132,9 @@ class ModelConfig(SEANetConfig):
         return self.model_copy(update={"bandwidths": tuple(map(self.kbps, offered))})
 
     @property
-    def decoder_network(self) -> SEANetConfig:
-        return self.decoder or self
-
-    @property
     def bits(self) -> int:
-        """Bits a code."""
-        return self.codebook_size.bit_length() - 1
+        """The whole bits that a code takes in a file."""
+        return (self.codebook_size - 1).bit_length()
 
     @property
     def frame_rate(self) -> float:
@@ -158,6 +165,11 @@ class ModelConfig(SEANetConfig):
         A bandwidth may also be given as the true rate that `describe_bandwidth` shows for it.
         """
         wanted = self.default_bandwidth if bandwidth is None else bandwidth
+        if np.ndim(wanted) or np.asarray(wanted).dtype.kind not in "iuf":
+            raise CodecError(
+                f"The bandwidth must be a number, not {wanted!r}. Choose from {self.describe_bandwidths()}."
+            )
+        wanted = float(wanted)
         for offered in self.bandwidths:
             if math.isclose(wanted, offered, rel_tol=1e-4):
                 return self._fitting(offered)

@@ -2,7 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -48,7 +48,7 @@ def validate(schema: type[Schema], values: Any, origin: str = "") -> Schema:
     except ValidationError as error:
         # An emptied tuple is only the echo of its items' own errors.
         problems = [problem for problem in error.errors() if problem["type"] != "too_short"] or error.errors()
-        lines = dict.fromkeys(_describe(schema, problem) for problem in problems)
+        lines = dict.fromkeys(_describe(schema, values, problem) for problem in problems)
         raise CodecError((f"{origin}: " if origin else "") + "\n".join(list(lines)[:_PROBLEMS_SHOWN])) from None
 
 
@@ -108,10 +108,10 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return merged
 
 
-def _describe(schema: type[BaseModel], problem: Mapping[str, Any]) -> str:
+def _describe(schema: type[BaseModel], values: Any, problem: Mapping[str, Any]) -> str:
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        choices = list(_section_at(schema, problem["loc"][:-1]).model_fields)
+        choices = list(_section_at(schema, values, problem["loc"][:-1]).model_fields)
         close = difflib.get_close_matches(str(problem["loc"][-1]), choices, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         return f"Unknown key {key}.{hint} The keys there are {', '.join(choices)}."
@@ -132,9 +132,17 @@ def _shortened(value: Any) -> str:
     return printer.repr(value)
 
 
-def _section_at(schema: type[BaseModel], path: Iterable[str]) -> type[BaseModel]:
+def _section_at(schema: Any, values: Any, path: Iterable[str | int]) -> type[BaseModel]:
+    """The class that read the values at `path`."""
     for part in path:
-        annotation = schema.model_fields[part].annotation
-        candidates = (annotation, *get_args(annotation))
-        schema = next(kind for kind in candidates if isinstance(kind, type) and issubclass(kind, BaseModel))
-    return schema
+        if isinstance(part, str):
+            schema = next(_sections_in(schema.for_values(values).model_fields[part].annotation))
+        values = values[part]
+    return schema.for_values(values)
+
+
+def _sections_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+    for inner in get_args(annotation):
+        yield from _sections_in(inner)

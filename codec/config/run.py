@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, SerializeAsAny, model_validator
 
 from codec.config.architecture import ModelConfig
 from codec.config.section import Count, PositiveCount, Section
@@ -52,7 +52,7 @@ class BaseOptimizerConfig(Section):
     learning_rate: PositiveFloat = 3e-4
     """The peak rate."""
     betas: tuple[Decay, Decay] = (0.5, 0.9)
-    """Adam's."""
+    """Adam's decay rates for the first and second moments."""
     warmup_steps: Count = 0
     """Steps of linear warm-up, counted from each network's first."""
     final_share: float = Field(default=1.0, ge=0, le=1)
@@ -96,7 +96,7 @@ class MeshConfig(Section):
 
 
 class RunConfig(Section):
-    model: ModelConfig = ModelConfig()
+    model: SerializeAsAny[ModelConfig] = Field(default_factory=lambda: ModelConfig.model_validate({}))
     data: DataConfig = DataConfig()
     optimizer: BaseOptimizerConfig = BaseOptimizerConfig()
     train: BaseTrainConfig = BaseTrainConfig()

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, SerializeAsAny, model_validator
 
+from codec.config.registry import DISCRIMINATORS, LOSSES, Choice
 from codec.config.run import BaseOptimizerConfig, BaseTrainConfig, Decay, RunConfig
 from codec.config.section import Count, PositiveCount, Section
 
@@ -19,6 +20,20 @@ class QuantizerConfig(Section):
     """Frames that k-means fits the first codebooks to, or on which imported ones are counted; 0 for neither."""
     bandwidth_dropout: bool = True
     """Train each step at a random one of `model.bandwidths`, not always the highest."""
+    dropout_by_example: bool = False
+    """With `bandwidth_dropout`, draw a bandwidth for each clip, and not one for the whole batch."""
+
+
+class DiscriminatorChoice(Choice):
+    registry = DISCRIMINATORS
+    supplied = ("dtype",)
+
+
+class LossChoice(Choice):
+    weight: PositiveFloat = 1.0
+
+    registry = LOSSES
+    supplied = ("sample_rate",)
 
 
 class DiscriminatorConfig(Section):
@@ -28,27 +43,39 @@ class DiscriminatorConfig(Section):
     """Steps for which it trains before the generator listens to it."""
     update_probability: float = Field(default=1.0, gt=0, le=1)
     """The chance that a step updates it. The paper uses 2/3 at 24 kHz and 1/2 at 48 kHz."""
-    windows: tuple[Window, ...] = Field(default=(1024, 2048, 512, 256, 128), min_length=1)
-    """STFT sizes, one a scale."""
+    windows: tuple[Window, ...] = Field(default=(1024, 2048, 512, 256, 128), max_length=64)
+    """The STFT size of each spectrogram discriminator."""
     filters: int = Field(default=32, ge=1, le=1024)
     """Channels of each layer."""
     leaky_slope: float = Field(default=0.3, ge=0, le=1)
     """Of its activation. AudioCraft uses 0.3, encodec-pytorch 0.2."""
+    extra: tuple[SerializeAsAny[DiscriminatorChoice], ...] = Field(default=(), max_length=64)
+    """Further discriminators, each as `{kind: NAME}` with that kind's own keys."""
+
+    @model_validator(mode="after")
+    def _check_not_empty(self) -> Self:
+        if not self.windows and not self.extra:
+            raise ValueError("windows and extra are both empty. To train without a discriminator, set start_step=null")
+        return self
 
 
 class LossConfig(Section):
     waveform: NonNegativeFloat = 0.1
-    """Balancer weight of the L1 loss on samples."""
+    """Weight of the L1 loss on samples."""
     mel: NonNegativeFloat = 2.0
-    """Balancer weight of the multi-scale mel loss."""
+    """Weight of the multi-scale mel loss."""
     adversarial: NonNegativeFloat = 4.0
-    """Balancer weight of the adversarial loss."""
+    """Weight of the adversarial loss."""
     feature: NonNegativeFloat = 4.0
-    """Balancer weight of the feature-matching loss."""
+    """Weight of the feature-matching loss."""
     commitment: NonNegativeFloat = 1.0
     """Plain weight of the commitment loss, which is outside the balancer."""
     mel_windows: tuple[Window, ...] = Field(default=(64, 128, 256, 512, 1024), min_length=1)
     """STFT sizes of the mel loss."""
+    extra: tuple[SerializeAsAny[LossChoice], ...] = Field(default=(), max_length=64)
+    """Further losses on the decoded audio, each as `{kind: NAME, weight: 1}` with that kind's own keys."""
+    balancer: bool = True
+    """Make each weight a loss's share of the gradient's norm. If false, a weight just multiplies its loss."""
     balancer_decay: Decay = 0.999
     """Of the running gradient norms."""
     reference_batch: PositiveCount = 8
@@ -56,7 +83,7 @@ class LossConfig(Section):
 
     @model_validator(mode="after")
     def _check_reconstruction(self) -> Self:
-        if self.waveform + self.mel == 0:
+        if self.waveform + self.mel == 0 and not self.extra:
             raise ValueError("waveform and mel are both 0, so nothing ties the output to the input")
         return self
 
@@ -64,6 +91,12 @@ class LossConfig(Section):
 class OptimizerConfig(BaseOptimizerConfig):
     discriminator_learning_rate: PositiveFloat = 3e-4
     """The discriminator's peak rate. Its optimiser is always Adam."""
+    clip_norm: PositiveFloat | None = None
+    """Scale the codec's gradient down to this norm when it is larger; null for never."""
+    discriminator_clip_norm: PositiveFloat | None = None
+    """Scale the discriminators' gradient down to this norm when it is larger; null for never."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Each step shrinks every trained weight by this times the learning rate, as AdamW does."""
     average_decay: Decay = 0.99
     """Of the averaged weights, which are the ones validated and exported; 0 for the latest weights."""
 

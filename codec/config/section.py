@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cache
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
@@ -14,6 +14,11 @@ PositiveCount = Annotated[int, Field(gt=0, le=MAX_COUNT)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def for_values(cls, values: Any) -> type[Self]:
+        """The class that reads these values. It differs from this one where a key chooses among kinds of section."""
+        return cls
 
     @field_validator("*", mode="before")
     @classmethod

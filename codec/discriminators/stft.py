@@ -1,18 +1,17 @@
-"""The multi-scale STFT discriminator."""
+"""EnCodec's discriminator of complex spectrograms. Training uses one for each of several window sizes."""
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float
+from pydantic import PositiveInt
 
-from codec.config.architecture import Norm
+from codec.config.registry import DISCRIMINATORS
+from codec.config.schema import Window
+from codec.discriminators.interface import Discriminator, DiscriminatorOutput
 from codec.nn.kernels.convolution import conv2d
 from codec.nn.kernels.geometry import Geometry
-from codec.nn.layers import declare_bias, declare_kernel
+from codec.nn.layers import Norm, declare_bias, declare_kernel
 from codec.nn.spectrum import stft
-
-DiscriminatorOutput = tuple[Array, list[Array]]
-"""Logits, and the feature maps that led to them."""
 
 
 class SpectrogramConv(nn.Module):
@@ -32,12 +31,13 @@ class SpectrogramConv(nn.Module):
         return y + declare_bias(self, self.features).astype(x.dtype)
 
 
-class DiscriminatorScale(nn.Module):
-    window: int
-    filters: int
+@DISCRIMINATORS.register("stft")
+class StftDiscriminator(Discriminator):
+    """The STFT keeps the audio's precision, whatever `dtype` is."""
+
+    window: Window = 1024
+    filters: PositiveInt = 32
     leaky_slope: float = 0.3
-    dtype: DTypeLike | None = None
-    """Of the convolutions. The STFT keeps the audio's."""
 
     @nn.compact
     def __call__(self, audio: Float[Array, "batch samples channels"]) -> DiscriminatorOutput:
@@ -54,16 +54,3 @@ class DiscriminatorScale(nn.Module):
             x = jnp.where(x > 0, x, self.leaky_slope * x)
             features.append(x)
         return SpectrogramConv(1, 3, name="output")(x), features
-
-
-class Discriminator(nn.Module):
-    windows: tuple[int, ...]
-    filters: int
-    leaky_slope: float = 0.3
-
-    @nn.compact
-    def __call__(self, audio: Float[Array, "batch samples channels"]) -> list[DiscriminatorOutput]:
-        return [
-            DiscriminatorScale(window, self.filters, self.leaky_slope, name=f"scale_{index}")(audio)
-            for index, window in enumerate(self.windows)
-        ]

@@ -22,7 +22,7 @@ from codec.inference.model import Model
 from codec.nn.kernels import platforms
 from codec.runs.checkpoints import Checkpoints, named_leaves
 from codec.training import state as states
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from codec.training.state import TrainState
 from codec.training.step import Step
 from parallel import make_mesh

@@ -1,14 +1,153 @@
-"""The encoder and the decoder, each a list of layers that training may also run one by one."""
+"""EnCodec: a SEANet encoder and decoder, each of strided convolutions, residual units and an LSTM."""
 
+import math
 from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
 
-import flax.linen as nn
 import jax.numpy as jnp
+from pydantic import Field, model_validator
 
-from codec.config.architecture import ModelConfig, Norm, SEANetConfig
-from codec.nn.layers import Conv, Layer, Residual, Upsample
+from codec.config.architecture import ModelConfig
+from codec.config.registry import FAMILIES
+from codec.config.section import Section
+from codec.nn.interface import Layer
+from codec.nn.layers import Conv, Norm, Residual, Upsample
 from codec.nn.lstm import LSTM
-from codec.nn.padding import Lengths, Signal
+
+Kernel = Annotated[int, Field(ge=1, le=255)]
+_RECIPES = {16000: "speech_16khz", 32000: "encodec_32khz", 48000: "encodec_48khz"}
+
+
+class SEANetConfig(Section):
+    """The keys that the decoder may set differently from the encoder."""
+
+    causal: bool = True
+    """No output depends on later input, so the model can stream."""
+    norm: Norm = "weight"
+    """Normalisation of the convolutions. `group` spans the whole input."""
+    padding: Literal["reflect", "zero"] = "reflect"
+    """What convolutions see beyond the ends of the signal."""
+    shortcut: Literal["conv", "identity"] = "conv"
+    """The path around a residual branch."""
+    filters: int = Field(default=32, ge=1, le=1024)
+    """Channels at the sample rate. They double at each stride."""
+    strides: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(2, 4, 5, 8), min_length=1, max_length=8)
+    """In the encoder's order, which is the reverse of the PyTorch tools' `ratios`."""
+    residual_layers: int = Field(default=1, ge=0, le=8)
+    """Residual units at each resolution."""
+    dilation_base: int = Field(default=2, ge=1, le=8)
+    """Residual unit `j` has dilation `dilation_base ** j`."""
+    compress: int = Field(default=2, ge=1)
+    """A residual branch is this many times narrower than its input."""
+    kernel_size: Kernel = 7
+    """Of the first convolution."""
+    last_kernel_size: Kernel = 7
+    """Of the last convolution."""
+    residual_kernel_size: Kernel = 3
+    """Of the first convolution in a residual branch."""
+    lstm_layers: int = Field(default=2, ge=0, le=8)
+    """LSTM layers at the frame rate; 0 for none."""
+    plain_outer_blocks: int = Field(default=0, ge=0)
+    """Blocks without a norm, counted from the audio (AudioCraft's `disable_norm_outer_blocks`)."""
+
+    @property
+    def hop(self) -> int:
+        """Samples a frame."""
+        return math.prod(self.strides)
+
+    @model_validator(mode="after")
+    def _check_network(self) -> Self:
+        if self.causal and self.norm == "group":
+            raise ValueError("norm=group looks at the whole input, so it needs causal=false")
+        if self.compress > self.filters:
+            raise ValueError(f"compress={self.compress} leaves no channel of filters={self.filters}")
+        if self.plain_outer_blocks > len(self.strides) + 2:
+            raise ValueError(f"plain_outer_blocks={self.plain_outer_blocks} exceeds the {len(self.strides) + 2} blocks")
+        return self
+
+
+@FAMILIES.register("encodec")
+class EncodecConfig(ModelConfig, SEANetConfig):
+    """The defaults are Meta's 24 kHz model."""
+
+    trim_right: float = Field(default=1.0, ge=0, le=1)
+    """The share of a causal upsampling's excess that is cut from its end. Below 1 the decoder looks ahead."""
+    output_tanh: bool = False
+    """End the decoder with tanh."""
+    decoder: SEANetConfig | None = None
+    """Keys in which the decoder differs from the encoder."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _inherit_decoder(cls, data: Any) -> Any:
+        if isinstance(data, dict) and isinstance(data.get("decoder"), dict):
+            shared = {key: data[key] for key in SEANetConfig.model_fields if key in data}
+            return {**data, "decoder": shared | data["decoder"]}
+        return data
+
+    @model_validator(mode="after")
+    def _check_decoder(self) -> Self:
+        if self.decoder_network.hop != self.hop:
+            raise ValueError(
+                f"the decoder's strides multiply to {self.decoder_network.hop}, the encoder's to {self.hop}"
+            )
+        return self
+
+    @property
+    def hop(self) -> int:
+        return math.prod(self.strides)
+
+    @property
+    def decoder_network(self) -> SEANetConfig:
+        return self.decoder or self
+
+    def encoder_layers(self) -> list[Layer]:
+        levels = len(self.strides)
+        layers: list[Layer] = [_conv(self, 0, self.filters, self.kernel_size, activate=False, name="input")]
+        for level, stride in enumerate(self.strides):
+            layers += _residuals(self, level)
+            width = self.filters << (level + 1)
+            layers.append(_conv(self, level + 1, width, 2 * stride, stride=stride, name=f"down_{level}"))
+        if self.lstm_layers:
+            layers.append(LSTM(self.lstm_layers, name="lstm"))
+        return [*layers, _conv(self, levels + 1, self.latent_dim, self.last_kernel_size, name="output")]
+
+    def decoder_layers(self) -> list[Layer]:
+        network = self.decoder_network
+        levels = len(network.strides)
+        width = network.filters << levels
+        layers: list[Layer] = [_conv(network, levels + 1, width, network.kernel_size, activate=False, name="input")]
+        if network.lstm_layers:
+            layers.append(LSTM(network.lstm_layers, name="lstm"))
+        for level, stride in reversed(list(enumerate(network.strides))):
+            width, norm = network.filters << level, _norm(network, level + 1)
+            layers.append(Upsample(width, stride, norm, network.causal, self.trim_right, name=f"up_{level}"))
+            layers += _residuals(network, level)
+        return [*layers, _conv(network, 0, self.channels, network.last_kernel_size, name="output")]
+
+    def finish(self, audio: Any) -> Any:
+        return jnp.tanh(audio) if self.output_tanh else audio
+
+    def sample_width(self, encoding: bool) -> int:
+        return self.filters if encoding else self.decoder_network.filters
+
+    def default_recipe(self) -> str:
+        return _RECIPES.get(self.sample_rate, "encodec_24khz")
+
+    def traits(self) -> list[str]:
+        return [
+            "causal" if self.causal else "non-causal",
+            f"{self.filters} filters",
+            f"strides {list(self.strides)}",
+            f"{self.lstm_layers} LSTM layers",
+            f"norm {self.norm}",
+            f"{self.padding} padding",
+            f"{self.shortcut} shortcuts",
+            *(["a decoder with its own settings"] if self.decoder else []),
+        ]
+
+    def framing(self) -> tuple[Any, ...]:
+        return self.causal, self.padding
 
 
 def _norm(network: SEANetConfig, depth: int) -> Norm:
@@ -16,68 +155,21 @@ def _norm(network: SEANetConfig, depth: int) -> Norm:
     return "none" if depth < network.plain_outer_blocks else network.norm
 
 
+def _style(network: SEANetConfig, depth: int) -> dict[str, Any]:
+    return {"norm": _norm(network, depth), "causal": network.causal, "reflect": network.padding == "reflect"}
+
+
+def _conv(network: SEANetConfig, depth: int, features: int, taps: int, **options: Any) -> Conv:
+    return Conv(features, taps, **_style(network, depth), **options)
+
+
 def _residuals(network: SEANetConfig, level: int) -> Iterator[Layer]:
     for index in range(network.residual_layers):
         yield Residual(
-            network, _norm(network, level + 1), network.dilation_base**index, name=f"residual_{level}_{index}"
+            narrow_features=(network.filters << level) // network.compress,
+            taps=network.residual_kernel_size,
+            dilation=network.dilation_base**index,
+            convolve_shortcut=network.shortcut == "conv",
+            name=f"residual_{level}_{index}",
+            **_style(network, level + 1),
         )
-
-
-def encoder_layers(config: ModelConfig) -> list[Layer]:
-    levels = len(config.strides)
-    layers: list[Layer] = [
-        Conv(config, _norm(config, 0), config.filters, config.kernel_size, activate=False, name="input")
-    ]
-    for level, stride in enumerate(config.strides):
-        width = config.filters << (level + 1)
-        layers += _residuals(config, level)
-        layers.append(Conv(config, _norm(config, level + 1), width, 2 * stride, stride, name=f"down_{level}"))
-    if config.lstm_layers:
-        layers.append(LSTM(config.lstm_layers, name="lstm"))
-    return [*layers, Conv(config, _norm(config, levels + 1), config.latent_dim, config.last_kernel_size, name="output")]
-
-
-def decoder_layers(config: ModelConfig) -> list[Layer]:
-    network = config.decoder_network
-    levels = len(network.strides)
-    width = network.filters << levels
-    layers: list[Layer] = [
-        Conv(network, _norm(network, levels + 1), width, network.kernel_size, activate=False, name="input")
-    ]
-    if network.lstm_layers:
-        layers.append(LSTM(network.lstm_layers, name="lstm"))
-    for level, stride in reversed(list(enumerate(network.strides))):
-        width = network.filters << level
-        layers.append(
-            Upsample(network, _norm(network, level + 1), width, stride, config.trim_right, name=f"up_{level}")
-        )
-        layers += _residuals(network, level)
-    return [*layers, Conv(network, _norm(network, 0), config.channels, network.last_kernel_size, name="output")]
-
-
-def _run(layers: list[Layer], x: Signal, lengths: Lengths) -> Signal:
-    for layer in layers:
-        x = layer(x, lengths)
-        lengths = None if lengths is None else jnp.asarray(layer.output_length(lengths))
-    return x
-
-
-def finish(config: ModelConfig, x: Signal) -> Signal:
-    """What follows the decoder's last layer."""
-    return jnp.tanh(x) if config.output_tanh else x
-
-
-class Encoder(nn.Module):
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(self, audio: Signal, lengths: Lengths = None) -> Signal:
-        return _run(encoder_layers(self.config), audio, lengths)
-
-
-class Decoder(nn.Module):
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(self, latents: Signal, lengths: Lengths = None) -> Signal:
-        return finish(self.config, _run(decoder_layers(self.config), latents, lengths))

@@ -7,7 +7,8 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from codec.config import ModelConfig, resolve_model
-from codec.quantizers.residual import Variables
+from codec.families.module import for_coding, quantizer_variables
+from codec.nn.interface import Variables
 
 OWN_NAME = "encodec_jax"
 META_NAMES = ("encodec_24khz", "encodec_48khz")
@@ -17,7 +18,7 @@ class Fingerprint(NamedTuple):
     """Stored in files: what goes into it must never change."""
 
     codebooks: str
-    """Of what codes mean. Fine-tuning with a frozen quantizer keeps it."""
+    """A hash of what codes mean. Fine-tuning with a frozen quantizer keeps it."""
     weights: str
 
     def __str__(self) -> str:
@@ -26,8 +27,11 @@ class Fingerprint(NamedTuple):
 
 def fingerprint(config: ModelConfig, variables: Variables) -> Fingerprint:
     framing = config.sample_rate, config.channels, config.hop, config.segment_length, config.segment_stride
-    codebooks = hashlib.sha256(repr((*framing, config.loudness_scale, config.causal, config.padding)).encode())
-    codebooks.update(np.ascontiguousarray(variables["codebook"]["quantizer"]["centroids"], "<f4").data)
+    codebooks = hashlib.sha256(repr((*framing, config.loudness_scale, *config.framing())).encode())
+    if config.quantizer.kind != "rvq":  # The first files knew no other kind.
+        codebooks.update(f"{config.codebook_size} {config.quantizer.model_dump_json()}".encode())
+    for _, array in sorted(flatten_dict(quantizer_variables(for_coding(variables))).items()):
+        codebooks.update(np.ascontiguousarray(array, "<f4").data)
     weights = hashlib.sha256()
     for _, value in sorted(flatten_dict(variables["params"]).items()):
         weights.update(np.ascontiguousarray(value, "<f4").data)

@@ -4,8 +4,9 @@ import re
 from functools import partial
 from typing import Any
 
-from codec.config import ModelConfig, validate, yaml_text
+from codec.config import validate, yaml_text
 from codec.errors import CodecError
+from codec.families.encodec import EncodecConfig
 from codec.formats import tensors
 from codec.formats.imported import NORMS, PADDINGS, Imported, ImportedDiscriminator, translate
 from codec.formats.torch_file import Inert, TorchFile
@@ -84,7 +85,7 @@ def _network(settings: Settings, side: str) -> dict[str, Any]:
     return values | {"strides": values["strides"][::-1]} if isinstance(values["strides"], list) else values
 
 
-def _config_from(settings: Settings) -> ModelConfig:
+def _config_from(settings: Settings) -> EncodecConfig:
     settings.require("encodec.autoencoder", "seanet")
     settings.require("encodec.quantizer", "rvq")
     encoder, decoder = _network(settings, "encoder"), _network(settings, "decoder")
@@ -101,7 +102,7 @@ def _config_from(settings: Settings) -> ModelConfig:
         "output_tanh": translate(settings.origin, "final_activation", final, {None: False, "Tanh": True}),
         "decoder": None if decoder == encoder else decoder,
     }
-    config = validate(ModelConfig, values, str(settings.origin))
+    config = validate(EncodecConfig, values, str(settings.origin))
     # A model trained with dropout works with any number of codebooks. The powers of two are offered.
     fewer = [1 << power for power in range(9)] if settings.get("rvq.q_dropout") else []
     return config.with_codebook_counts([*fewer, config.codebooks])

@@ -12,6 +12,7 @@ from typing import Any
 
 from codec.config import ModelConfig, preset_names, resolve_model
 from codec.errors import CodecError, CodecWarning
+from codec.families.encodec import EncodecConfig
 from codec.families.identity import OWN_NAME, meta_name
 from codec.formats import native, tensors
 from codec.formats.imported import Imported, ImportedDiscriminator
@@ -52,7 +53,7 @@ def _presets() -> list[str]:
 
 def preset_config(name: str) -> ModelConfig:
     if name in _ENCODEC_PYTORCH:
-        return ModelConfig(**_ENCODEC_PYTORCH[name])
+        return EncodecConfig(**_ENCODEC_PYTORCH[name])
     if name not in preset_names() and not Path(name).expanduser().is_file():
         raise CodecError(f"{name} is neither a YAML file nor a preset. The presets are {', '.join(_presets())}.")
     return resolve_model(name)
@@ -113,7 +114,7 @@ def _sibling_discriminator(path: Path) -> ImportedDiscriminator | None:
 
 
 def write(model: Model, path: Path) -> None:
-    config = model.config
+    config = tensors.as_encodec(model.config)
     if config.segment_seconds and (config.plain_outer_blocks or config.decoder_network.plain_outer_blocks):
         raise CodecError(
             "No PyTorch tool can express this model: `encodec` has no plain_outer_blocks, and AudioCraft no segments."

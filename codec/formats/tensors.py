@@ -8,10 +8,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.families.encodec import decoder_layers, encoder_layers
+from codec.families.encodec import EncodecConfig
 from codec.families.module import variable_shapes
-from codec.nn.layers import Conv, Layer, Upsample
-from codec.quantizers.residual import Variables
+from codec.nn.interface import Layer, Variables
+from codec.nn.layers import Conv, Upsample
+from codec.nn.lstm import LSTM
 
 Tensors = dict[str, np.ndarray]
 
@@ -67,7 +68,7 @@ def _network_slots(network: str, layers: list[Layer], shapes: Mapping[str, Any])
             yield from _conv_slots(path, f"{name}.conv", "conv", own, (2, 1, 0))
         elif isinstance(layer, Upsample):
             yield from _conv_slots(path, f"{name}.convtr", "convtr", own, (0, 2, 1))
-        elif layer.name == "lstm":
+        elif isinstance(layer, LSTM):
             for key, value in own.items():
                 role, depth = key.rsplit("_", 1)
                 yield Slot(
@@ -84,8 +85,8 @@ def _network_slots(network: str, layers: list[Layer], shapes: Mapping[str, Any])
 def _slots(config: ModelConfig) -> list[Slot]:
     shapes = variable_shapes(config)["params"]
     return [
-        *_network_slots("encoder", encoder_layers(config), shapes["encoder"]),
-        *_network_slots("decoder", decoder_layers(config), shapes["decoder"]),
+        *_network_slots("encoder", config.encoder_layers(), shapes["encoder"]),
+        *_network_slots("decoder", config.decoder_layers(), shapes["decoder"]),
     ]
 
 
@@ -166,3 +167,16 @@ def discriminator_from_torch(
     slots = list(discriminator_slots(shapes))
     check({slot.name: slot.shape for slot in slots}, tensors, origin)
     return unflatten_dict({slot.path: slot.from_torch(tensors[slot.name]) for slot in slots})
+
+
+def as_encodec(config: ModelConfig) -> EncodecConfig:
+    """The config of a model that is to be written for a PyTorch tool. Those know only one family and one quantizer."""
+    if not isinstance(config, EncodecConfig):
+        obstacle = f"of the family {config.family}"
+    elif config.quantizer.kind != "rvq":
+        obstacle = f"with the quantizer {config.quantizer.kind}"
+    elif config.codebook_size != 1 << config.bits:
+        obstacle = f"whose codebook_size={config.codebook_size} is not a power of two"
+    else:
+        return config
+    raise CodecError(f"The PyTorch tools cannot express a model {obstacle}. Use --to native.")

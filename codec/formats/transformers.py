@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from codec import files
-from codec.config import ModelConfig, SEANetConfig, validate
+from codec.config import validate
 from codec.errors import CodecError
+from codec.families.encodec import EncodecConfig, SEANetConfig
 from codec.families.identity import OWN_NAME, meta_name
 from codec.formats import tensors
 from codec.formats.folders import Folder
@@ -73,7 +74,7 @@ def _their_name(name: str) -> str:
     return re.sub(r"\.conv(tr)?\.(conv|norm)(tr)?\.", r".\2.", name)
 
 
-def _config_from(settings: dict[str, Any], codebooks: int, origin: object) -> ModelConfig:
+def _config_from(settings: dict[str, Any], codebooks: int, origin: object) -> EncodecConfig:
     # A missing key means the 24 kHz model's value, there as here.
     values = {ours: settings[theirs] for theirs, ours in _SAME.items() if theirs in settings}
     for theirs, (ours, choices) in _TRANSLATED.items():
@@ -83,18 +84,20 @@ def _config_from(settings: dict[str, Any], codebooks: int, origin: object) -> Mo
         ratios = ratios[::-1]
     if values.get("segment_seconds") is not None:
         values["overlap"] = settings.get("overlap") or 0.0
-    offered = settings.get("target_bandwidths", ModelConfig().bandwidths)
+    offered = settings.get("target_bandwidths", EncodecConfig().bandwidths)
     if not isinstance(offered, list | tuple) or not all(
         isinstance(kbps, int | float) and 0 < kbps < 1e6 for kbps in offered
     ):
         raise CodecError(f"{origin} has target_bandwidths={offered!r}, which is not a list of kbps.")
-    config = validate(ModelConfig, values | {"strides": ratios, "codebooks": codebooks, "bandwidths": ()}, str(origin))
+    config = validate(
+        EncodecConfig, values | {"strides": ratios, "codebooks": codebooks, "bandwidths": ()}, str(origin)
+    )
     unit = their_kbps(config.sample_rate, config.hop, config.bits, 1)
     return config.with_codebook_counts([math.floor(kbps / unit + 1e-9) for kbps in offered] or [codebooks])
 
 
 def write(model: Model, folder: Path) -> None:
-    config = model.config
+    config = tensors.as_encodec(model.config)
     if reasons := _inexpressible(config):
         raise CodecError(
             f"transformers cannot express a model {' or '.join(reasons)}. Use --to encodec or --to native."
@@ -125,13 +128,13 @@ def write(model: Model, folder: Path) -> None:
         write_safetensors(draft / "model.safetensors", stored, {"format": "pt"})
 
 
-def _bandwidth_for(config: ModelConfig, count: int) -> float:
+def _bandwidth_for(config: EncodecConfig, count: int) -> float:
     """transformers derives the number of codebooks by rounding down, so the product must not fall a bit short."""
     kbps = their_kbps(config.sample_rate, config.hop, config.bits, count)
     return kbps if kbps * 1000 >= round(kbps * 1000) else math.nextafter(kbps, math.inf)
 
 
-def _inexpressible(config: ModelConfig) -> list[str]:
+def _inexpressible(config: EncodecConfig) -> list[str]:
     differs = any(getattr(config.decoder_network, key) != getattr(config, key) for key in SEANetConfig.model_fields)
     reasons = {
         "without a norm": config.norm == "none",

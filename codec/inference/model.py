@@ -1,27 +1,30 @@
 """A trained codec, ready for audio."""
 
 import io
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any, Protocol, overload
 
 import jax
 import numpy as np
 
+from codec import outputs
 from codec.bitstream import ecdc
 from codec.bitstream.encoded import Encoded, Segment, overlap_add, segment_frames, segments
 from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig
 from codec.errors import CodecError
 from codec.families import identity
-from codec.families.module import EnCodec
+from codec.families.module import CodecModule
 from codec.inference import checks, recordings
 from codec.inference.engine import Engine
 from codec.inference.passes import Pass
 from codec.inference.streams import Stream
 from codec.nn import loudness
-from codec.quantizers.residual import Variables
+from codec.nn.interface import Variables
 
 
 class RunLink(Protocol):
@@ -58,9 +61,9 @@ class Model:
         self._writers: dict[identity.Fingerprint, Model] = {}
 
     @property
-    def module(self) -> EnCodec:
+    def module(self) -> CodecModule:
         """The Flax module, which is channels-last: jit, grad, vmap or shard it."""
-        return EnCodec(self.config)
+        return CodecModule(self.config)
 
     @property
     def sample_rate(self) -> int:
@@ -97,8 +100,13 @@ class Model:
     @overload
     def decode(self, encoded: Encoded | np.ndarray | jax.Array) -> np.ndarray: ...
     def decode(self, encoded: Any) -> np.ndarray | list[np.ndarray]:
-        """Codes to audio of the shape that was encoded. Bare codes give whole frames."""
+        """Codes to audio of the shape that was encoded. Bare codes give whole frames.
+
+        It also takes what `encode` of Meta's package returns: a list of each segment's (codes, scale).
+        """
         config = self.config
+        if checks.is_metas_frames(encoded):
+            encoded = checks.from_metas_frames(config, encoded)
         items = [checks.as_encoded(config, item) for item in (encoded if _several(encoded) else [encoded])]
         cuts = [np.cumsum(list(segment_frames(config, item.length))) for item in items]
         rows = [checks.code_rows(config, item.codes) for item in items]
@@ -134,13 +142,9 @@ class Model:
 
     def dequantize(self, codes: Any) -> np.ndarray:
         """[codebooks, frames] to the latents that the decoder is given."""
-        rows, centroids = (
-            checks.code_rows(self.config, codes),
-            np.asarray(self.variables["codebook"]["quantizer"]["centroids"]),
-        )
-        latents = np.zeros((*rows.shape[:2], self.config.latent_dim), np.float32)
-        for stage in range(rows.shape[-1]):
-            latents += centroids[stage, rows[..., stage]]
+        rows = checks.code_rows(self.config, codes)
+        frames = self.engine.dequantize(rows.reshape(-1, rows.shape[-1]))
+        latents = frames.reshape(*rows.shape[:2], self.config.latent_dim)
         return latents.mT if np.ndim(codes) == 3 else latents[0].T
 
     def encoder_stream(self, bandwidth: float | None = None) -> Stream:
@@ -164,6 +168,14 @@ class Model:
         """The content of an `.ecdc` file to [channels, samples]."""
         reader = ecdc.Reader(io.BytesIO(data), "The data")
         return np.concatenate(list(reader.decode(self.writer_of(reader.fingerprint)))).T
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the model to a new folder that `codec.load` reads, with any language models. Returns its path."""
+        from codec.formats import native  # That package makes models, so it imports this one.
+
+        with outputs.published(path := Path(folder).expanduser(), folder=True) as place:
+            native.save(self, place)
+        return path
 
     # The rest is shared with the package's other modules. It is not in the docs, and may change in any release.
 
@@ -195,11 +207,11 @@ class Model:
             raise CodecError("The audio holds no samples.")
         pieces = (row[span] for batch in rows for row in batch for span in segments(config, len(row)))
         scaled = [loudness.normalised(piece, config.loudness_scale) for piece in pieces]
-        outputs = zip(scaled, encoder.clips([piece for _, piece in scaled]), strict=True)
+        analysed = zip(scaled, encoder.clips([piece for _, piece in scaled]), strict=True)
         results = []
         for item, batch in zip(items, rows, strict=True):
             count = sum(1 for _ in segments(config, batch.shape[1]))
-            coded = [list(islice(outputs, count)) for _ in batch]
+            coded = [list(islice(analysed, count)) for _ in batch]
             codes = np.stack([np.concatenate([values for _, values in row]).T for row in coded])
             scales = np.array([[scale for (scale, _), _ in row] for row in coded])
             unbatch = slice(None) if np.ndim(item) == 3 else 0

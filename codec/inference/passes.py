@@ -1,8 +1,8 @@
 """The encoder or the decoder on a CPU, over clips of any length, as two parts with opposite needs.
 
-The outer part, from the sample rate to the frame rate, has large activations and no state: its windows go one row
-at a time, which fits a cache, and on several threads. The inner part has the LSTM, which reads all its weights for
-every frame: its rows go together, while the threads work on the outer part.
+The layers near the sample rate have large activations and no state. Their windows go one row at a time, which fits a
+cache, and on several threads. The layers at the frame rate may be recurrent, and then read all their weights for
+every frame. Their rows go together, while the threads work on the other part.
 """
 
 import os
@@ -16,18 +16,16 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from codec.config import ModelConfig, SEANetConfig
 from codec.data.audio import fit
-from codec.families.encodec import decoder_layers, encoder_layers, finish
-from codec.families.module import quantizer_of
+from codec.families.module import apply_quantizer
+from codec.inference.network import Network
 from codec.inference.windows import Window, Windows
+from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
-from codec.nn.layers import Layer
-from codec.quantizers.residual import Variables
 
 ROWS = 8
 """Clips are coded this many at a time, or alone."""
-_INNER_FRAMES, _OUTER_FRAMES = 192, (128, 384)
+_FRAME_RATE_WINDOW, _SAMPLE_RATE_WINDOWS = 192, (128, 384)
 _CACHED_VALUES = 1 << 21
 """A CPU is faster with the shorter windows than with activations larger than this."""
 _THREADS = min(4, os.cpu_count() or 1)
@@ -47,12 +45,13 @@ def _pool(device: Any) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_THREADS, "codec")
 
 
-class Outer:
-    def __init__(self, config: ModelConfig, encoding: bool, variables: Variables) -> None:
-        network, layers, _ = _parts(config, encoding)
-        large = _OUTER_FRAMES[1] * config.hop * network.filters > _CACHED_VALUES
-        self._windows = Windows(config, network, layers, config.hop if encoding else 1, _OUTER_FRAMES[not large])
-        self._function, self._compiled = partial(_outer, config, encoding, variables), set[int]()
+class SampleRateLayers:
+    def __init__(self, network: Network, variables: Variables) -> None:
+        config = network.config
+        large = _SAMPLE_RATE_WINDOWS[1] * config.hop * config.sample_width(network.encoding) > _CACHED_VALUES
+        frames = _SAMPLE_RATE_WINDOWS[0] if large else _SAMPLE_RATE_WINDOWS[1]
+        self._windows = Windows(network, network.sample_rate_layers, network.steps_in, frames)
+        self._function, self._compiled = partial(_at_sample_rate, network, variables), set[int]()
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return self._ahead(self._windows.over(chunk[None] for chunk in chunks))
@@ -82,11 +81,13 @@ class Outer:
             yield pending.popleft().result()
 
 
-class Inner:
-    def __init__(self, config: ModelConfig, encoding: bool, variables: Variables, codebooks: int | None = None) -> None:
-        self._network, _, layers = _parts(config, encoding)
-        self._windows = Windows(config, self._network, layers, 1, _INNER_FRAMES)
-        self._function: Callable = partial(_inner, config, encoding, codebooks, variables)
+class FrameRateLayers:
+    """With the quantizer. An encoder gives latents if `codebooks` is None."""
+
+    def __init__(self, network: Network, variables: Variables, codebooks: int | None = None) -> None:
+        self._initial_carry = partial(network.initial_carry, variables)
+        self._windows = Windows(network, network.frame_rate_layers, 1, _FRAME_RATE_WINDOW)
+        self._function: Callable = partial(_at_frame_rate, network, codebooks, variables)
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return (y[0] for y in self._in_turn(self._windows.over(chunk[None] for chunk in chunks), 1))
@@ -99,14 +100,14 @@ class Inner:
         return [row[: len(clip)] for row, clip in zip(y, clips, strict=False)]
 
     def _in_turn(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
-        carry = empty_carry(self._network, rows)
+        carry = self._initial_carry(rows)
         for window in windows:
             y, carry = self._function(window.x, window.lengths, {"carry": carry, "window": {"span": window.span}})
             yield np.asarray(y)[:, window.kept]
 
 
 class SplitPass:
-    def __init__(self, first: Outer | Inner, second: Outer | Inner) -> None:
+    def __init__(self, first: Pass, second: Pass) -> None:
         self._first, self._second = first, second
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -122,44 +123,19 @@ class SplitPass:
         return [outputs[index] for index in range(len(clips))]
 
 
-def _parts(config: ModelConfig, encoding: bool) -> tuple[SEANetConfig, list[Layer], list[Layer]]:
-    """The network, its outer layers and its inner ones."""
-    network = config if encoding else config.decoder_network
-    layers, inner = (encoder_layers if encoding else decoder_layers)(config), 1 + bool(network.lstm_layers)
-    return (network, layers[:-inner], layers[-inner:]) if encoding else (network, layers[inner:], layers[:inner])
-
-
-def empty_carry(network: SEANetConfig, rows: int) -> dict[str, Any]:
-    zeros = jax.device_put(np.zeros((rows, network.filters << len(network.strides)), np.float32))
-    return {f"layer_{index}": (zeros, zeros) for index in range(network.lstm_layers)}
-
-
-def run_layers(layers: list[Layer], params: Variables, x: Any, lengths: Any, state: Variables) -> tuple[Any, Any]:
-    carry = {}
-    for layer in layers:
-        own = state if layer.name == "lstm" else {}
-        x, changed = layer.apply({"params": params[str(layer.name)], **own}, x, lengths, mutable=["carry"])
-        lengths, carry = layer.output_length(lengths), changed.get("carry", carry)
-    return x, carry
+@partial(jax.jit, static_argnums=0)
+@jax.default_matmul_precision("highest")
+def _at_sample_rate(network: Network, variables: Variables, x: Any, lengths: Any) -> Any:
+    y, _ = network.run(network.sample_rate_layers, variables, x, lengths, {})
+    return y if network.encoding else network.config.finish(y)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
-def _outer(config: ModelConfig, encoding: bool, variables: Variables, x: Any, lengths: Any) -> Any:
-    y, _ = run_layers(
-        _parts(config, encoding)[1], variables["params"]["encoder" if encoding else "decoder"], x, lengths, {}
-    )
-    return y if encoding else finish(config, y)
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-@jax.default_matmul_precision("highest")
-def _inner(
-    config: ModelConfig, encoding: bool, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
+def _at_frame_rate(
+    network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
 ) -> Any:
-    """An encoder gives latents if `codebooks` is None."""
-    quantizer = partial(quantizer_of(config).apply, {"codebook": variables["codebook"]["quantizer"]})
-    params = variables["params"]["encoder" if encoding else "decoder"]
-    x = x if encoding else quantizer(x, method="decode")
-    y, carry = run_layers(_parts(config, encoding)[2], params, x, lengths, state)
-    return y if codebooks is None else quantizer(y, codebooks, method="encode"), carry
+    quantizer = partial(apply_quantizer, network.config, variables)
+    x = x if network.encoding else quantizer("decode", x)
+    y, carry = network.run(network.frame_rate_layers, variables, x, lengths, state)
+    return y if codebooks is None else quantizer("encode", y, codebooks), carry

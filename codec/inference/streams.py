@@ -1,5 +1,6 @@
 """Streams for causal models: chunks of any size in, the offline result out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,21 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from codec.config import ModelConfig, SEANetConfig
+from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.families.encodec import Decoder, Encoder, decoder_layers, encoder_layers
-from codec.families.module import quantizer_of
+from codec.families.module import Decoder, Encoder, apply_quantizer
 from codec.inference import checks
+from codec.inference.network import Network
 from codec.inference.passes import Pass
-from codec.nn.layers import Conv, Layer, Residual
-from codec.quantizers.residual import Variables
+from codec.nn.interface import Variables
 
 State = dict[str, Any]
 _STRIDES = (64, 8, 1)
 """Frames are taken this many at a time, so that any chunking needs few compilations."""
 
 
-class Stream:
+class Stream(ABC):
     """Takes and gives channels-first arrays, with a batch axis or without."""
 
     step: Callable[..., tuple[State, jax.Array]]
@@ -36,21 +36,19 @@ class Stream:
     startup_delay: int
     """The same for a stream's first output. Reflect padding mirrors the first frames into the past."""
 
-    def __init__(
-        self,
-        config: ModelConfig,
-        step: Any,
-        offline: Pass,
-        rows: Callable,
-        nothing: np.ndarray,
-        steps: int,
-        startup: int,
-    ) -> None:
-        self.step, self.delay, self.startup_delay = step, config.hop if steps > 1 else 0, startup * config.hop
-        self._offline, self._rows, self._nothing, self._steps, self._startup = offline, rows, nothing, steps, startup
+    def __init__(self, network: Network, offline: Pass, nothing: np.ndarray) -> None:
+        """`offline` codes a recording that ends before the stream has started. `nothing` is an output of no steps."""
+        self._config, self._offline, self._nothing = network.config, offline, nothing
+        self._steps, self._startup = network.steps_in, _startup_frames(network)
+        self.delay = self._config.hop if network.encoding else 0
+        self.startup_delay = self._startup * self._config.hop
         self._state: State | None = None
         self._held: np.ndarray | None = None
         self._batched = False
+
+    @abstractmethod
+    def _rows(self, chunk: Any) -> np.ndarray:
+        """The chunk, checked, as [batch, steps, features]."""
 
     def push(self, chunk: Any) -> np.ndarray:
         """The output that this chunk completes, which may be none."""
@@ -61,9 +59,7 @@ class Stream:
             raise CodecError(f"A chunk of shape {list(np.shape(chunk))} does not continue this stream. Flush it first.")
         held = rows if self._held is None else np.concatenate([self._held, rows], axis=-1)
         outputs, self._batched = [], np.ndim(chunk) == 3
-        while size := next(
-            (n for n in (_STRIDES if self._state else [self._startup]) if n * self._steps <= held.shape[-1]), 0
-        ):
+        while size := self._frames_to_take(held.shape[-1] // self._steps):
             self._state, output = self.step(self._state, held[..., : size * self._steps])
             outputs.append(output)
             held = held[..., size * self._steps :]
@@ -82,41 +78,45 @@ class Stream:
                 outputs = [np.asarray(self.step(state, padded, np.full(len(held), length, np.int32))[1])]
         return self._join(outputs, 1 if held is None else len(held))
 
+    def _frames_to_take(self, available: int) -> int:
+        sizes = _STRIDES if self._state else [self._startup]
+        return max((size for size in sizes if size <= available), default=0)
+
     def _join(self, outputs: list[Any], rows: int) -> np.ndarray:
         joined = np.concatenate([np.repeat(self._nothing[None], rows, axis=0), *outputs], axis=-1)
         return joined if self._batched else joined[0]
 
 
-def encoder_stream(config: ModelConfig, variables: Variables, codebooks: int, offline: Pass) -> Stream:
-    startup = _startup_frames(config, config, encoder_layers(config), config.hop)
-    step = jax.tree_util.Partial(partial(_encode, config, codebooks, startup), variables)
-    nothing = np.zeros((codebooks, 0), np.int32)
-    return Stream(config, step, offline, partial(checks.audio_rows, config), nothing, config.hop, startup)
+class EncoderStream(Stream):
+    def __init__(self, network: Network, variables: Variables, offline: Pass, codebooks: int) -> None:
+        super().__init__(network, offline, np.zeros((codebooks, 0), np.int32))
+        self.step = jax.tree_util.Partial(partial(_encode, self._config, codebooks, self._startup), variables)
+
+    def _rows(self, chunk: Any) -> np.ndarray:
+        return checks.audio_rows(self._config, chunk)
 
 
-def decoder_stream(config: ModelConfig, variables: Variables, offline: Pass) -> Stream:
-    if config.trim_right < 1:
-        raise CodecError(f"This decoder cannot stream: with trim_right={config.trim_right} it looks ahead.")
-    startup = _startup_frames(config, config.decoder_network, decoder_layers(config), 1)
-    step = jax.tree_util.Partial(partial(_decode, config, startup), variables)
-    nothing = np.zeros((config.channels, 0), np.float32)
-    return Stream(config, step, offline, partial(checks.code_rows, config), nothing, 1, startup)
+class DecoderStream(Stream):
+    def __init__(self, network: Network, variables: Variables, offline: Pass) -> None:
+        super().__init__(network, offline, np.zeros((network.config.channels, 0), np.float32))
+        self.step = jax.tree_util.Partial(partial(_decode, self._config, self._startup), variables)
+
+    def _rows(self, chunk: Any) -> np.ndarray:
+        return checks.code_rows(self._config, chunk)
 
 
-def _startup_frames(config: ModelConfig, network: SEANetConfig, layers: list[Layer], steps: int) -> int:
+def _startup_frames(network: Network) -> int:
+    """The frames that a stream's first step needs. Refuses a network that cannot stream."""
+    config = network.config
+    ahead = [layer.name for layer in network.layers if layer.reach[1] or layer.spans_input]
     obstacles = {
-        "it is not causal": not network.causal,
+        f"it is not causal (its {network.name}'s layer {''.join(map(str, ahead[:1]))} looks ahead)": bool(ahead),
         "it codes in segments": config.segment_seconds is not None,
         "its loudness scale needs the whole recording": config.loudness_scale,
     }
     if reasons := [reason for reason, holds in obstacles.items() if holds]:
         raise CodecError(f"This model cannot stream: {', and '.join(reasons)}. `encode` and `decode` take any length.")
-    frames = 1
-    for layer in layers:
-        if network.padding == "reflect" and isinstance(layer, Conv | Residual):
-            frames = max(frames, layer.reach[0] // steps + 1)
-        steps = int(layer.output_length(steps))
-    return frames
+    return max(layer.startup_steps // steps + 1 for layer, steps in zip(network.layers, network.steps, strict=False))
 
 
 def _advance(
@@ -146,19 +146,25 @@ def _encode(
     chunk: Any,
     lengths: Any = None,
 ) -> Any:
+    if not jnp.issubdtype(chunk.dtype, jnp.floating) or chunk.shape[-2:-1] != (config.channels,):
+        raise CodecError(
+            f"`step` takes floating-point audio, with full scale at 1, as [..., {config.channels}, samples], "
+            f"not {chunk.dtype} {list(chunk.shape)}."
+        )
     x = jnp.swapaxes(chunk, -1, -2)
     state, latents = _advance(Encoder(config), variables["params"]["encoder"], state, x, lengths, config.hop, startup)
-    codes: Any = quantizer_of(config).apply(
-        {"codebook": variables["codebook"]["quantizer"]}, latents, codebooks, method="encode"
-    )
-    return state, codes.mT
+    codes = apply_quantizer(config, variables, "encode", latents.reshape(-1, *latents.shape[-2:]), codebooks)
+    return state, codes.reshape(*latents.shape[:-1], codebooks).mT
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _decode(config: ModelConfig, startup: int, variables: Variables, state: State | None, codes: Any) -> Any:
-    latents: Any = quantizer_of(config).apply(
-        {"codebook": variables["codebook"]["quantizer"]}, codes.mT, method="decode"
-    )
+    if not jnp.issubdtype(codes.dtype, jnp.integer) or codes.ndim < 2:
+        raise CodecError(
+            f"`step` takes integer codes as [..., codebooks, frames], not {codes.dtype} {list(codes.shape)}."
+        )
+    latents = apply_quantizer(config, variables, "decode", codes.reshape(-1, *codes.shape[-2:]).mT)
+    latents = latents.reshape(*codes.shape[:-2], *latents.shape[1:])
     state, audio = _advance(Decoder(config), variables["params"]["decoder"], state, latents, None, 1, startup)
     return state, audio.mT

@@ -1,6 +1,6 @@
 """The encoder or the decoder on an accelerator: one program for the whole network, and many rows at a time.
 
-Only the input and the output cross to and from the host. The LSTM's state stays on the device, and a window is sent
+Only the input and the output cross to and from the host. A recurrent state stays on the device, and a window is sent
 while earlier ones are still running.
 """
 
@@ -15,11 +15,10 @@ import numpy as np
 
 from codec.config import ModelConfig
 from codec.data.audio import fit
-from codec.families.encodec import decoder_layers, encoder_layers, finish
-from codec.families.module import quantizer_of
-from codec.inference.passes import empty_carry, run_layers
+from codec.families.module import apply_quantizer
+from codec.inference.network import Network
 from codec.inference.windows import Window, Windows
-from codec.quantizers.residual import Variables
+from codec.nn.interface import Variables
 
 _FRAMES = 256
 _ROWS = (1, 4, 16, 32, 64)
@@ -33,12 +32,10 @@ _UNKNOWN_MEMORY = 16e9
 
 def rows_for(config: ModelConfig, device: jax.Device) -> int:
     """The most clips that go through together."""
-    if "group" in (config.norm, config.decoder_network.norm) and not config.segment_length:
+    if not config.segment_length and any(Network(config, encoding).spans_input for encoding in (True, False)):
         return 1  # A window is then a whole recording.
-    samples, filters = (
-        config.segment_length or _FRAMES * config.hop,
-        max(config.filters, config.decoder_network.filters),
-    )
+    samples = config.segment_length or _FRAMES * config.hop
+    filters = max(config.sample_width(encoding) for encoding in (True, False))
     budget = _MEMORY_SHARE * (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
     return max((rows for rows in _ROWS if rows * samples * filters * 4 * _LIVE_ACTIVATIONS <= budget), default=1)
 
@@ -46,13 +43,10 @@ def rows_for(config: ModelConfig, device: jax.Device) -> int:
 class WholePass:
     """An encoder gives latents if `codebooks` is None."""
 
-    def __init__(
-        self, config: ModelConfig, encoding: bool, variables: Variables, rows: int, codebooks: int | None = None
-    ) -> None:
-        self._network, self._rows = config if encoding else config.decoder_network, rows
-        layers = (encoder_layers if encoding else decoder_layers)(config)
-        self._windows = Windows(config, self._network, layers, config.hop if encoding else 1, _FRAMES)
-        self._function = partial(_whole, config, encoding, codebooks, variables)
+    def __init__(self, network: Network, variables: Variables, rows: int, codebooks: int | None = None) -> None:
+        self._initial_carry, self._rows = partial(network.initial_carry, variables), rows
+        self._windows = Windows(network, network.layers, network.steps_in, _FRAMES)
+        self._function = partial(_whole, network, codebooks, variables)
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return (y[0] for y in self._outputs(self._windows.over(chunk[None] for chunk in chunks), 1))
@@ -88,7 +82,7 @@ class WholePass:
         return [row[: windows.frames(len(clip)) * windows.steps_out] for row, clip in zip(y, clips, strict=True)]
 
     def _outputs(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
-        carry, running = empty_carry(self._network, rows), deque[tuple[jax.Array, slice]]()
+        carry, running = self._initial_carry(rows), deque[tuple[jax.Array, slice]]()
         for window in windows:
             y, carry = self._function(window.x, window.lengths, {"carry": carry, "window": {"span": window.span}})
             y.copy_to_host_async()
@@ -99,15 +93,12 @@ class WholePass:
         yield from (np.asarray(y)[:, kept] for y, kept in running)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
+@partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
-def _whole(
-    config: ModelConfig, encoding: bool, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
-) -> Any:
-    quantizer = partial(quantizer_of(config).apply, {"codebook": variables["codebook"]["quantizer"]})
-    if encoding:
-        y, carry = run_layers(encoder_layers(config), variables["params"]["encoder"], x, lengths, state)
-        return y if codebooks is None else quantizer(y, codebooks, method="encode"), carry
-    latents = quantizer(x, method="decode")
-    y, carry = run_layers(decoder_layers(config), variables["params"]["decoder"], latents, lengths, state)
-    return finish(config, y), carry
+def _whole(network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any) -> Any:
+    quantizer = partial(apply_quantizer, network.config, variables)
+    if network.encoding:
+        y, carry = network.run(network.layers, variables, x, lengths, state)
+        return y if codebooks is None else quantizer("encode", y, codebooks), carry
+    y, carry = network.run(network.layers, variables, quantizer("decode", x), lengths, state)
+    return network.config.finish(y), carry

@@ -1,7 +1,7 @@
 """Consecutive layers over any length, in bounded memory and with two compiled lengths.
 
 Long input goes through in overlapping windows. Convolutions reach only a few frames, so a window's middle is
-exact, and the LSTM's state is handed from one window to the next. The result is that of a single pass.
+exact, and the recurrent state is handed from one window to the next. The result is that of a single pass.
 """
 
 import math
@@ -11,10 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codec.config import ModelConfig, SEANetConfig
 from codec.errors import CodecError
-from codec.nn.layers import Layer
-from codec.nn.lstm import LSTM
+from codec.inference.network import Network
+from codec.nn.interface import Layer
 
 SHORT_FRAMES = 48
 MAX_WHOLE_SAMPLES = 1 << 23
@@ -26,7 +25,7 @@ class Window(NamedTuple):
     """[rows, steps, features]"""
     lengths: np.ndarray
     span: np.ndarray
-    """The frame at which the LSTM's state applies, and the one before which the next window's is taken."""
+    """The frame at which the recurrent state applies, and the one before which the next window's is taken."""
     kept: slice
     """The output steps that are exact, and new."""
 
@@ -34,16 +33,15 @@ class Window(NamedTuple):
 class Windows:
     """For layers whose input has `steps` steps a frame. A long window advances by `long_frames`."""
 
-    def __init__(
-        self, config: ModelConfig, network: SEANetConfig, layers: Sequence[Layer], steps: int, long_frames: int
-    ) -> None:
+    def __init__(self, network: Network, layers: Sequence[Layer], steps: int, long_frames: int) -> None:
+        config = network.config
         self._config, self._in, self.steps_out = config, steps, steps
         for layer in layers:
             self.steps_out = int(layer.output_length(self.steps_out))
-        split = next((index for index, layer in enumerate(layers) if isinstance(layer, LSTM)), len(layers))
+        split = next((index for index, layer in enumerate(layers) if layer.recurrent), len(layers))
         before, after = _reach(layers[:split], steps), _reach(layers[split + 1 :], 1)
-        self._before_lstm, self._left, self._right = before[0], before[0] + after[0], before[1] + after[1]
-        self._whole = network.norm == "group" or config.segment_length is not None
+        self._before_recurrence, self._left, self._right = before[0], before[0] + after[0], before[1] + after[1]
+        self._whole = network.spans_input or config.segment_length is not None
         self.unbounded = self._whole and config.segment_length is None
         stretch = math.ceil(2 * (self._left + self._right) / SHORT_FRAMES)
         self._short, self._long = SHORT_FRAMES * stretch, long_frames * stretch + self._left + self._right
@@ -80,10 +78,10 @@ class Windows:
             frames = self.frames(steps)
             size = self._long if frames > 0.6 * self._long else self._short
             advance, end = size - self._left - self._right, frames if frames <= size else size - self._right
-            yield self._window(x, lengths, size, (resume, advance + self._before_lstm), (skip, end))
+            yield self._window(x, lengths, size, (resume, advance + self._before_recurrence), (skip, end))
             if frames <= size:
                 return
-            x, skip, resume = x[:, advance * self._in :], self._left, self._before_lstm
+            x, skip, resume = x[:, advance * self._in :], self._left, self._before_recurrence
             lengths = None if lengths is None else lengths - advance * self._in
 
     def _window(

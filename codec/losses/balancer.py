@@ -3,15 +3,11 @@
 It divides by running norms from earlier steps, since a step's own are known only after its last microbatch.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
-
-from codec.config.schema import LossConfig
-
-LOSSES = ("waveform", "mel", "adversarial", "feature")
 
 
 class RunningNorm(NamedTuple):
@@ -28,21 +24,16 @@ class RunningNorm(NamedTuple):
 Balancer = dict[str, RunningNorm]
 
 
-def empty() -> Balancer:
-    return {name: RunningNorm(jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32)) for name in LOSSES}
+def empty(losses: Iterable[str]) -> Balancer:
+    return {name: RunningNorm(jnp.zeros((), jnp.float32), jnp.zeros((), jnp.float32)) for name in losses}
 
 
-def weights(config: LossConfig, adversarial: bool) -> dict[str, float]:
-    """The losses in use, and their shares."""
-    used = {name: getattr(config, name) for name in (LOSSES if adversarial else LOSSES[:2])}
-    return {name: weight / sum(used.values()) for name, weight in used.items() if weight > 0}
-
-
-def scales(state: Balancer, shares: Mapping[str, float], reference_batch: int) -> dict[str, Array]:
-    """What each loss is multiplied by; zero for one whose norm is not known yet."""
+def multipliers(state: Balancer, weights: Mapping[str, float], reference_batch: int) -> dict[str, Array]:
+    """What each loss is multiplied by so that its gradient has its share; zero while its norm is not known."""
+    total = sum(weights.values())
     return {
-        name: reference_batch * share * state[name].weight / (state[name].total + 1e-12)
-        for name, share in shares.items()
+        name: reference_batch * (weight / total) * state[name].weight / (state[name].total + 1e-12)
+        for name, weight in weights.items()
     }
 
 

@@ -1,17 +1,31 @@
-"""The losses. Each is a mean over examples, and is computed in at least float32."""
+"""The losses that compare decoded audio with the original. Each is a mean over examples, in at least float32."""
 
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
+from codec.config.registry import LOSSES
+from codec.config.schema import Window
+from codec.losses.interface import Audio, Loss, Scalar
 from codec.nn.layers import widen
 from codec.nn.spectrum import mel_filters, stft
 
-Audio = Float[Array, "batch samples channels"]
-Scalar = Float[Array, ""]
-
 MEL_BANDS, MEL_LOWEST_HZ, MEL_FLOOR = 64, 64.0, 1e-5
+
+
+@LOSSES.register("waveform")
+class WaveformLoss(Loss):
+    def __call__(self, decoded: Audio, original: Audio) -> Scalar:
+        return l1(decoded, original)
+
+
+@LOSSES.register("mel")
+class MelLoss(Loss):
+    windows: tuple[Window, ...] = (64, 128, 256, 512, 1024)
+
+    def __call__(self, decoded: Audio, original: Audio) -> Scalar:
+        return mel(decoded, original, self.sample_rate, self.windows)
 
 
 def l1(a: Array, b: Array) -> Scalar:
@@ -35,15 +49,3 @@ def _mel_power(audio: Audio, sample_rate: int, window: int) -> Array:
     spectrum = stft(jnp.pad(x, ((0, 0), (0, 0), (0, -x.shape[-1] % hop))), window)
     filters = jnp.asarray(mel_filters(sample_rate, window, MEL_BANDS, MEL_LOWEST_HZ), audio.dtype)
     return jnp.matmul(jnp.square(spectrum.real) + jnp.square(spectrum.imag), filters, precision="highest")
-
-
-def adversarial(decoded_logits: Array) -> Scalar:
-    return -jnp.mean(widen(decoded_logits))
-
-
-def feature(decoded_maps: Sequence[Array], original_maps: Sequence[Array]) -> Scalar:
-    return jnp.mean(jnp.stack([l1(a, b) for a, b in zip(decoded_maps, original_maps, strict=True)]))
-
-
-def hinge(decoded_logits: Array, original_logits: Array) -> Scalar:
-    return jnp.mean(jnp.maximum(1 + widen(decoded_logits), 0)) + jnp.mean(jnp.maximum(1 - widen(original_logits), 0))

@@ -1,4 +1,4 @@
-"""SEANet's convolutional layers.
+"""Convolutions along time.
 
 A layer computes in its input's dtype; weights and norms are at least float32. When the `past` collection
 is mutable, a causal layer leaves there what it needs to go on with the next chunk.
@@ -6,6 +6,7 @@ is mutable, a causal layer leaves there what it needs to go on with the next chu
 
 import math
 from collections.abc import Callable
+from typing import Any, Literal
 
 import flax.linen as nn
 import jax
@@ -13,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from codec.config.architecture import Norm, SEANetConfig
+from codec.nn.interface import Layer, Variables
 from codec.nn.kernels.activation import elu
 from codec.nn.kernels.convolution import conv1d
 from codec.nn.padding import Lengths, Signal, pad, within
 
 AnyArray = Array | np.ndarray
+Norm = Literal["weight", "group", "none"]
 
 
 def widen(x: AnyArray) -> Array:
@@ -38,11 +40,20 @@ def declare_kernel(module: nn.Module, shape: tuple[int, ...], fan_in: int, norm:
     kernel = declare(
         module, "kernel", shape, lambda key: jax.random.uniform(key, shape, jnp.float32) * (2 * bound) - bound
     )
-    if norm != "weight":
+    already_folded = not module.is_initializing() and not module.has_variable("params", "gain")
+    if norm != "weight" or already_folded:
         return kernel
     others = tuple(index for index in range(len(shape)) if index != axis % len(shape))
     size = jnp.sqrt(jnp.sum(jnp.square(kernel), others))
     return kernel * jnp.expand_dims(declare(module, "gain", size.shape, lambda _: size) / size, others)
+
+
+def _fold_gain(params: Variables, axes: tuple[int, ...]) -> Variables:
+    """Multiply weight norm's gain into the kernel, whose norm is taken over `axes`."""
+    if "gain" not in params:
+        return params
+    kernel, rest = params["kernel"], {name: value for name, value in params.items() if name != "gain"}
+    return rest | {"kernel": kernel * np.expand_dims(params["gain"] / np.sqrt(np.square(kernel).sum(axes)), axes)}
 
 
 def declare_bias(module: nn.Module, size: int, name: str = "bias") -> Array:
@@ -66,39 +77,40 @@ def _group_norm(module: nn.Module, x: Signal, lengths: Lengths) -> Signal:
     return (normed * scale + declare_bias(module, channels, "norm_bias")).astype(x.dtype)
 
 
-class Layer(nn.Module):
-    """One step of the encoder or the decoder."""
-
-    def output_length(self, length: Array | int) -> Array | int:
-        return length
-
-    @property
-    def reach(self) -> tuple[int, int]:
-        """How many input steps an output looks back and ahead."""
-        return 0, 0
-
-    @property
-    def streaming(self) -> bool:
-        return self.is_mutable_collection("past") and not self.is_initializing()
-
-
 class Conv(Layer):
-    network: SEANetConfig
-    norm: Norm
+    """ELU, then a convolution that gives ceil(steps / stride) outputs. `taps` must be a multiple of `stride`."""
+
     features: int
     taps: int
     stride: int = 1
     dilation: int = 1
     activate: bool = True
     """Apply ELU to the input."""
+    norm: Norm = "none"
+    causal: bool = True
+    reflect: bool = False
+    """Pad with the signal's mirror image, and not with zeros."""
 
+    @property
+    def spans_input(self) -> bool:
+        return self.norm == "group"
+
+    @property
+    def startup_steps(self) -> int:
+        return self.reach[0] if self.reflect else 0
+
+    @nn.nowrap
+    def folded(self, params: Variables) -> Variables:
+        return _fold_gain(params, (0, 1))
+
+    @nn.nowrap
     def output_length(self, length: Array | int) -> Array | int:
         return -(-length // self.stride)
 
     @property
     def reach(self) -> tuple[int, int]:
         total = (self.taps - 1) * self.dilation + 1 - self.stride
-        right = 0 if self.network.causal else total // 2
+        right = 0 if self.causal else total // 2
         return total - right, right
 
     @nn.compact
@@ -115,7 +127,7 @@ class Conv(Layer):
     def _pad(self, x: Signal, lengths: Lengths) -> tuple[Signal, tuple[int, int]]:
         """Also gives the zeros that are left for the convolution to add, which saves a copy."""
         left, right = self.reach
-        reflect = self.network.padding == "reflect"
+        reflect = self.reflect
         # A row's end matters only to a mirror, to a look ahead, or in a last, partial stride.
         lengths = lengths if reflect or right or self.stride > 1 else None
         whole = not any(size % self.stride for size in (left, right, x.shape[1]))
@@ -135,12 +147,26 @@ class Conv(Layer):
 class Upsample(Layer):
     """ELU, then a transposed convolution whose kernel spans two strides: an ordinary one of two taps, reshaped."""
 
-    network: SEANetConfig
-    norm: Norm
     features: int
     stride: int
+    norm: Norm = "none"
+    causal: bool = True
     trim_right: float = 1.0
+    """If causal, the share of the excess steps that is cut from the end. The rest is cut from the start."""
 
+    @property
+    def spans_input(self) -> bool:
+        return self.norm == "group"
+
+    @nn.nowrap
+    def folded(self, params: Variables) -> Variables:
+        return _fold_gain(params, (1, 2))
+
+    @nn.nowrap
+    def input_axes(self, name: str, ndim: int) -> int:
+        return 1 if name == "kernel" else 0
+
+    @nn.nowrap
     def output_length(self, length: Array | int) -> Array | int:
         return length * self.stride
 
@@ -150,7 +176,7 @@ class Upsample(Layer):
 
     @property
     def _trim_left(self) -> int:
-        return self.stride - (math.ceil(self.stride * self.trim_right) if self.network.causal else self.stride // 2)
+        return self.stride - (math.ceil(self.stride * self.trim_right) if self.causal else self.stride // 2)
 
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
@@ -173,20 +199,41 @@ class Upsample(Layer):
 
 
 class Residual(Layer):
-    network: SEANetConfig
-    norm: Norm
-    dilation: int
+    """A narrow convolution and a pointwise one, added to the input or to a pointwise convolution of it."""
+
+    narrow_features: int
+    taps: int
+    dilation: int = 1
+    convolve_shortcut: bool = False
+    norm: Norm = "none"
+    causal: bool = True
+    reflect: bool = False
+
+    @nn.nowrap
+    def _conv(self, features: int, taps: int, **options: Any) -> Conv:
+        return Conv(features, taps, norm=self.norm, causal=self.causal, reflect=self.reflect, **options)
 
     @property
     def reach(self) -> tuple[int, int]:
-        return Conv(self.network, self.norm, 1, self.network.residual_kernel_size, 1, self.dilation, parent=None).reach
+        return self._conv(self.narrow_features, self.taps, dilation=self.dilation, parent=None).reach
+
+    @property
+    def spans_input(self) -> bool:
+        return self.norm == "group"
+
+    @property
+    def startup_steps(self) -> int:
+        return self.reach[0] if self.reflect else 0
+
+    @nn.nowrap
+    def folded(self, params: Variables) -> Variables:
+        return {name: _fold_gain(own, (0, 1)) for name, own in params.items()}
 
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
-        network, norm, width = self.network, self.norm, x.shape[-1]
-        narrow = width // network.compress
-        y = Conv(network, norm, narrow, network.residual_kernel_size, dilation=self.dilation, name="narrow")(x, lengths)
-        y = Conv(network, norm, width, 1, name="widen")(y, lengths)
-        if network.shortcut == "conv":
-            x = Conv(network, norm, width, 1, activate=False, name="shortcut")(x, lengths)
+        width = x.shape[-1]
+        y = self._conv(self.narrow_features, self.taps, dilation=self.dilation, name="narrow")(x, lengths)
+        y = self._conv(width, 1, name="widen")(y, lengths)
+        if self.convolve_shortcut:
+            x = self._conv(width, 1, activate=False, name="shortcut")(x, lengths)
         return x + y

@@ -1,4 +1,4 @@
-"""SEANet's LSTM."""
+"""Stacked LSTM layers with a skip connection."""
 
 import math
 from functools import partial
@@ -7,10 +7,12 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import platforms
-from codec.nn.layers import Layer, declare, declare_bias, widen
+from codec.nn.layers import declare, declare_bias, widen
 from codec.nn.padding import Lengths, Signal
 
 Carry = tuple[Array, Array]
@@ -27,6 +29,15 @@ class LSTM(Layer):
     """
 
     layers: int
+
+    @property
+    def recurrent(self) -> bool:
+        return True
+
+    @nn.nowrap
+    def initial_carry(self, params: Variables, rows: int) -> Variables:
+        zeros = jax.device_put(np.zeros((rows, len(params["hidden_kernel_0"])), np.float32))
+        return {f"layer_{index}": (zeros, zeros) for index in range(self.layers)}
 
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
@@ -60,7 +71,8 @@ def _cell(gates: Array, cell: Array) -> Carry:
 
 def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tuple[Carry, Array]:
     if span is None:
-        hidden, cells = _states(kernel, start, gates, platforms.current_precision())
+        states = _states.fun if platforms.wants_plain_gradients() else _states
+        hidden, cells = states(kernel, start, gates, platforms.current_precision())
         return (hidden[-1], cells[-1]), hidden
 
     def step(carry: Carry, item: tuple[Array, Array]) -> tuple[Carry, Carry]:

@@ -1,5 +1,6 @@
 """The residual vector quantizer. It works on any channels-last features."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -7,11 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from codec.config.registry import QUANTIZERS
+from codec.config.schema import QuantizerConfig
+from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 from codec.nn.layers import AnyArray, widen
 from codec.quantizers import codebook
+from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update, usage_metrics
 
-Variables = dict[str, Any]
 _UNROLL = 8
 """Stages in each turn of the loop on a GPU."""
 
@@ -27,7 +31,21 @@ class Quantized(NamedTuple):
     """[codebooks, ..., dim]: what each stage was given."""
 
 
-class ResidualQuantizer(nn.Module):
+class Statistics(NamedTuple):
+    """Means over examples, in which an example that dropped a stage counts as zero for that stage."""
+
+    active: Array
+    """[codebooks]: the share of the examples that used each stage."""
+    usage: Array
+    """[codebooks, codes]: the share of the frames that chose each code."""
+    sums: Array
+    """[codebooks, codes, dim]: the sum of those frames, over the number of all frames."""
+    candidates: Array
+    """[codebooks, codes, dim]: a random frame's residual for each code, which replaces the code if it is dead."""
+
+
+@QUANTIZERS.register("rvq")
+class ResidualQuantizer(Quantizer):
     """Each stage codes what the ones before it left over.
 
     The `codebook` collection holds the centroids. The `ema` collection holds each code's usage, as a share of
@@ -35,10 +53,8 @@ class ResidualQuantizer(nn.Module):
     copies from equal parts of a batch is the update from the whole batch. `refresh` then does what is not linear.
     """
 
-    codebooks: int
-    codebook_size: int
-    dim: int
     decay: float = 0.99
+    """Of the moving averages, when the module is called on its own. A codec's training has `quantizer.decay`."""
 
     def setup(self) -> None:
         shape = (self.codebooks, self.codebook_size, self.dim)
@@ -59,12 +75,7 @@ class ResidualQuantizer(nn.Module):
         on = jnp.arange(self.codebooks) < active
         frames = widen(features).reshape(-1, self.dim)
         fixed = jax.lax.stop_gradient(frames)
-
-        def stage(residual: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
-            left, codes = platforms.choose(residual, *item, cpu=_stage_if_active, gpu=_stage_masked)
-            return left, (residual, left, codes)
-
-        left, (given, errors, codes) = platforms.scan(stage, fixed, (on, self._centroids(frames.dtype)), _UNROLL)
+        left, (given, errors, codes) = self._stages(fixed, on)
         if self.is_mutable_collection("ema") and not self.is_initializing():
             usage, sums = jax.vmap(lambda x, ids: codebook.statistics(x, ids, self.codebook_size))(given, codes)
             rate = on.astype(frames.dtype) * (1 - self.decay)
@@ -78,6 +89,57 @@ class ResidualQuantizer(nn.Module):
             commitment,
             given.reshape(self.codebooks, *features.shape),
         )
+
+    def quantize(
+        self, latents: Float[Array, "batch frames dim"], active: Int[Array, "batch"], step: TrainingStep | None = None
+    ) -> Quantization:
+        if step is None and self.is_mutable_collection("ema") and not self.is_initializing():
+            self(latents, active.max())  # A caller who makes `ema` mutable expects the update.
+        frames, stages = widen(latents), jnp.arange(self.codebooks)
+        fixed = jax.lax.stop_gradient(frames)
+        # An example also goes through stages that only others use, since any frame may replace one of their codes.
+        _, results = self._stages(fixed.reshape(-1, self.dim), stages < (step.most_active if step else active.max()))
+        given, errors, codes = (x.reshape(self.codebooks, *frames.shape[:2], *x.shape[2:]) for x in results)
+        on = stages[:, None] < active
+        left = errors[active - 1, jnp.arange(len(frames))]
+        # `frames - fixed` is zero, and gives the error of every stage a gradient of one to the input.
+        squared_errors = jnp.mean(jnp.square(errors + (frames - fixed)), (2, 3))
+        commitment = jnp.mean(jnp.sum(on * squared_errors, 0) / active)
+        return Quantization(
+            (frames - left).astype(latents.dtype),
+            jnp.moveaxis(jnp.where(on[..., None], codes, 0), 0, -1),
+            {"commitment": commitment},
+            self._statistics(given, codes, on, step) if step else None,
+        )
+
+    def _stages(self, frames: Array, on: Array) -> tuple[Array, tuple[Array, Array, Array]]:
+        """What is left of the frames, and each stage's input, error and codes. A stage that is off changes nothing."""
+
+        def stage(residual: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
+            left, codes = platforms.choose(residual, *item, cpu=_stage_if_active, gpu=_stage_masked)
+            return left, (residual, left, codes)
+
+        return platforms.scan(stage, frames, (on, self._centroids(frames.dtype)), _UNROLL)
+
+    def _statistics(self, given: Array, codes: Array, on: Array, step: TrainingStep) -> Statistics:
+        """`given` is [codebooks, batch, frames, dim], and `on` says which examples use each stage."""
+        _, batch, frames = codes.shape
+        # A code beyond the last is left out of the sums.
+        counted = jnp.where(on[..., None], codes, self.codebook_size).reshape(self.codebooks, -1)
+        flat = given.reshape(self.codebooks, -1, self.dim)
+        usage, sums = jax.vmap(lambda x, ids: codebook.statistics(x, ids, self.codebook_size))(flat, counted)
+
+        # Exactly one microbatch holds each candidate, and gives it the weight that averaging will take away.
+        shape = (self.codebooks, self.codebook_size)
+        example = jax.random.randint(step.keys[0], shape, 0, step.batch_size, jnp.int32) - step.positions[0]
+        frame = jax.random.randint(step.keys[1], shape, 0, frames, jnp.int32)
+        mine = (example >= 0) & (example < batch)
+        picked = given[jnp.arange(self.codebooks)[:, None], jnp.where(mine, example, 0), frame]
+        candidates = jnp.where(mine[..., None], picked * (step.batch_size // batch), 0)
+        return Statistics(on.astype(given.dtype).mean(1), usage, sums, candidates)
+
+    def embeddings(self) -> Float[Array, "codebooks codes dim"]:
+        return jnp.asarray(self.centroids.value)
 
     def encode(
         self, features: Float[AnyArray, "*frames dim"], codebooks: int | None = None
@@ -94,6 +156,41 @@ class ResidualQuantizer(nn.Module):
 
     def _centroids(self, dtype: Any) -> Array:
         return jax.lax.stop_gradient(jnp.asarray(self.centroids.value, dtype))
+
+    @nn.nowrap
+    def start(self, variables: Variables, key: Array, latents: Float[Array, "frames dim"], trained: bool) -> Variables:
+        if not trained:
+            return self.fit(key, latents)
+        # The imported statistics are of other data. With at least its usage on the new data, and at least an even
+        # share, no code jumps or dies at the first update.
+        size, book = self.codebook_size, variables["codebook"]
+        codes: Any = self.apply({"codebook": book}, latents, method="encode")
+        usage = jnp.maximum(jax.vmap(partial(jnp.bincount, length=size))(codes.T) / len(codes), 1 / size)
+        return self.with_codebook({"ema": {"usage": usage}}, book)
+
+    @nn.nowrap
+    def update(self, state: Variables, statistics: Statistics, settings: QuantizerConfig) -> Update:
+        on = statistics.active > 0
+
+        def moved(average: Array, mean: Array, used: Array, active: Array) -> Array:
+            """One stage's moving average. A stage that no example used does not move at all."""
+            return jnp.where(used, average + (1 - settings.decay) * (mean / active - average), average)
+
+        measured = {"usage": statistics.usage, "sums": statistics.sums}
+        ema = {
+            name: jax.vmap(moved)(state["ema"][name], mean, on, statistics.active) for name, mean in measured.items()
+        }
+        state, dead = self.refresh(state | {"ema": ema}, statistics.candidates, settings.replace_below, on.sum())
+        return Update(state, {"centroids": dead[..., None]}, {"replaced": dead.sum(dtype=jnp.int32)})
+
+    @nn.nowrap
+    def metrics(self, state: Variables, statistics: Statistics, used: int) -> dict[str, Array]:
+        return usage_metrics(state["ema"]["usage"][:used])
+
+    @nn.nowrap
+    def with_codebook(self, state: Variables, codebook: Variables) -> Variables:
+        usage = state["ema"]["usage"]
+        return {"codebook": codebook, "ema": {"usage": usage, "sums": codebook["centroids"] * usage[..., None]}}
 
     @nn.nowrap
     def fit(self, key: Array, features: Float[AnyArray, "*frames dim"]) -> Variables:

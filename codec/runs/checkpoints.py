@@ -26,6 +26,8 @@ from codec.runs.folder import steps_in
 from parallel.runtime import host
 
 VERSION = 1
+_STORED_NAMES = {"average.codebook.centroids": "average.centroids"}
+"""The leaves whose name in the format is not their path in the state."""
 _MACHINE_ERRORS = (
     errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.EIO, errno.EACCES, errno.EPERM, errno.ESTALE,
     errno.ETIMEDOUT, errno.ENOTCONN, errno.EINTR,
@@ -49,7 +51,7 @@ class Checkpoints:
 
     def save(self, step: int, state: Any, keep: int) -> None:
         """Returns when the checkpoint is whole. Only then are older ones removed."""
-        leaves = named_leaves(state)
+        leaves = {_STORED_NAMES.get(name, name): leaf for name, leaf in named_leaves(state).items()}
         header = {"version": VERSION, "checksums": {name: _checksum(leaf) for name, leaf in leaves.items()}}
         try:
             with (
@@ -82,6 +84,8 @@ class Checkpoints:
                 continue
             leaves = []
             for name, leaf in named_leaves(like).items():
+                if name.startswith("balancer."):  # A loss that is added on resuming has no running norm yet.
+                    stored.setdefault(name, np.zeros(leaf.shape))
                 if name not in stored or np.shape(stored[name]) != leaf.shape:
                     raise CodecError(
                         f"Checkpoint {self.folder / str(step)} does not fit the run's config.yaml: see {name}."
@@ -105,7 +109,8 @@ class Checkpoints:
         path = self.folder / str(step)
         for _ in range(2):
             try:
-                return _load(path)
+                paths = {stored: name for name, stored in _STORED_NAMES.items()}
+                return {paths.get(name, name): leaf for name, leaf in _load(path).items()}
             except (Damaged, LaterVersion):
                 raise
             except Exception as error:  # Damage shows as many kinds of exception.

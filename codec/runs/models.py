@@ -19,9 +19,11 @@ from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig, validate
 from codec.errors import CodecError, CodecWarning
 from codec.families.identity import Fingerprint
+from codec.families.module import with_quantizer_variables
 from codec.formats import detect, folders, native
 from codec.formats.weights import SafetensorsFile
 from codec.inference.model import Model
+from codec.nn.interface import Variables
 from codec.runs.folder import BEST, CHECKPOINTS, FORMAT, KEPT, MODEL, VALIDATION, Run
 
 _FINGERPRINT = "([0-9a-f]{16})-([0-9a-f]{16})"
@@ -187,13 +189,11 @@ def best_step(run: Run) -> int | None:
     return min((step for step in steps(run) if step in scored), key=scored.__getitem__, default=None)
 
 
-def averaged(config: ModelConfig, weights: Any, centroids: Any, usage: Any) -> Model:
-    """The model that these parts of a training state make."""
-    variables = {
-        "params": weights,
-        "codebook": {"quantizer": {"centroids": centroids}},
-        "ema": {"quantizer": {"usage": usage, "sums": centroids * usage[..., None]}},
-    }
+def averaged(config: ModelConfig, weights: Variables, codebook: Variables, quantizer: Variables) -> Model:
+    """The model that a training state's averaged weights, averaged codebook and quantizer's state make."""
+    if codebook:
+        quantizer = config.build_quantizer().with_codebook(quantizer, codebook)
+    variables = with_quantizer_variables({"params": weights}, quantizer)
     return Model(config, jax.tree.map(lambda x: np.asarray(x, np.float32), variables))
 
 
@@ -223,9 +223,9 @@ def _from_checkpoint(run: Run, step: int) -> Model:
         leaves = Checkpoints(run / CHECKPOINTS).read(step)
     except Damaged as damage:
         raise _Unreadable(str(damage)) from None
-    average = unflatten_dict({name: leaf for name, leaf in leaves.items() if name.startswith("average.")}, sep=".")
-    config = validate(ModelConfig, run.record().config.get("model"), str(run))
-    return averaged(config, average["average"]["generator"], leaves["average.centroids"], leaves["quantizer.ema.usage"])
+    state = unflatten_dict({name: leaf for name, leaf in leaves.items() if "optimizer." not in name}, sep=".")
+    config, average = validate(ModelConfig, run.record().config.get("model"), str(run)), state["average"]
+    return averaged(config, average["generator"], average.get("codebook", {}), state.get("quantizer", {}))
 
 
 def _newest(run: Run) -> tuple[Model, int | None]:

@@ -1,10 +1,10 @@
 """The training step's forward and backward passes, as one chain of blocks that every layout runs.
 
-Encoder layers, the quantizer and decoder layers come first. Each block after them passes the decoded audio on
-untouched, and on the way back adds to one cotangent a loss. The balancer joins those.
+The encoder's layers, the quantizer and the decoder's layers come first. The blocks after them pass the decoded audio
+on unchanged, and do their work on the backward pass: each adds its gradient to the running total for each loss. The
+block named `balancer` then joins those totals into the one gradient that goes back through the codec.
 """
 
-import enum
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,70 +14,60 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from codec.config import Config
-from codec.discriminators.stft import DiscriminatorOutput, DiscriminatorScale
-from codec.families.encodec import decoder_layers, encoder_layers, finish
-from codec.families.module import normalise, quantizer_of, rescale
-from codec.losses import balancer
-from codec.losses import reconstruction as losses
-from codec.nn.layers import Layer, widen
-from codec.quantizers.residual import Variables
+from codec.discriminators import ensemble
+from codec.discriminators.interface import Discriminator, DiscriminatorOutput
+from codec.families.module import normalise, rescale
+from codec.losses import adversarial, balancer
+from codec.losses.objective import ADVERSARIAL, Objective, objective_of
+from codec.nn.interface import Layer, Variables
+from codec.nn.layers import widen
+from codec.quantizers.interface import TrainingStep
+from codec.training.phases import Phase
 from parallel import Backward, Block, Context, Output, block
 
-
-class Phase(enum.Enum):
-    """Each phase is a program of its own, so that an unused discriminator costs nothing."""
-
-    RECONSTRUCTION = "no discriminator"
-    WARMUP = "the discriminator learns, and the generator ignores it"
-    ADVERSARIAL = "both networks learn from each other"
-
-    @staticmethod
-    def at(config: Config, step: int) -> "Phase":
-        start = config.discriminator.start_step
-        if start is None or step < start:
-            return Phase.RECONSTRUCTION
-        return Phase.WARMUP if step < start + config.discriminator.warmup_steps else Phase.ADVERSARIAL
-
-    @staticmethod
-    def starts(config: Config) -> dict["Phase", int]:
-        """The phases of a run, each with its first step."""
-        start = config.discriminator.start_step or 1
-        steps = sorted({1, start, start + config.discriminator.warmup_steps}, reverse=True)
-        return dict(reversed({Phase.at(config, step): step for step in steps if step <= config.train.steps}.items()))
+Gradients = dict[str, Array]
+"""The gradient of each loss with respect to the decoded audio, by the loss's name."""
 
 
 class Batch(NamedTuple):
     audio: Array
     position: Array
-    """Of each example in the global batch."""
+    """The index of each example in the global batch."""
 
 
 class Shared(NamedTuple):
     """What a step fixes before its first microbatch."""
 
     quantizer: Variables
+    """The quantizer's state."""
     active: Array
-    """Codebooks in use."""
-    candidate_example: Array
-    """[codebooks, codes]: from which example each code would be replaced, if it turns out to be dead."""
-    candidate_frame: Array
+    """The number of codebooks that each example of the global batch uses."""
+    quantizer_keys: Array
+    """The data of two random keys, for the quantizer's own draws."""
     update_discriminator: Array
-    scales: dict[str, Array]
-    """The balancer's, for the losses in use."""
+    multipliers: dict[str, Array]
+    """What the gradient of each loss in use is multiplied by."""
 
 
-def build(config: Config, phase: Phase) -> list[Block]:
-    scales = range(0 if phase is Phase.RECONSTRUCTION else len(config.discriminator.windows))
+def build(config: Config, phase: Phase, objective: Objective | None = None) -> list[Block]:
+    """The blocks in order. `objective` is needed only for losses that are not in the config."""
+    model, objective = config.model, objective or objective_of(config)
+    discriminators = ensemble.members(config.discriminator, config.train.precision)
+    if phase is Phase.RECONSTRUCTION:
+        discriminators = []
     encoder_layer = _frozen_layer if config.train.freeze == "encoder" else _layer
     return [
         block("normalise", partial(_normalise, config)),
-        *(block(f"encoder/{layer.name}", partial(encoder_layer, layer)) for layer in encoder_layers(config.model)),
+        *(block(f"encoder/{layer.name}", partial(encoder_layer, layer)) for layer in model.encoder_layers()),
         block("quantizer", partial(_quantize, config)),
-        *(block(f"decoder/{layer.name}", partial(_layer, layer)) for layer in decoder_layers(config.model)),
+        *(block(f"decoder/{layer.name}", partial(_layer, layer)) for layer in model.decoder_layers()),
         block("rescale", partial(_rescale, config)),
-        _judge("balancer", _balance),
-        _judge("reconstruction", partial(_reconstruction, config)),
-        *(_judge(f"discriminator/scale_{index}", partial(_discriminate, config, index)) for index in scales),
+        _loss_block("balancer", _join_gradients),
+        _loss_block("reconstruction", partial(_reconstruction, objective)),
+        *(
+            _loss_block(f"discriminator/{member.name}", partial(_discriminate, config, member, len(discriminators)))
+            for member in discriminators
+        ),
     ]
 
 
@@ -89,19 +79,27 @@ def cuts_for(config: Config, phase: Phase) -> tuple[str, ...] | None:
 
 
 def by_block(networks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """{"encoder": {"input": ...}} as {"encoder/input": ...}."""
-    return {f"{network}/{layer}": value for network, layers in networks.items() for layer, value in layers.items()}
+    """Parameters by block name: {"encoder": {"input": ...}} becomes {"encoder/input": ...}."""
+    blocks: dict[str, Any] = {}
+    for network, layers in networks.items():
+        if network == "quantizer":
+            blocks[network] = layers
+        else:
+            blocks |= {f"{network}/{layer}": value for layer, value in layers.items()}
+    return blocks
 
 
 def by_network(blocks: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """The inverse of `by_block`."""
     networks: dict[str, dict[str, Any]] = {}
     for name, value in blocks.items():
-        network, layer = name.split("/")
-        networks.setdefault(network, {})[layer] = value
+        network, _, layer = name.partition("/")
+        networks.setdefault(network, {}).update({layer: value} if layer else value)
     return networks
 
 
 def total_losses(reports: Mapping[str, Any]) -> dict[str, Array]:
+    """Each loss, summed over the blocks that report it."""
     totals: dict[str, Any] = {}
     for _, report in sorted(reports.items()):
         for name, value in report.get("losses", {}).items():
@@ -114,7 +112,7 @@ def _normalise(config: Config, _: None, batch: Batch, context: Context) -> Array
 
 
 def _layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
-    return layer.apply({"params": params}, x)
+    return layer.apply({"params": params or {}}, x)
 
 
 def _frozen_layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
@@ -123,25 +121,27 @@ def _frozen_layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
 
 def _rescale(config: Config, _: None, x: Array, context: Context) -> Array:
     original = context.batch.audio
-    return rescale(finish(config.model, widen(x))[:, : original.shape[1]], normalise(config.model, original)[1])
+    return rescale(config.model.finish(widen(x))[:, : original.shape[1]], normalise(config.model, original)[1])
 
 
-def _quantize(config: Config, _: None, latents: Array, context: Context) -> Output:
-    shared, index = context.shared, context.batch.position
-    quantizer = quantizer_of(config.model, config.quantizer.decay)
-    result: Any
-    result, updated = quantizer.apply(shared.quantizer, latents, shared.active, mutable=["ema"])
-    # Exactly one microbatch holds each candidate. It gives it the weight that averaging will take away.
-    row = shared.candidate_example - index[0]
-    mine = (row >= 0) & (row < len(index))
-    picked = result.residuals[jnp.arange(len(row))[:, None], jnp.where(mine, row, 0), shared.candidate_frame]
-    candidates = jnp.where(mine[..., None], picked * (config.train.batch_size // len(index)), 0)
-    report = {"ema": updated["ema"], "candidates": candidates, "losses": {"commitment": result.commitment}}
-    return Output(result.values, config.loss.commitment * result.commitment, report)
+def _quantize(config: Config, params: Any, latents: Array, context: Context) -> Output:
+    shared, positions = context.shared, context.batch.position
+    if config.train.freeze != "nothing":
+        params = jax.lax.stop_gradient(params)
+    keys = jax.random.wrap_key_data(shared.quantizer_keys)
+    step = TrainingStep(keys, positions, config.train.batch_size, shared.active.max())
+    result: Any = config.model.build_quantizer().apply(
+        {"params": params or {}, **shared.quantizer}, widen(latents), shared.active[positions], step, method="quantize"
+    )
+    loss = jnp.zeros((), jnp.float32)
+    for name, value in result.losses.items():
+        loss += config.loss.commitment * value if name == "commitment" else value
+    report = {"statistics": result.statistics, "losses": dict(result.losses)}
+    return Output(result.values.astype(latents.dtype), loss, report)
 
 
-def _judge(name: str, backward: Callable[[Any, Array, Context, dict[str, Array]], Backward]) -> Block:
-    """A block that does all its work on the way back."""
+def _loss_block(name: str, backward: Callable[[Any, Array, Context, Gradients], Backward]) -> Block:
+    """A block that passes the decoded audio on, and does all its work on the backward pass."""
 
     def rule(params: Any, decoded: Array, context: Context) -> tuple[Array, Callable[[Any], Backward]]:
         return decoded, lambda later: backward(params, decoded, context, later or {})
@@ -149,51 +149,53 @@ def _judge(name: str, backward: Callable[[Any, Array, Context, dict[str, Array]]
     return Block(name, rule)
 
 
-def _balance(_: None, decoded: Array, context: Context, cotangents: dict[str, Array]) -> Backward:
-    scales = context.shared.scales
-    joined = sum(scale * cotangents[name] for name, scale in scales.items())
-    return Backward(None, joined, report={"norms": {name: balancer.example_norm(cotangents[name]) for name in scales}})
+def _join_gradients(_: None, decoded: Array, context: Context, gradients: Gradients) -> Backward:
+    multipliers = context.shared.multipliers
+    joined = sum(multiplier * gradients[name] for name, multiplier in multipliers.items())
+    norms = {name: balancer.example_norm(gradients[name]) for name in multipliers}
+    return Backward(None, joined, report={"norms": norms})
 
 
-def _reconstruction(config: Config, _: None, decoded: Array, context: Context, later: dict[str, Array]) -> Backward:
-    mel = partial(losses.mel, sample_rate=config.model.sample_rate, windows=config.loss.mel_windows)
-    values, cotangents = {}, dict(later)
-    for name, loss in (("waveform", losses.l1), ("mel", mel)):
-        values[name], cotangents[name] = jax.value_and_grad(loss)(decoded, context.batch.audio)
-    return Backward(None, cotangents, report={"losses": values})
+def _reconstruction(objective: Objective, _: None, decoded: Array, context: Context, later: Gradients) -> Backward:
+    values, gradients = {}, dict(later)
+    for name, loss in objective.reconstruction.items():
+        values[name], gradients[name] = jax.value_and_grad(loss)(decoded, context.batch.audio)
+    return Backward(None, gradients, report={"losses": values})
 
 
 def _discriminate(
-    config: Config, index: int, params: Any, decoded: Array, context: Context, later: dict[str, Array]
+    config: Config, network: Discriminator, count: int, params: Any, decoded: Array, context: Context, later: Gradients
 ) -> Backward:
-    """One pass over each audio serves both networks: the hinge loss reaches the weights, the other two the audio."""
-    settings, shared = config.discriminator, context.shared
-    scale = DiscriminatorScale(settings.windows[index], settings.filters, settings.leaky_slope, config.train.precision)
+    """One of `count` discriminators, whose losses are averaged.
 
-    def judge(params: Any, audio: Array) -> Any:
-        return scale.apply({"params": params}, audio)
+    One pass over each audio serves both sides: the hinge loss reaches the discriminator's weights, and the other two
+    losses reach the decoded audio.
+    """
+    shared = context.shared
 
-    fake, pull_fake = jax.vjp(judge, params, decoded)
-    real, pull_real = jax.vjp(lambda params: judge(params, context.batch.audio), params)
+    def score(params: Any, audio: Array) -> Any:
+        return network.apply({"params": params}, audio)
+
+    fake, pull_fake = jax.vjp(score, params, decoded)
+    real, pull_real = jax.vjp(lambda params: score(params, context.batch.audio), params)
     terms: dict[str, Callable[[DiscriminatorOutput, DiscriminatorOutput], Array]] = {
-        "adversarial": lambda fake, real: losses.adversarial(fake[0]),
-        "feature": lambda fake, real: losses.feature(fake[1], real[1]),
-        "discriminator": lambda fake, real: losses.hinge(fake[0], real[0]),
+        "adversarial": lambda fake, real: adversarial.generator(fake[0]),
+        "feature": lambda fake, real: adversarial.feature(fake[1], real[1]),
+        "discriminator": lambda fake, real: adversarial.hinge(fake[0], real[0]),
     }
-    count = len(settings.windows)
-    cotangents = dict(later)
-    for name in ("adversarial", "feature"):
-        if name in shared.scales:
-            cotangents[name] = later.get(name, 0) + pull_fake(jax.grad(terms[name])(fake, real))[1] / count
+    gradients = dict(later)
+    for name in ADVERSARIAL:
+        if name in shared.multipliers:
+            gradients[name] = later.get(name, 0) + pull_fake(jax.grad(terms[name])(fake, real))[1] / count
 
-    def learn() -> Any:
+    def weight_gradients() -> Any:
         to_fake, to_real = jax.grad(terms["discriminator"], (0, 1))(fake, real)
         return jax.tree.map(lambda a, b: (a + b) / count, pull_fake(to_fake)[0], pull_real(to_real)[0])
 
-    if settings.update_probability == 1:
-        grads = learn()
+    if config.discriminator.update_probability == 1:
+        grads = weight_gradients()
     else:
-        grads = jax.lax.cond(shared.update_discriminator, learn, lambda: jax.tree.map(jnp.zeros_like, params))
-    return Backward(
-        grads, cotangents, report={"losses": {name: term(fake, real) / count for name, term in terms.items()}}
-    )
+        zeros = partial(jax.tree.map, jnp.zeros_like, params)
+        grads = jax.lax.cond(shared.update_discriminator, weight_gradients, zeros)
+    losses = {name: term(fake, real) / count for name, term in terms.items()}
+    return Backward(grads, gradients, report={"losses": losses})

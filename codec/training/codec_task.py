@@ -9,15 +9,16 @@ from jax.sharding import Mesh
 
 from codec.config import Config
 from codec.errors import CodecError
+from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
 from codec.training import layout, memory, validation
 from codec.training import state as states
-from codec.training.chain import Phase
 from codec.training.display import Display
 from codec.training.health import CodecHealth
 from codec.training.inputs import Inputs
 from codec.training.logs import Logs
+from codec.training.phases import Phase
 from codec.training.state import Start, TrainState
 from codec.training.step import Step
 
@@ -28,8 +29,12 @@ _KMEANS_FRAMES_A_CODE = 4
 class CodecTask:
     config: Config
     start: Start | None = None
+    losses: OwnLosses = field(default_factory=dict)
     _best: validation.Best = field(default_factory=validation.Best, init=False, compare=False)
-    fixed_keys = ("model.", "discriminator.windows", "discriminator.filters", "optimizer.name")
+    fixed_keys = ("model.", "discriminator.windows", "discriminator.filters", "discriminator.extra", "optimizer.name")
+
+    def __post_init__(self) -> None:
+        objective_of(self.config, self.losses)  # A loss that cannot work is refused before anything is written.
 
     @property
     def float64(self) -> bool:
@@ -39,10 +44,14 @@ class CodecTask:
     def phases(self) -> dict[int, str]:
         return {first: phase.value for phase, first in Phase.starts(self.config).items()}
 
+    @property
+    def _fits_quantizer(self) -> bool:
+        return self.config.quantizer.kmeans_frames > 0 and self.config.model.build_quantizer().starts_from_data
+
     def introduce(self, display: Display) -> None:
         model, frames = self.config.model, self.config.quantizer.kmeans_frames
         weights = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().generator))
-        codes = model.codebooks * model.codebook_size * model.latent_dim
+        codes = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().average.codebook))
         display.say(f"Audio: {model.describe_audio()}, at {model.describe_bandwidths()} kbps.")
         display.say(f"Model: {weights:,} parameters and {codes:,} codebook values ({(weights + codes) / 25e4:.1f} MB).")
         if (used := model.codebooks_at(model.bandwidths[-1])) < model.codebooks:
@@ -51,7 +60,7 @@ class CodecTask:
                 f"trained or used. Set model.codebooks={used}, or add {model.kbps(model.codebooks):g} to "
                 "model.bandwidths."
             )
-        if self.start is None and 0 < frames < _KMEANS_FRAMES_A_CODE * model.codebook_size:
+        if self.start is None and self._fits_quantizer and frames < _KMEANS_FRAMES_A_CODE * model.codebook_size:
             display.warn(
                 f"quantizer.kmeans_frames={frames} is too few for {model.codebook_size:,} codes: many will start as "
                 f"copies of one another. Use at least {_KMEANS_FRAMES_A_CODE * model.codebook_size}."
@@ -61,30 +70,30 @@ class CodecTask:
         model, frames = self.config.model, self.config.quantizer.kmeans_frames
         latents, distances = frames * model.latent_dim * 4, frames * model.codebook_size * 4
         kmeans = memory.Need(f"k-means on {frames:,} frames", "quantizer.kmeans_frames", 2 * latents + distances)
-        return [*memory.of_state_and_batch(self.config, self.shapes()), kmeans]
+        return [*memory.of_state_and_batch(self.config, self.shapes()), *([kmeans] if self._fits_quantizer else [])]
 
     def mesh(self) -> Mesh:
         return layout.mesh_for(self.config)
 
     def shapes(self) -> TrainState:
-        return states.shapes(self.config)
+        return states.shapes(self.config, tuple(self.losses))
 
     def begin(self, inputs: Inputs, display: Display) -> TrainState:
         config, start, settings = self.config, self.start, self.config.discriminator
         if start is None:
             if config.train.freeze != "nothing":
                 raise CodecError(f"train.freeze={config.train.freeze} needs trained weights. Give them with --init.")
-            display.say("Drawing the first weights and fitting the codebooks.")
+            display.say(f"Drawing the first weights{' and fitting the codebooks' if self._fits_quantizer else ''}.")
         elif start.discriminator or settings.start_step is None:
             display.say(f"Fine-tuning, with {'the imported' if start.discriminator else 'no'} discriminator.")
         else:
             display.say(
                 f"Fine-tuning, with a new discriminator that first learns alone for {settings.warmup_steps} steps."
             )
-        return states.initial(config, inputs.sampler, start)
+        return states.initial(config, inputs.sampler, start, tuple(self.losses))
 
     def step(self, mesh: Mesh, number: int) -> Step:
-        return Step(self.config, mesh, Phase.at(self.config, number))
+        return Step(self.config, mesh, Phase.at(self.config, number), self.losses)
 
     def health(self, skipped: int, warn: Callable[[str], None]) -> CodecHealth:
         return CodecHealth(self.config, skipped, warn)

@@ -3,9 +3,9 @@
 import jax
 
 from codec.training import layout, memory
-from codec.training.chain import Phase
 from codec.training.codec_task import CodecTask
 from codec.training.display import Display
+from codec.training.phases import Phase
 from codec.training.state import shapes
 from codec.training.step import Step
 from parallel.pipeline.packing import bytes_of

@@ -10,15 +10,14 @@ from codec.config.schema import DiscriminatorConfig
 from codec.errors import CodecError
 from codec.formats import tensors
 from codec.formats.imported import Imported
-from codec.quantizers.residual import Variables
+from codec.nn.interface import Variables
 from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import CHECKPOINTS, CONFIG, Run
 from codec.training import state
 
 WARMUP_STEPS = 1000
 """For a new discriminator, whose first verdicts would only harm a trained generator. At most a tenth of the run."""
-_RECIPES = {16000: "speech_16khz", 32000: "encodec_32khz", 48000: "encodec_48khz"}
-_SHAPE = ("windows", "filters", "leaky_slope")
+_SHAPE = ("windows", "filters", "leaky_slope", "extra")
 
 
 def configure(
@@ -27,7 +26,7 @@ def configure(
     """The architecture is the model's. The recipe is `name`, or else the source run's, or the preset for its rate."""
     imported, place = loading.read(source, preset), loading.locate(source)
     model, fingerprint = imported.model.config, str(imported.model.fingerprint)
-    recipe = name or (place.run / CONFIG if place else _RECIPES.get(model.sample_rate, "encodec_24khz"))
+    recipe = name or (place.run / CONFIG if place else model.default_recipe())
     layers: list[Mapping[str, Any]] = [{"model": None}, {"model": model.model_dump()}, flags]
     config = resolve(recipe, overrides, *layers)
     if changed := [f"model.{key}" for key in differences(model, config.model) if key != "bandwidths"]:
@@ -70,7 +69,7 @@ def _from_checkpoint(imported: Imported, config: Config) -> _Discriminator | Non
     if (found := imported.discriminator()) is None:
         return None
     first = found.tensors.get("discriminators.0.convs.0.conv.bias", ())
-    settings = {"windows": found.windows, "filters": max(1, len(first)), "leaky_slope": found.leaky_slope}
+    settings = {"windows": found.windows, "filters": max(1, len(first)), "leaky_slope": found.leaky_slope, "extra": ()}
     shaped = config.model_copy(
         update={"discriminator": validate(DiscriminatorConfig, settings, "The imported discriminator")}
     )

@@ -36,7 +36,7 @@ class CodecHealth(Health):
 
     def check(self, step: int, metrics: Mapping[str, float]) -> None:
         super().check(step, metrics)
-        perplexity = metrics["codebook/lowest_perplexity"]
+        perplexity = metrics.get("codebook/lowest_perplexity", self._size)  # Not every quantizer reports it.
         if perplexity < COLLAPSED_SHARE * self._size and not self._collapsed and step >= self._settled:
             self._collapsed = True
             self._warn(

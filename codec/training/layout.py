@@ -12,7 +12,7 @@ from codec.config import Config
 from codec.config.run import RunConfig
 from codec.errors import CodecError
 from codec.training import chain
-from codec.training.chain import Phase
+from codec.training.phases import Phase
 from parallel import ParallelError, make_mesh
 from parallel.mesh import DATA
 from parallel.pipeline import partition

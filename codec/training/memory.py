@@ -46,7 +46,7 @@ def of_activations(config: RunConfig) -> Need:
     """Only the two layers at the sample rate that every step must hold at once, in 16 bits."""
     shards, devices = _shards_and_local_devices(config)
     clips = config.train.batch_size // (shards * config.mesh.microbatches)
-    size = clips * config.clip_samples * config.model.filters * 2 * 2
+    size = clips * config.clip_samples * config.model.sample_width(encoding=True) * 2 * 2
     keys = "train.batch_size, or raise mesh.microbatches"
     return Need(f"the activations of {clips:,} clips", keys, 0, size, max(1, devices // config.mesh.stages))
 

@@ -1,5 +1,7 @@
 """The optimisers and their learning rates."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,33 +9,85 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from codec.config import Config, ModelConfig
 from codec.config.run import RunConfig
+from codec.nn.interface import leading_input_axes
+
+InputAxes = Callable[[Sequence[str], int], int]
+"""From a parameter's path and its number of axes to how many of those are a matrix's inputs."""
+_FROZEN = {"nothing": (), "quantizer": ("quantizer",), "encoder": ("encoder", "quantizer")}
 
 
-def chosen(config: RunConfig) -> optax.GradientTransformation:
-    """At a learning rate of 1. The step applies the rate, so that skipped steps do not shift the schedule."""
+def for_generator(config: Config) -> optax.GradientTransformation:
+    """The codec's optimiser, with clipping, weight decay and freezing."""
+    settings, frozen = config.optimizer, _FROZEN[config.train.freeze]
+    # Zero gradients would not be enough: a run may have had moments before it was frozen, and weights decay.
+    freeze = optax.freeze(lambda params: {network: network in frozen for network in params})  # type: ignore[arg-type]
+    optimizer = chosen(config, partial(_input_axes_in, config.model))
+    return _between([_clipping(settings.clip_norm)], optimizer, [_decay(settings.weight_decay), freeze])
+
+
+def for_discriminator(config: Config) -> optax.GradientTransformation:
+    settings = config.optimizer
+    return _between([_clipping(settings.discriminator_clip_norm)], _adam(config), [_decay(settings.weight_decay)])
+
+
+def chosen(config: RunConfig, input_axes: InputAxes | None = None) -> optax.GradientTransformation:
+    """The optimiser that `optimizer.name` names, at a learning rate of 1.
+
+    The step applies the rate, so that skipped steps do not shift the schedule.
+    """
     if config.optimizer.name == "adam":
-        return adam(config)
+        return _adam(config)
+
+    def as_matrix(path: tuple, value: Array) -> Any:
+        """Muon takes each kernel as a matrix from its inputs to its outputs. Vectors and tables are left to Adam."""
+        keys = [entry.key for entry in path]
+        inputs = input_axes(keys, value.ndim) if input_axes else leading_input_axes(keys[-1], value.ndim)
+        if not inputs:
+            return None
+        return optax.contrib.MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, value.ndim)))
+
     b1, b2 = config.optimizer.betas
-    return optax.contrib.muon(
-        1.0, adam_b1=b1, adam_b2=b2, muon_weight_dimension_numbers=_as_matrices, consistent_rms=0.2
-    )
+    matrices = partial(jax.tree.map_with_path, as_matrix)
+    return optax.contrib.muon(1.0, adam_b1=b1, adam_b2=b2, muon_weight_dimension_numbers=matrices, consistent_rms=0.2)
 
 
-def adam(config: RunConfig) -> optax.GradientTransformation:
+def _adam(config: RunConfig) -> optax.GradientTransformation:
     return optax.adam(1.0, *config.optimizer.betas)
 
 
-def _as_matrices(params: Any) -> Any:
-    """Which axes of each kernel are inputs and which outputs. Vectors and tables are left to Adam."""
+def _input_axes_in(model: ModelConfig, path: Sequence[str], ndim: int) -> int:
+    """A layer knows its own kernels. Those of a quantizer follow Flax's convention."""
+    if path[0] == "quantizer":
+        return leading_input_axes(path[-1], ndim)
+    layers = model.encoder_layers() if path[0] == "encoder" else model.decoder_layers()
+    return next(layer for layer in layers if layer.name == path[1]).input_axes(path[-1], ndim)
 
-    def axes(path: tuple, value: Array) -> Any:
-        if "kernel" not in path[-1].key:
-            return None
-        inputs = 1 if path[-2].key.startswith("up_") else value.ndim - 1
-        return optax.contrib.MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, value.ndim)))
 
-    return jax.tree.map_with_path(axes, params)
+def _clipping(norm: float | None) -> optax.GradientTransformation:
+    return optax.clip_by_global_norm(norm) if norm else optax.identity()
+
+
+def _decay(share: float) -> optax.GradientTransformation:
+    """It follows an optimiser whose updates already point downhill, so its sign is negative."""
+    return optax.add_decayed_weights(-share) if share else optax.identity()
+
+
+def _between(before: Sequence[Any], optimizer: Any, after: Sequence[Any]) -> optax.GradientTransformation:
+    """`optax.chain` of stateless transformations around an optimiser, with the optimiser's state alone.
+
+    A checkpoint then has the same structure whichever of them are on, so a run can switch them when it resumes.
+    """
+
+    def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        first, last = optax.chain(*before), optax.chain(*after)
+        updates, _ = first.update(updates, first.init(params), params)
+        updates, state = optimizer.update(updates, state, params)
+        updates, _ = last.update(updates, last.init(params), params)
+        return updates, state
+
+    return optax.GradientTransformation(optimizer.init, update)
 
 
 def schedule(config: RunConfig, step: Array, first_step: int = 1) -> Array:

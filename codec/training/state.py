@@ -9,18 +9,21 @@ import numpy as np
 from jaxtyping import Array
 
 from codec.config import Config, ModelConfig
+from codec.config.schema import DiscriminatorConfig
 from codec.data.clips import ClipSampler
-from codec.discriminators.stft import Discriminator
-from codec.families.encodec import Encoder
-from codec.families.module import initial_variables, normalise, quantizer_of
+from codec.discriminators.ensemble import Ensemble
+from codec.families.module import Encoder, initial_variables, normalise, quantizer_variables, with_quantizer_variables
 from codec.inference.model import Model
+from codec.inference.network import Network
 from codec.losses import balancer
+from codec.losses.objective import objective_of
+from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
-from codec.quantizers.residual import Variables
 from codec.runs import models
 from codec.training import optimizers
 from parallel.mesh import to_host
 
+Names = tuple[str, ...]
 _KMEANS_BATCH = 8
 
 
@@ -28,7 +31,8 @@ class Average(NamedTuple):
     """The averaged weights, which are the run's model."""
 
     generator: Variables
-    centroids: Array
+    codebook: Variables
+    """The quantizer's collection of that name, if it has one."""
     weight: Array
     """The sum of the decayed weights of all steps so far."""
 
@@ -43,7 +47,9 @@ class Start(NamedTuple):
 
 class TrainState(NamedTuple):
     generator: Variables
+    """The parameters of the encoder, the decoder and, if it has any, the quantizer."""
     quantizer: Variables
+    """The quantizer's state, by collection."""
     discriminator: Variables
     """Present from the start, so that a later command can switch it on."""
     generator_optimizer: Any
@@ -54,17 +60,18 @@ class TrainState(NamedTuple):
     """Steps dropped because something in them was not finite."""
 
 
-def assemble(config: Config, variables: Variables, discriminator: Variables) -> TrainState:
+def assemble(config: Config, variables: Variables, discriminator: Variables, own_losses: Names = ()) -> TrainState:
     """The state before step 1, in float32 or, for comparing layouts, float64."""
-    quantizer = {name: variables[name]["quantizer"] for name in ("codebook", "ema")}
+    params = variables["params"]
+    quantizer = {name: part for name, part in quantizer_variables(variables).items() if name != "params"}
     state = TrainState(
-        variables["params"],
+        params,
         quantizer,
         discriminator,
-        optimizers.chosen(config).init(variables["params"]),
-        optimizers.adam(config).init(discriminator),
-        balancer.empty(),
-        Average(variables["params"], quantizer["codebook"]["centroids"], jnp.zeros((), jnp.float32)),
+        optimizers.for_generator(config).init(params),
+        optimizers.for_discriminator(config).init(discriminator),
+        balancer.empty([*objective_of(config).weights, *own_losses]),
+        Average(params, quantizer.get("codebook", {}), jnp.zeros((), jnp.float32)),
         jnp.zeros((), jnp.int32),
     )
     return jax.tree.map(lambda x: x.astype(float_dtype(config)) if jnp.issubdtype(x.dtype, jnp.floating) else x, state)
@@ -74,47 +81,43 @@ def float_dtype(config: Config) -> np.dtype:
     return np.dtype(np.float64 if config.train.precision == "float64" else np.float32)
 
 
-def _discriminator(channels: int, windows: tuple[int, ...], filters: int, key: Array) -> Variables:
-    return Discriminator(windows, filters).init(key, jnp.zeros((1, max(windows), channels), jnp.float32))["params"]
+def _initial_discriminator(settings: DiscriminatorConfig, samples: int, channels: int, key: Array) -> Variables:
+    audio = jnp.zeros((1, max(samples, *settings.windows, 1), channels), jnp.float32)
+    return Ensemble(settings).init(key, audio)["params"]
 
 
 @cache
-def shapes(config: Config) -> TrainState:
+def shapes(config: Config, own_losses: Names = ()) -> TrainState:
+    """The state's shapes and dtypes. `own_losses` names those that the caller of `codec.train` adds."""
+    for encoding in (True, False):
+        Network(config.model, encoding).check()
+
     def build(key: Array) -> TrainState:
-        settings = config.discriminator
-        discriminator = _discriminator(config.model.channels, settings.windows, settings.filters, key)
-        return assemble(config, initial_variables(config.model, key), discriminator)
+        discriminator = _initial_discriminator(config.discriminator, config.clip_samples, config.model.channels, key)
+        return assemble(config, initial_variables(config.model, key), discriminator, own_losses)
 
     with jax.enable_x64(config.train.precision == "float64"):
         return jax.eval_shape(build, jax.random.key(0))
 
 
-def initial(config: Config, sampler: ClipSampler, start: Start | None = None) -> TrainState:
-    """The state before step 1, on the host: `start`, or random weights with k-means codebooks.
+def initial(config: Config, sampler: ClipSampler, start: Start | None = None, own_losses: Names = ()) -> TrainState:
+    """The state before step 1, on the host: `start` or random weights, with the quantizer fitted to the data.
 
     The CPU makes it, since an accelerator draws other numbers from the same key.
     """
     with platforms.on_the_cpu():
-        return _initial(config, sampler, start)
-
-
-def _initial(config: Config, sampler: ClipSampler, start: Start | None) -> TrainState:
-    # The default generator takes three times as long to compile for so many shapes.
-    keys, settings = jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3), config.discriminator
-    variables = start.variables if start else jax.jit(initial_variables, static_argnums=0)(config.model, keys[0])
-    discriminator = start and start.discriminator
-    if not discriminator:
-        draw = jax.jit(_discriminator, static_argnums=(0, 1, 2))
-        discriminator = draw(config.model.channels, settings.windows, settings.filters, keys[1])
-    if config.quantizer.kmeans_frames:
-        latents = _first_latents(config, variables, sampler)
-        fitted = (
-            _recount(config.model, variables["codebook"]["quantizer"], latents)
-            if start
-            else _fit(config.model, keys[2], latents)
-        )
-        variables = variables | {name: {"quantizer": value} for name, value in fitted.items()}
-    return to_host(jax.jit(partial(assemble, config))(variables, discriminator))
+        # The default generator takes three times as long to compile for so many shapes.
+        keys, model = jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3), config.model
+        variables = start.variables if start else jax.jit(initial_variables, static_argnums=0)(model, keys[0])
+        discriminator = start and start.discriminator
+        if not discriminator:
+            draw = jax.jit(_initial_discriminator, static_argnums=(0, 1, 2))
+            discriminator = draw(config.discriminator, config.clip_samples, model.channels, keys[1])
+        if config.quantizer.kmeans_frames and model.build_quantizer().starts_from_data:
+            latents = _first_latents(config, variables, sampler)
+            own = _start_quantizer(model, start is not None, quantizer_variables(variables), keys[2], latents)
+            variables = with_quantizer_variables(variables, own)
+        return to_host(jax.jit(partial(assemble, config, own_losses=own_losses))(variables, discriminator))
 
 
 def _first_latents(config: Config, variables: Variables, sampler: ClipSampler) -> np.ndarray:
@@ -133,24 +136,11 @@ def _latents(config: ModelConfig, params: Variables, audio: Array) -> Array:
     return latents.reshape(-1, config.latent_dim)
 
 
-@partial(jax.jit, static_argnums=0)
-def _fit(config: ModelConfig, key: Array, latents: Array) -> Variables:
-    return quantizer_of(config).fit(key, latents)
-
-
-@partial(jax.jit, static_argnums=0)
-def _recount(config: ModelConfig, codebook: Variables, latents: Array) -> Variables:
-    """Statistics for an imported codebook, whose own are of other data.
-
-    With at least its usage on the new data, and at least an even share, no code jumps or dies at the first update.
-    """
-    size = config.codebook_size
-    codes: Any = quantizer_of(config).apply({"codebook": codebook}, latents, method="encode")
-    usage = jnp.maximum(jax.vmap(partial(jnp.bincount, length=size))(codes.T) / len(codes), 1 / size)
-    return {"ema": {"usage": usage, "sums": codebook["centroids"] * usage[..., None]}}
+@partial(jax.jit, static_argnums=(0, 1))
+def _start_quantizer(config: ModelConfig, trained: bool, own: Variables, key: Array, latents: Array) -> Variables:
+    return config.build_quantizer().start(own, key, latents, trained)
 
 
 def averaged_model(config: Config, state: TrainState) -> Model:
     """The model of a state that is on the host."""
-    average = state.average
-    return models.averaged(config.model, average.generator, average.centroids, state.quantizer["ema"]["usage"])
+    return models.averaged(config.model, state.average.generator, state.average.codebook, state.quantizer)

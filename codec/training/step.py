@@ -10,9 +10,11 @@ from jaxtyping import Array
 
 from codec.config import Config
 from codec.losses import balancer
+from codec.losses.objective import OwnLosses, objective_of
 from codec.training import chain
-from codec.training.chain import Batch, Phase, Shared
+from codec.training.chain import Batch, Shared
 from codec.training.mesh_step import MeshStep, Metrics
+from codec.training.phases import Phase
 from codec.training.state import TrainState, float_dtype, shapes
 from codec.training.update import Measured, update
 from parallel import Pipeline
@@ -21,40 +23,49 @@ from parallel import Pipeline
 class Step(MeshStep):
     """The step of one phase on one mesh."""
 
-    def __init__(self, config: Config, mesh: Mesh, phase: Phase) -> None:
-        super().__init__(config, mesh, shapes(config))
-        self.config, self.phase = config, phase
-        self.shares = balancer.weights(config.loss, phase is Phase.ADVERSARIAL)
+    def __init__(self, config: Config, mesh: Mesh, phase: Phase, losses: OwnLosses | None = None) -> None:
+        self.config, self.phase, self._objective = config, phase, objective_of(config, losses)
+        super().__init__(config, mesh, shapes(config, tuple(losses or ())))
+        self._weights = self._objective.in_use(phase is Phase.ADVERSARIAL)
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        config, state = self.config, shapes(self.config)
+        config, state = self.config, self._shapes
         examples = jax.eval_shape(
             lambda state, audio: (*self._inputs(state, audio), self.draw(state, 1)), state, self.audio_shape
         )
         settings: dict[str, Any] = {"microbatches": config.mesh.microbatches, "schedule": config.mesh.schedule}
-        return Pipeline(
-            chain.build(config, self.phase), self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings
-        )
+        blocks = chain.build(config, self.phase, self._objective)
+        return Pipeline(blocks, self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings)
 
     def needs_priming(self, state: TrainState) -> bool:
         """Whether the next call will only measure a norm that the balancer lacks, and change nothing else."""
-        return not all(jax.device_get(state.balancer[name]).known for name in self.shares)
+        known = (jax.device_get(state.balancer[name]).known for name in self._weights)
+        return self.config.loss.balancer and not all(known)
 
     def draw(self, state: TrainState, step: Array | int) -> Shared:
-        config, model = self.config, self.config.model
+        """What all microbatches of this step share. The random parts depend only on the seed and the step."""
+        config = self.config
         keys = jax.random.split(jax.random.fold_in(jax.random.key(config.train.seed), step), 4)
-        counts = [model.codebooks_at(bandwidth) for bandwidth in model.bandwidths]
-        counts = counts if config.quantizer.bandwidth_dropout else counts[-1:]
-        codes = (model.codebooks, model.codebook_size)
+        if config.loss.balancer:
+            multipliers = balancer.multipliers(state.balancer, self._weights, config.loss.reference_batch)
+        else:
+            multipliers = {name: jnp.asarray(weight, float_dtype(config)) for name, weight in self._weights.items()}
         return Shared(
             state.quantizer,
-            jnp.array(counts, jnp.int32)[jax.random.randint(keys[0], (), 0, len(counts), jnp.int32)],
-            jax.random.randint(keys[1], codes, 0, config.train.batch_size, jnp.int32),
-            jax.random.randint(keys[2], codes, 0, model.frames(config.clip_samples), jnp.int32),
+            self._draw_codebook_counts(keys[0]),
+            jax.random.key_data(keys[1:3]),
             jax.random.uniform(keys[3], (), jnp.float32) < config.discriminator.update_probability,
-            balancer.scales(state.balancer, self.shares, config.loss.reference_batch),
+            multipliers,
         )
+
+    def _draw_codebook_counts(self, key: Array) -> Array:
+        """The number of codebooks for each example of the global batch."""
+        model, settings, batch = self.config.model, self.config.quantizer, self.config.train.batch_size
+        bandwidths = model.bandwidths if settings.bandwidth_dropout else model.bandwidths[-1:]
+        counts = jnp.array([model.codebooks_at(bandwidth) for bandwidth in bandwidths], jnp.int32)
+        choice = jax.random.randint(key, (batch,) if settings.dropout_by_example else (), 0, len(counts), jnp.int32)
+        return jnp.broadcast_to(counts[choice], (batch,))
 
     def _inputs(self, state: TrainState, audio: Array) -> tuple[dict[str, Any], Batch]:
         networks = dict(state.generator)
@@ -67,10 +78,8 @@ class Step(MeshStep):
         params, batch = self._inputs(state, audio)
         _, placed, reports = self.pipeline(self.pipeline.place(params), batch, shared)
         grads, losses = chain.by_network(self.pipeline.gather(placed)), chain.total_losses(reports)
-        discriminator, quantizer = grads.pop("discriminator", None), reports["quantizer"]
-        return Measured(
-            grads, discriminator, losses, reports["balancer"]["norms"], quantizer["ema"], quantizer["candidates"]
-        )
+        discriminator = grads.pop("discriminator", None)
+        return Measured(grads, discriminator, losses, reports["balancer"]["norms"], reports["quantizer"]["statistics"])
 
     def advance(self, state: TrainState, audio: Array, step: Array, *_: Any) -> tuple[TrainState, Metrics]:
         shared = self.draw(state, step)

@@ -1,6 +1,6 @@
 """From what a global batch measured to the next state. Every layout does this alike, outside the pipeline."""
 
-from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +9,8 @@ import optax
 from jaxtyping import Array
 
 from codec.config import Config
-from codec.families.module import quantizer_of
 from codec.losses import balancer
-from codec.quantizers.residual import Variables
+from codec.nn.interface import Variables
 from codec.training import optimizers
 from codec.training.chain import Shared
 from codec.training.mesh_step import Metrics
@@ -26,8 +25,9 @@ class Measured(NamedTuple):
     discriminator: Variables | None
     losses: dict[str, Array]
     norms: dict[str, Array]
-    ema: Variables
-    candidates: Array
+    """The size of each loss's gradient at the decoder's output."""
+    statistics: Any
+    """The quantizer's own."""
 
 
 def update(
@@ -36,33 +36,42 @@ def update(
     gradient_norm = optax.tree.norm(measured.generator)
     finite = jnp.isfinite(gradient_norm + optax.tree.norm(measured._replace(generator={})))
     # An update from an empty norm would wreck Adam's moments for hundreds of steps, so that step only measures.
-    primed = jnp.stack([state.balancer[name].known for name in shared.scales]).all()
+    primed = jnp.stack([state.balancer[name].known for name in shared.multipliers]).all() | (not config.loss.balancer)
     rate = config.optimizer.learning_rate * optimizers.schedule(config, step)
     norms = balancer.update(state.balancer, measured.norms, config.loss.balancer_decay)
+    quantizer = config.model.build_quantizer()
+    update_quantizer = partial(quantizer.update, state.quantizer, measured.statistics, config.quantizer)
 
-    def discard() -> tuple[TrainState, Array, Array]:
-        first = {name: _choose(finite & ~old.known, norms[name], old) for name, old in state.balancer.items()}
-        kept = state._replace(balancer=first, skipped=state.skipped + ~finite)
-        return kept, jnp.zeros_like(gradient_norm), jnp.int32(0)
-
-    def apply() -> tuple[TrainState, Array, Array]:
+    def apply() -> tuple[TrainState, Metrics]:
         new, change = _update_generator(config, state._replace(balancer=norms), measured.generator, rate)
-        new, dead = _update_codebooks(config, new, measured, shared.active)
+        updated = update_quantizer()
+        events = {f"codebook/{name}": value for name, value in updated.metrics.items()}
+        if config.train.freeze == "nothing":
+            new, restarted = new._replace(quantizer=updated.state), updated.restarted
+        else:
+            events, restarted = jax.tree.map(jnp.zeros_like, events), None
         if measured.discriminator is not None:
             new = _update_discriminator(config, new, measured.discriminator, shared.update_discriminator, step)
-        return _update_average(config, new, dead), change, dead.sum(dtype=jnp.int32)
+        return _update_average(config, new, restarted), events | {"train/update_norm": change}
 
-    new, change, replaced = jax.lax.cond(primed & finite, apply, discard)
-    trained = config.model.codebooks_at(config.model.bandwidths[-1])
+    def discard() -> tuple[TrainState, Metrics]:
+        first = {name: _choose(finite & ~old.known, norms[name], old) for name, old in state.balancer.items()}
+        events = jax.eval_shape(lambda: dict(update_quantizer().metrics))
+        zeros = {f"codebook/{name}": jnp.zeros_like(value) for name, value in events.items()}
+        kept = state._replace(balancer=first, skipped=state.skipped + ~finite)
+        return kept, zeros | {"train/update_norm": jnp.zeros_like(gradient_norm)}
+
+    new, events = jax.lax.cond(primed & finite, apply, discard)
+    used = config.model.codebooks_at(config.model.bandwidths[-1])
+    usage = quantizer.metrics(new.quantizer, measured.statistics, used)
     return new, {
         **{f"loss/{name}": value for name, value in measured.losses.items()},
         **{f"balancer/{name}_norm": value for name, value in measured.norms.items()},
-        **_codebook_metrics(new.quantizer["ema"]["usage"][:trained]),
-        "codebook/replaced": replaced,
-        "codebook/active": shared.active,
+        **{f"codebook/{name}": value for name, value in usage.items()},
+        **events,
+        "codebook/active": shared.active.mean(dtype=jnp.float32),
         "train/learning_rate": rate,
         "train/gradient_norm": gradient_norm,
-        "train/update_norm": change,
         "train/discriminator_updated": shared.update_discriminator & (measured.discriminator is not None),
         "train/skipped": new.skipped,
     }
@@ -70,26 +79,10 @@ def update(
 
 def _update_generator(config: Config, state: TrainState, grads: Variables, rate: Array) -> tuple[TrainState, Array]:
     """Also gives the norm of the change."""
-    direction, moments = optimizers.chosen(config).update(grads, state.generator_optimizer, state.generator)
-    change: Any = optax.tree.scale(rate, direction)
-    if config.train.freeze == "encoder":
-        # Zero gradients are not enough for a run that had moments before it was frozen.
-        change["encoder"] = optax.tree.zeros_like(change["encoder"])
+    direction, moments = optimizers.for_generator(config).update(grads, state.generator_optimizer, state.generator)
+    change = optax.tree.scale(rate, direction)
     weights: Any = optax.apply_updates(state.generator, change)
     return state._replace(generator=weights, generator_optimizer=moments), optax.tree.norm(change)
-
-
-def _update_codebooks(config: Config, state: TrainState, measured: Measured, active: Array) -> tuple[TrainState, Array]:
-    """Also says which codes were replaced."""
-    old = state.quantizer
-    if config.train.freeze != "nothing":
-        return state, jnp.zeros(old["ema"]["usage"].shape, bool)
-    # Averaging equal copies can change their last bit, and a dropped stage must not move at all.
-    on = jnp.arange(config.model.codebooks) < active
-    ema = jax.tree.map(lambda new, old: jax.vmap(jnp.where)(on, new, old), measured.ema, old["ema"])
-    refresh = quantizer_of(config.model).refresh
-    quantizer, dead = refresh(old | {"ema": ema}, measured.candidates, config.quantizer.replace_below, active)
-    return state._replace(quantizer=quantizer), dead
 
 
 def _update_discriminator(
@@ -98,7 +91,7 @@ def _update_discriminator(
     share = optimizers.schedule(config, step, config.discriminator.start_step or 1)
 
     def learn(weights: Variables, moments: Any) -> tuple[Any, Any]:
-        direction, moments = optimizers.adam(config).update(grads, moments, weights)
+        direction, moments = optimizers.for_discriminator(config).update(grads, moments, weights)
         change = optax.tree.scale(share * config.optimizer.discriminator_learning_rate, direction)
         return optax.apply_updates(weights, change), moments
 
@@ -106,24 +99,19 @@ def _update_discriminator(
     return state._replace(discriminator=weights, discriminator_optimizer=moments)
 
 
-def _update_average(config: Config, state: TrainState, replaced: Array) -> TrainState:
-    old, centroids = state.average, state.quantizer["codebook"]["centroids"]
+def _update_average(config: Config, state: TrainState, restarted: Any) -> TrainState:
+    old, latest = state.average, state.quantizer.get("codebook", {})
     weight = config.optimizer.average_decay * old.weight + 1
-    latest = state.generator, centroids
-    generator, blended = jax.tree.map(lambda a, b: a + (b - a) / weight, (old.generator, old.centroids), latest)
-    # Halfway between a dead code and its replacement there is no data.
-    return state._replace(average=Average(generator, jnp.where(replaced[..., None], centroids, blended), weight))
+    generator, codebook = jax.tree.map(
+        lambda average, new: average + (new - average) / weight,
+        (old.generator, old.codebook),
+        (state.generator, latest),
+    )
+    if restarted is not None:
+        # Halfway between a dead code and its replacement there is no data.
+        codebook = jax.tree.map(jnp.where, restarted, latest, codebook)
+    return state._replace(average=Average(generator, codebook, weight))
 
 
 def _choose(condition: Array, new: Any, old: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
-
-
-def _codebook_metrics(usage: Array) -> Mapping[str, Array]:
-    shares = usage / usage.sum(-1, keepdims=True)
-    perplexity = jnp.exp(jax.scipy.special.entr(shares).sum(-1))
-    return {
-        "codebook/usage": jnp.mean(shares * usage.shape[1] >= 0.25),
-        "codebook/perplexity": perplexity.mean(),
-        "codebook/lowest_perplexity": perplexity.min(),
-    }

@@ -13,8 +13,9 @@ import yaml
 from omegaconf import OmegaConf
 
 import codec
-from codec.config import ModelConfig, resolve
-from codec.discriminators.stft import Discriminator
+from codec.config import resolve
+from codec.discriminators.ensemble import Ensemble
+from codec.families.encodec import EncodecConfig
 from codec.formats import tensors
 from codec.formats.transformers import write as write_transformers
 from codec.training import finetune
@@ -112,7 +113,7 @@ def draw_architecture(seed):
     }  # fmt: skip
     strides = [draw.randint(1, 6) for _ in range(draw.randint(1, 3))]
     values = {key: draw.choice(options) for key, options in choices.items()}
-    return ModelConfig(**values, causal=causal, strides=strides, codebooks=3, bandwidths=())
+    return EncodecConfig(**values, causal=causal, strides=strides, codebooks=3, bandwidths=())
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -151,7 +152,7 @@ def test_audiocrafts_discriminator_is_imported(tmp_path):
 def test_encodec_pytorchs_files_are_imported(tmp_path):
     from encodec.msstftd import MultiScaleSTFTDiscriminator
 
-    config = ModelConfig(loudness_scale=True)
+    config = EncodecConfig(loudness_scale=True)
     peer, discriminator = peers.meta_model(config), MultiScaleSTFTDiscriminator(32)
     for name, module in (("epoch1_lr0.0003.pt", peer), ("epoch1_disc_lr0.0003.pt", discriminator)):
         optimizer = torch.optim.Adam(module.parameters())
@@ -168,7 +169,7 @@ def test_encodec_pytorchs_files_are_imported(tmp_path):
 @torch.no_grad()
 def assert_same_discriminator(config, begin, peer):
     settings, audio = config.discriminator, real_audio(config.model, 3000)
-    ours = Discriminator(settings.windows, settings.filters, settings.leaky_slope)
+    ours = Ensemble(settings)
     verdicts = ours.apply({"params": begin.discriminator}, jnp.asarray(audio.mT))
     for (logits, _), expected in zip(verdicts, peer(torch.from_numpy(audio))[0], strict=True):
         assert relative_error(np.moveaxis(logits, -1, 1), expected) < 1e-4
@@ -193,7 +194,7 @@ def test_half_precision_views_of_one_storage(tmp_path, dtype):
 
 @pytest.mark.parametrize("host", ["alone", "musicgen", "bark"])
 def test_folders_that_transformers_wrote(run, tmp_path, host):
-    config = ModelConfig(**ARCHITECTURES["causal"].model_dump() | {"sample_rate": 22051, "bandwidths": ()})
+    config = EncodecConfig(**ARCHITECTURES["causal"].model_dump() | {"sample_rate": 22051, "bandwidths": ()})
     model = random_model(config)
     write_transformers(model, tmp_path / "ours")
     peer = from_pretrained(tmp_path / "ours")

@@ -37,7 +37,8 @@ def conv1d(
 def conv2d(
     x: Float[Array, "batch height width inputs"], kernel: Float[Array, "rows taps inputs outputs"], geometry: Geometry
 ) -> Float[Array, "batch out_height out_width outputs"]:
-    return _convolve(x, kernel, geometry, platforms.current_precision())
+    convolve = _value if platforms.wants_plain_gradients() else _convolve
+    return convolve(x, kernel, geometry, platforms.current_precision())
 
 
 def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:

@@ -18,6 +18,7 @@ VARIABLE = "CODEC_FORMS"
 """This environment variable forces one platform's forms on any hardware. `gpu` is XLA's plain convolution."""
 _FORMS = ("cpu", "gpu", "tpu")
 _forced = jax.make_user_context(None)
+_plain_gradients = jax.make_user_context(False)
 
 
 def forced() -> str | None:
@@ -30,6 +31,15 @@ def forced() -> str | None:
 def forcing(name: str | None) -> AbstractContextManager[Any]:
     """Within the block, this thread traces that platform's forms."""
     return _forced(name)
+
+
+def plain_gradients() -> AbstractContextManager[Any]:
+    """Within the block, layers leave their gradients to autodiff, which is slower but has a forward mode too."""
+    return _plain_gradients(True)
+
+
+def wants_plain_gradients() -> bool:
+    return _plain_gradients.value
 
 
 def choose(*operands: Any, cpu: Callable, gpu: Callable, tpu: Callable | None = None) -> Any:

@@ -10,8 +10,8 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from codec.config.language import LanguageRun
-from codec.families.module import EnCodec
-from codec.quantizers.residual import Variables
+from codec.families.module import CodecModule, for_coding
+from codec.nn.interface import Variables
 from codec.training import optimizers
 from codec.training.language.state import LanguageState, networks, shapes
 from codec.training.mesh_step import MeshStep, Metrics
@@ -50,7 +50,7 @@ def _encode(config: LanguageRun, _: None, batch: Batch, context: Context) -> Arr
     audio, finest = jax.lax.stop_gradient(batch.audio), config.model.bandwidths[-1]
     # It must learn the codes that `compress` makes, whatever precision the rest of the step has.
     with jax.default_matmul_precision("highest"):
-        encoded: Any = EnCodec(config.model).apply(context.shared, audio, finest, method="encode")
+        encoded: Any = CodecModule(config.model).apply(context.shared, audio, finest, method="encode")
     return encoded[0]
 
 
@@ -58,7 +58,9 @@ class LanguageStep(MeshStep):
     def __init__(self, config: LanguageRun, mesh: Mesh, codec: Variables) -> None:
         super().__init__(config, mesh, shapes(config))
         self.config = config
-        encoder = {"params": {"encoder": codec["params"]["encoder"]}, "codebook": codec["codebook"]}
+        encoder = for_coding(codec) | {
+            "params": {name: own for name, own in codec["params"].items() if name != "decoder"}
+        }
         self._constants = (put(encoder, replicated(mesh)),)
 
     @cached_property

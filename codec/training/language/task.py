@@ -15,6 +15,7 @@ from codec.bitstream.encoded import split_codes
 from codec.config.language import LanguageRun
 from codec.data.audio import fit
 from codec.errors import CodecError
+from codec.families.module import apply_quantizer
 from codec.formats import folders, native
 from codec.inference.model import Model
 from codec.runs.folder import VALIDATION, Run
@@ -58,7 +59,7 @@ class LanguageTask:
         return states.shapes(self.config)
 
     def begin(self, inputs: Inputs, display: Display) -> LanguageState:
-        return states.initial(self.config, self.codec.variables["codebook"]["quantizer"]["centroids"])
+        return states.initial(self.config, apply_quantizer(self.config.model, self.codec.variables, "embeddings"))
 
     def step(self, mesh: Mesh, number: int) -> LanguageStep:
         return LanguageStep(self.config, mesh, self.codec.variables)
