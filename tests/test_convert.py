@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import yaml
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from safetensors.numpy import load_file, save_file
 
 import codec
@@ -67,6 +67,11 @@ def test_export_then_import_is_the_same_model(run, tmp_path, name, target):
     [
         lambda weights: weights,
         lambda weights: {f"module.{name}": value for name, value in weights.items()},
+        lambda weights: {name.replace("coder.model.", "coder._orig_mod.model."): v for name, v in weights.items()},
+        lambda weights: {
+            "state_dict": {f"model._orig_mod.{name}": value for name, value in weights.items()}
+            | {"discriminator.conv_post.conv.bias": ONES}
+        },
         lambda weights: {
             "epoch": 3,
             "model_state_dict": {name.replace("quantizer.vq.", "quantizer.model."): v for name, v in weights.items()},
@@ -80,6 +85,29 @@ def test_a_state_dict_is_found_whatever_the_file_is_called(tmp_path, weights, pr
     assert_same(
         codec.load(torch_files.save(tmp_path / "weights.json.bak", wrap(weights)), preset), random_model(CONFIG)
     )
+
+
+def remove_weight_norm(weights):
+    plain = {name: value for name, value in weights.items() if not name.endswith(("weight_g", "weight_v"))}
+    for name, direction in weights.items():
+        if name.endswith("weight_v"):
+            norm = np.sqrt(np.square(direction).sum((1, 2), keepdims=True))
+            plain[name[:-2]] = direction * weights[name[:-1] + "g"] / norm
+    return plain
+
+
+@pytest.mark.parametrize("source", ["meta", "audiocraft", "transformers"])
+def test_weights_whose_weight_norm_was_removed_are_the_same_weights(tmp_path, weights, preset, source):
+    path = tmp_path / "model"
+    if source == "transformers":
+        transformers.write(random_model(CONFIG), path)
+        save_file(remove_weight_norm(load_file(path / "model.safetensors")), path / "model.safetensors")
+    else:
+        weights["encoder.model.0.conv.conv.weight_g"] = np.float32([0, 1]).reshape(2, 1, 1)  # A pruned filter.
+        plain = remove_weight_norm(weights)
+        torch_files.save(path, plain if source == "meta" else {"best_state": plain, "xp.cfg": AUDIOCRAFT})
+    loaded = tensors.to_torch(CONFIG, codec.load(path, preset if source == "meta" else None).variables)
+    assert_close(remove_weight_norm(loaded), remove_weight_norm(weights), 1e-6)
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float64])
@@ -147,6 +175,48 @@ def test_the_codec_inside_a_sharded_musicgen_comes_from_the_hub_alone(tmp_path, 
         codec.load("someone/else")
 
 
+@pytest.fixture
+def cached(tmp_path, monkeypatch):
+    """The folder of someone/codec in a hub cache that is offline."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    repository, commit = tmp_path / "models--someone--codec", "0" * 40
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    (repository / "snapshots").mkdir()
+    return repository / "snapshots" / commit
+
+
+def test_a_cached_sharded_model_loads_offline_and_a_missing_shard_is_named(cached):
+    transformers.write(random_model(CONFIG), cached)
+    stored = load_file(cached / "model.safetensors")
+    (cached / "model.safetensors").unlink()
+    shards = {name: name.partition(".")[0] for name in stored}
+    for shard in set(shards.values()):
+        save_file({name: value for name, value in stored.items() if shards[name] == shard}, cached / shard)
+    (cached / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    assert_same(codec.load("someone/codec"), random_model(CONFIG))
+    (cached / "decoder").unlink()
+    with pytest.raises(codec.CodecError, match=r"cached copy of someone/codec .*offline.* lacks decoder"):
+        codec.load("someone/codec")
+    with pytest.raises(codec.CodecError, match=r"someone/else is not a local path.*offline"):
+        codec.load("someone/else")
+
+
+def test_a_cached_model_loads_offline_without_its_optional_files(cached, weights, ok, tmp_path):
+    native.save(random_model(CONFIG), cached)
+    ok("convert", "someone/codec", tmp_path / "dest")  # This looks for language models.
+    (cached / "config.json").unlink()
+    torch_files.save(cached / "compression_state_dict.bin", {"best_state": weights, "xp.cfg": AUDIOCRAFT})
+    assert codec.load("someone/codec").bandwidths == (3.2, 6.4, 12.8)
+
+
+def test_a_preset_is_said_to_fit_weights_whose_weight_norm_was_removed(tmp_path, monkeypatch, weights, preset):
+    monkeypatch.setattr("codec.formats.meta._presets", lambda: [preset])
+    with pytest.raises(codec.CodecError, match=r"fit its shapes: .*small\.yaml"):
+        codec.load(torch_files.save(tmp_path / "plain.th", remove_weight_norm(weights)))
+
+
 def test_what_shapes_cannot_tell_is_asked_for_or_taken_from_a_released_name(run, tmp_path):
     zeros = {name: np.zeros(shape, np.float16) for name, shape in tensors.expected_shapes(EncodecConfig()).items()}
     path = torch_files.save(tmp_path / "weights.th", zeros)
@@ -176,6 +246,7 @@ BAD_CONTENT = {
     "a discriminator, not a codec": lambda w: {"model_state_dict": {"discriminators.0.conv_post.conv.bias": ONES}},
     "a language model over codes, not a codec": lambda w: {"best_state": {"emb.0.weight": ONES}, "xp.cfg": ""},
     "names such as fc.weight": lambda w: {"fc.weight": ONES},
+    "several codecs, under ['ema.', 'model.']": lambda w: {p + k: w[k] for p in ("model.", "ema.") for k in w},
     "holds no named tensors": lambda w: [1, 2],
     "names os.mkdir, which is not on the allow-list": lambda w: w | {"x": Call("os", "mkdir", ("ran",))},
     "names builtins.eval": lambda w: Call("__builtin__", "eval", ("open('ran', 'w')",)),

@@ -12,6 +12,7 @@ from codec.formats.weights import WeightsFile, open_weights, state_dict
 from codec.inference.model import Model
 
 _FILE_SUFFIXES = (".th", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".json")
+_AUDIOCRAFT_FILES = ("compression_state_dict.bin", "checkpoint.th")
 _PLACES = (("best_state", "model"), ("best_state",), ("model_state_dict",), ("model",), ("state_dict",), ())
 """Where a checkpoint may keep its weights. AudioCraft's averaged ones come before its raw ones."""
 _NOT_CODECS = {
@@ -32,7 +33,7 @@ def read(source: str, preset: str | None = None) -> Imported:
     elif (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES
     ):
-        imported = _read_folder(folders.hub(source), preset)
+        imported = _read_folder(folders.hub(source, ("config.json", *_AUDIOCRAFT_FILES)), preset)
     else:
         raise CodecError(f"{source} does not exist. A model is a run, a folder, a checkpoint or a hub id (owner/name).")
     check_preset(source, preset, imported.model)
@@ -56,7 +57,7 @@ def _read_folder(folder: folders.Folder, preset: str | None) -> Imported:
         if settings.get("format") == native.FORMAT:
             return Imported("native model", native.read(settings, folder))
         return transformers.read(folder, settings)
-    for name in ("compression_state_dict.bin", "checkpoint.th"):
+    for name in _AUDIOCRAFT_FILES:
         if path := folder.find(name):
             return _read_file(path, preset)
     raise CodecError(f"{folder} holds no model: it has no config.json, compression_state_dict.bin or checkpoint.th.")
@@ -67,8 +68,11 @@ def _read_file(path: Path, preset: str | None) -> Imported:
         return _read_folder(folders.local(path.parent), preset)
     file = open_weights(path)
     entries = next(filter(None, (state_dict(file, _at(file.content, place)) for place in _PLACES)), {})
+    from_audiocraft = isinstance(file, TorchFile) and isinstance(file.content, dict) and "xp.cfg" in file.content
+    if not from_audiocraft:
+        entries = _without_wrapper(path, entries)
     if any(name.startswith(("encoder.model.", "decoder.model.")) for name in entries):
-        if isinstance(file, TorchFile) and "xp.cfg" in file.content:
+        if isinstance(file, TorchFile) and from_audiocraft:
             return audiocraft.read(file, entries)
         return meta.read(file, entries, preset)
     if any(name.startswith("params/") or "encoder.layers.0.conv" in name for name in entries):
@@ -78,6 +82,20 @@ def _read_file(path: Path, preset: str | None) -> Imported:
             f"{path} holds only a model's weights. Give its folder, with config.json beside model.safetensors."
         )
     raise CodecError(f"{path} is {_identify(file, entries)}.")
+
+
+def _without_wrapper(path: Path, entries: dict[str, Any]) -> dict[str, Any]:
+    """Return the codec's own tensors, if a training module holds it as an attribute, such as Lightning's `model.`."""
+    prefixes = set()
+    for name in entries:
+        if match := re.match(r"(.*\.)?encoder\.model\.0\.", name):
+            prefixes.add(match[1] or "")
+    if not prefixes or "" in prefixes:
+        return entries
+    if len(prefixes) > 1:
+        raise CodecError(f"{path} holds several codecs, under {sorted(prefixes)}. Save one of them on its own.")
+    prefix = prefixes.pop()
+    return {name.removeprefix(prefix): value for name, value in entries.items() if name.startswith(prefix)}
 
 
 def _at(content: Any, place: tuple[str, ...]) -> Any:

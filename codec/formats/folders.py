@@ -1,7 +1,7 @@
 """A model's files, whether in a local folder or in a repository on the Hugging Face hub."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,13 @@ from codec.errors import CodecError
 
 @dataclass(frozen=True)
 class Folder:
-    name: str
+    origin: object
+    """What messages call the folder, through `str`."""
     find: Callable[[str], Path | None]
     """The local path of a file, fetched if need be, or None if there is no such file."""
 
     def __str__(self) -> str:
-        return self.name
+        return str(self.origin)
 
     def need(self, name: str) -> Path:
         if (path := self.find(name)) is None:
@@ -36,22 +37,48 @@ class Folder:
 
 
 def local(path: Path) -> Folder:
-    return Folder(str(path), lambda name: path / name if (path / name).is_file() else None)
+    return Folder(path, lambda name: path / name if (path / name).is_file() else None)
 
 
-def hub(repository: str) -> Folder:
-    import huggingface_hub
-    from huggingface_hub import errors
+def hub(repository: str, main_files: Sequence[str]) -> Folder:
+    """A repository on the hub. If the hub does not answer, its cached copy serves, provided it has a main file."""
+    files = _HubFiles(repository, main_files)
+    return Folder(files, files.find)
 
-    def find(name: str) -> Path | None:
+
+class _HubFiles:
+    def __init__(self, repository: str, main_files: Sequence[str]) -> None:
+        self._repository, self._main_files = repository, main_files
+        self._failure: str | None = None
+        """Why the hub did not answer. From then on only the cache is asked, since each attempt can take long."""
+
+    def __str__(self) -> str:
+        if self._failure is None:
+            return self._repository
+        return f"the cached copy of {self._repository} (the Hugging Face hub did not give it: {self._failure})"
+
+    def find(self, name: str) -> Path | None:
+        import huggingface_hub
+        from huggingface_hub import errors
+
+        if self._failure is not None:
+            return self._cached(name)
         try:
-            return Path(huggingface_hub.hf_hub_download(repository, name))
+            return Path(huggingface_hub.hf_hub_download(self._repository, name))
         except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
-            reason = str(error.__cause__ or error).strip().splitlines()[0]
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            no_answer = isinstance(error, errors.LocalEntryNotFoundError | errors.HfHubHTTPError)
+            if no_answer and any(self._cached(main) for main in self._main_files):
+                self._failure = reason
+                return None
             raise CodecError(
-                f"{repository} is not a local path, and the Hugging Face hub did not give it: {reason}"
+                f"{self._repository} is not a local path, and the Hugging Face hub did not give it: {reason}"
             ) from None
 
-    return Folder(repository, find)
+    def _cached(self, name: str) -> Path | None:
+        import huggingface_hub
+
+        path = huggingface_hub.try_to_load_from_cache(self._repository, name)
+        return Path(path) if isinstance(path, str) else None

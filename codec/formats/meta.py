@@ -16,7 +16,13 @@ from codec.families.encodec import EncodecConfig
 from codec.families.identity import OWN_NAME, meta_name
 from codec.formats import native, tensors
 from codec.formats.imported import Imported, ImportedDiscriminator
-from codec.formats.weights import SafetensorsFile, WeightsFile, open_weights, state_dict, write_safetensors
+from codec.formats.weights import (
+    SafetensorsFile,
+    WeightsFile,
+    open_weights,
+    state_dict,
+    write_safetensors,
+)
 from codec.inference.model import Model
 
 _RELEASED = {"d7cc33bc": "encodec_24khz", "7e698e3e": "encodec_48khz"}
@@ -32,13 +38,18 @@ _ENCODEC_PYTORCH: dict[str, dict[str, Any]] = {
 class NeedsPreset(CodecError):
     def __init__(self, path: Path, kind: str, stored: tensors.Tensors) -> None:
         self.kind, self.values = kind, sum(tensor.size for tensor in stored.values())
-        shapes = {name: tensors.expected_shapes(preset_config(name)) for name in _presets()}
-        self.fitting = [name for name, expected in shapes.items() if not tensors.mismatch(expected, stored)]
-        closest = min(shapes, key=lambda name: len(shapes[name].items() ^ {(k, v.shape) for k, v in stored.items()}))
+        mismatches, distances = {}, {}
+        for name in _presets():
+            expected = tensors.expected_shapes(preset_config(name))
+            restored = tensors.restore_weight_norm(stored, expected)
+            mismatches[name] = tensors.mismatch(expected, restored)
+            distances[name] = len(expected.items() ^ {(key, tensor.shape) for key, tensor in restored.items()})
+        self.fitting = [name for name, mismatch in mismatches.items() if not mismatch]
+        closest = min(distances, key=distances.__getitem__)
         advice = (
             f"These presets fit its shapes: {', '.join(self.fitting)}."
             if self.fitting
-            else f"No preset fits its shapes (the nearest is {closest}: {tensors.mismatch(shapes[closest], stored)}), "
+            else f"No preset fits its shapes (the nearest is {closest}: {mismatches[closest]}), "
             "so describe it in a YAML file with a `model:` section, and give that as the preset."
         )
         super().__init__(

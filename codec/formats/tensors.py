@@ -99,6 +99,23 @@ def expected_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     return {slot.name: slot.shape for slot in _slots(config)} | codebooks
 
 
+def restore_weight_norm(stored: Tensors, expected: Mapping[str, tuple[int, ...]]) -> Tensors:
+    """Undo PyTorch's `remove_weight_norm`: split a plain weight wherever `expected` names a direction and a gain."""
+    restored = dict(stored)
+    for name, weight in stored.items():
+        direction, gain = f"{name}_v", f"{name}_g"
+        if direction not in expected or direction in stored or gain in stored or weight.ndim == 0:
+            continue
+        squares = np.square(weight, dtype=np.float64)
+        norm = np.sqrt(squares.sum(tuple(range(1, weight.ndim)), keepdims=True))
+        del restored[name]
+        # A direction of zero would be divided by its norm. With a gain of zero, any other gives the same weight.
+        restored[direction] = np.where(norm == 0, np.float32(1), weight)
+        with np.errstate(over="ignore"):  # Infinity is reported when the tensors are checked.
+            restored[gain] = norm.astype(np.float32)
+    return restored
+
+
 def mismatch(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Any]) -> str | None:
     """The first way in which the tensors are not the expected ones."""
 
@@ -121,7 +138,9 @@ def check(expected: Mapping[str, tuple[int, ...]], tensors: Tensors, origin: obj
 
 
 def from_torch(config: ModelConfig, tensors: Tensors, origin: object = "The checkpoint") -> Variables:
-    check(expected_shapes(config), tensors, origin)
+    expected = expected_shapes(config)
+    tensors = restore_weight_norm(tensors, expected)
+    check(expected, tensors, origin)
 
     def stacked(key: str) -> np.ndarray:
         return np.stack([tensors[CODEBOOK.format(stage, key)] for stage in range(config.codebooks)]).astype(np.float32)

@@ -52,7 +52,9 @@ def read(folder: Folder, settings: dict[str, Any]) -> Imported:
     stages = count_codebooks(name.replace("quantizer.", "quantizer.vq.") for name in stored)
     config = _config_from(settings, max(1, stages), folder)
     expected = tensors.expected_shapes(config)
-    tensors.check({_their_name(name): shape for name, shape in expected.items()}, stored, folder)
+    their_shapes = {_their_name(name): shape for name, shape in expected.items()}
+    stored = tensors.restore_weight_norm(stored, their_shapes)
+    tensors.check(their_shapes, stored, folder)
     variables = tensors.from_torch(config, {name: stored[_their_name(name)] for name in expected}, folder)
     return Imported(kind, Model(config, variables, str(settings.get(_NAME_KEY) or meta_name(config) or OWN_NAME)))
 

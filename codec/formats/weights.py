@@ -23,6 +23,8 @@ _OTHER_FILES = {
     b"<": "a web page, not a model. The download probably failed",
     b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19": "in PyTorch's format from before 1.6. Save it again with a newer one",
 }
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+"""The parts that DistributedDataParallel and torch.compile add to a name, at whichever depth they wrap a module."""
 
 
 class SafetensorsFile:
@@ -64,11 +66,7 @@ def state_dict(file: WeightsFile, entries: Any, prefix: str = "") -> dict[str, A
     """The unread tensors among `entries` that start with `prefix`, without it or the marks of PyTorch's wrappers."""
     kind = Tensor if isinstance(file, TorchFile) else str
     items = entries.items() if isinstance(entries, dict) else ()
-    named = {
-        re.sub(r"^(module\.|_orig_mod\.)+", "", key): value
-        for key, value in items
-        if isinstance(key, str) and isinstance(value, kind)
-    }
+    named = {_WRAPPERS.sub("", key): value for key, value in items if isinstance(key, str) and isinstance(value, kind)}
     return {_respell(name.removeprefix(prefix)): value for name, value in named.items() if name.startswith(prefix)}
 
 
