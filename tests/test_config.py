@@ -40,7 +40,7 @@ def test_a_file_extends_a_preset_and_overrides_win(tmp_path):
         ("model.strides=4", "should be a list"),
         ("model.strides=[4,", "Cannot read the value"),
         ("model.norm=group", "needs causal=false"),
-        ("model.codebook_size=100", "Use 64 or 128"),
+        ("model.codebook_size=100", "multiples of 2.8"),
         ("model.bandwidths=[3,64]", "multiples of 2, up to 8"),
         ("data.clip_seconds=0.01", "fewer than the longest window"),
         ("optimizer.learning_rate=.nan", "finite number"),

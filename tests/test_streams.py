@@ -77,5 +77,5 @@ def test_a_batch_streams_and_a_flushed_stream_starts_afresh():
 
 
 def test_a_model_that_cannot_stream_says_why():
-    with pytest.raises(codec.CodecError, match="not causal, and it codes in segments, and its loudness scale"):
+    with pytest.raises(codec.CodecError, match=r"not causal .*, and it codes in segments, and its loudness scale"):
         random_model(LIKE_48KHZ).encoder_stream()
