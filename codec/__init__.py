@@ -45,7 +45,10 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'codec' has no attribute {name!r}")
-    return getattr(import_module(f"codec.{_HOMES[name]}"), name)
+    from codec.training import side_effects
+
+    with side_effects.contained():
+        return getattr(import_module(f"codec.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

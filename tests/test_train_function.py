@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import subprocess
 import sys
 import threading
 import weakref
@@ -43,10 +44,6 @@ def pairs(seeds=range(4)):
 
 def recordings(data):
     return arrays.index(data, "data", lambda *_: None).recordings
-
-
-def hiss(decoded, original):
-    return jnp.abs(jnp.diff(decoded - original, axis=1)).mean()
 
 
 def test_the_function_trains_the_commands_model_and_reports_each_logged_line(recipe, ok):
@@ -117,6 +114,7 @@ def process_state():
 
 @pytest.mark.parametrize("main_thread", [True, False])
 def test_the_function_changes_nothing_in_the_process(recipe, monkeypatch, main_thread):
+    jax.jit(lambda: 0)()  # JAX sets an option of its own when it first compiles.
     monkeypatch.setattr(runtime.ctypes, "CDLL", lambda *_: pytest.fail("mallopt"))
     monkeypatch.setattr(jax.config, "update", lambda *given: pytest.fail(f"jax.config.update{given}"))
     monkeypatch.setattr(logging.root, "handlers", [])
@@ -128,6 +126,15 @@ def test_the_function_changes_nothing_in_the_process(recipe, monkeypatch, main_t
         with ThreadPoolExecutor(1) as pool:
             pool.submit(codec.train, recipe, overrides=QUICK).result()
     assert process_state() == before and Run(RUN).steps() == [2]
+
+
+@pytest.mark.slow
+def test_importing_the_function_leaves_logging_and_the_environment_alone():
+    script = "import jax, logging, os; before = dict(os.environ); from codec import train; "
+    script += "print(logging.root.handlers, dict(os.environ.items() - before.items()))"
+    environment = {key: value for key, value in os.environ.items() if key != "CRC32C_SW_MODE"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    assert done.stdout == "[] {}\n"
 
 
 def test_under_a_launcher_the_function_says_that_it_trains_alone(recipe, monkeypatch):

@@ -1,6 +1,5 @@
 """`codec.train`, and the part of it that the command `codec train` calls."""
 
-import logging
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,7 +11,7 @@ from codec import loading
 from codec.errors import CodecError, CodecWarning
 from codec.inference.model import Model
 from codec.runs.folder import Run
-from codec.training import arguments, loop
+from codec.training import arguments, loop, side_effects
 from codec.training.arguments import Audio, Place
 from codec.training.interruption import Interruption
 from codec.training.recorder import OnLog
@@ -59,7 +58,7 @@ def train(
     options = loop.Options(
         on_log=None if on_log is None else interruption.guard(on_log), stop_requests=interruption.stop_requests
     )
-    with _logging_left_unconfigured():
+    with side_effects.contained():
         stopped_by = train_run(request, run, _job_of_this_program, options)
         interruption.pass_on(stopped_by)
         return loading.load(run.path)
@@ -88,22 +87,6 @@ def _job_of_this_program(folder: Path, timeout_seconds: float) -> Iterator[Job]:
             yield job
     except ParallelError as error:
         raise CodecError(str(error)) from None
-
-
-@contextmanager
-def _logging_left_unconfigured() -> Iterator[None]:
-    """Orbax logs through Abseil, which calls `logging.basicConfig` if the root logger has no handler.
-
-    The program's own later call would then do nothing. The stand-in is the handler that Python uses when there is none.
-    """
-    stand_in = None if logging.root.handlers else logging.lastResort
-    if stand_in:
-        logging.root.addHandler(stand_in)
-    try:
-        yield
-    finally:
-        if stand_in:
-            logging.root.removeHandler(stand_in)
 
 
 def _warn_of_unjoined_processes() -> None:
