@@ -230,6 +230,8 @@ def test_a_bad_item_is_named(item, message):
         ({"overrides": [("train.steps", 1)]}, "must be a mapping"),
         ({"preset": "demo"}, "given as init"),
         ({"init": 3}, "model.save"),
+        ({"losses": []}, "losses must be a dict"),
+        ({"losses": {"mine": (np.mean, None)}}, "weight of the loss mine"),
         ({"on_log": []}, "on_log must be a function"),
         ({"out": "a.yaml"}, "file"),
     ],

@@ -10,6 +10,7 @@ from typing import Any
 from codec import loading
 from codec.errors import CodecError, CodecWarning
 from codec.inference.model import Model
+from codec.losses.objective import OwnLosses
 from codec.runs.folder import Run
 from codec.training import arguments, loop, side_effects
 from codec.training.arguments import Audio, Place
@@ -33,6 +34,7 @@ def train(
     init: Place | None = None,
     preset: Place | None = None,
     overrides: Mapping[str, Any] | Sequence[str] | None = None,
+    losses: OwnLosses | None = None,
     on_log: OnLog | None = None,
 ) -> Model:
     """Train a codec on every device, and return the run's model. The same call again resumes.
@@ -48,11 +50,13 @@ def train(
         init: A model to fine-tune, named as for `codec.load`.
         preset: The architecture of `init`, if that checkpoint does not state its own.
         overrides: Config keys, as in {"train.steps": 500}, {"train": {"steps": 500}} or ["train.steps=500"].
+        losses: Further losses, as {name: (function, weight)}. `function(decoded, original)` takes two JAX arrays of
+            [batch, samples, channels] and returns a mean over the batch, which is logged as `loss/NAME`.
         on_log: Called with the step and its metrics, as floats, for each line of metrics.jsonl.
     """
     if on_log is not None and not callable(on_log):
         raise CodecError(f"on_log must be a function of the step and the metrics, not {type(on_log).__name__}.")
-    request = arguments.request(recipe, data, valid, init, preset, overrides)
+    request = arguments.request(recipe, data, valid, init, preset, overrides, losses)
     run = request.run(arguments.name_of(out, "out", "a folder"))
     interruption = Interruption()
     options = loop.Options(

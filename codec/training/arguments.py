@@ -7,6 +7,7 @@ from typing import Any
 from codec.data import arrays
 from codec.data.arrays import Pairs
 from codec.errors import CodecError
+from codec.losses.objective import OwnLosses
 from codec.training.overrides import as_overrides
 from codec.training.request import Request
 
@@ -21,9 +22,13 @@ def request(
     init: Place | None,
     preset: Place | None,
     overrides: Mapping[str, Any] | Sequence[str] | None,
+    losses: OwnLosses | None,
 ) -> Request:
+    """The arguments are those of `codec.train`. Arrays are only recognised here, and are checked when indexed."""
     if preset is not None and init is None:
         raise CodecError(f'preset describes the model given as init. To train a preset: codec.train("{preset}")')
+    if losses is not None and not isinstance(losses, Mapping):
+        raise CodecError(f'losses must be a dict, such as {{"hiss": (function, 1.0)}}, not {type(losses).__name__}.')
     data_section: dict[str, Any] = {}
     in_memory: dict[str, Pairs] = {}
     if data is not None:
@@ -39,6 +44,7 @@ def request(
         init=name_of(init, "init", "a run, a checkpoint, a hub id, or a folder that model.save wrote"),
         preset=name_of(preset, "preset", "a preset or a YAML file"),
         arrays=in_memory,
+        losses=losses,
     )
 
 

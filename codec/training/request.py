@@ -1,7 +1,7 @@
 """From the arguments of `codec train` or `codec.train` to a run and its task."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,12 @@ from codec.config import Config, preset_names, resolve
 from codec.config.resolve import flatten, parse_override, read_values
 from codec.data.arrays import Pairs
 from codec.errors import CodecError
+from codec.losses.objective import OwnLosses
 from codec.runs import folder, history
 from codec.runs.folder import CONFIG, RECORD, Init, Run
 from codec.runs.history import Command
 from codec.training import finetune
 from codec.training.codec_task import CodecTask
-
-Losses = Mapping[str, tuple[Callable[..., Any], float]]
-"""A function of the decoded and the original audio, and its weight, by name."""
 
 _DATA_KEYS = ("sources", "valid")
 
@@ -36,6 +34,8 @@ class Request:
     preset: str | None = None
     arrays: Mapping[str, Pairs] = field(default_factory=dict)
     """The recordings that a program gave, under the names by which `data` lists them."""
+    losses: OwnLosses | None = None
+    """The losses that a program adds. None if it did not mention any, as a command line cannot."""
 
     def run(self, out: str | None) -> Run:
         """The run that `out` names, or else the one that the recipe names, or else a folder under `runs`."""
@@ -62,7 +62,11 @@ class Request:
         for name in self.arrays:
             if name not in (*task.config.data.sources, task.config.data.valid):
                 raise CodecError("The overrides name other audio in place of the given arrays. Leave out one of them.")
-        return task, replace(command, arrays=self.arrays)
+        command = replace(command, arrays=self.arrays)
+        if self.losses is None:
+            return task, command
+        task = replace(task, losses=self.losses)
+        return task, replace(command, losses={name: float(weight) for name, (_, weight) in task.losses.items()})
 
     def _configured_task(self, run: Run) -> tuple[CodecTask, Command]:
         given = data_keys(self.data, self.overrides)
