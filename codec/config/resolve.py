@@ -31,6 +31,7 @@ def resolve(name: str | Path, overrides: Iterable[str] = (), *layers: Mapping[st
 
 
 def layered(schema: type[Schema], overrides: Iterable[str], *layers: Mapping[str, Any]) -> Schema:
+    """Merge `layers` in order, and then `key=value` overrides, and check the result against `schema`."""
     values: dict[str, Any] = {}
     for layer in (*layers, *map(parse_override, overrides)):
         values = _merge(values, layer)
@@ -43,10 +44,11 @@ def resolve_model(name: str | Path) -> ModelConfig:
 
 
 def validate(schema: type[Schema], values: Any, origin: str = "") -> Schema:
+    """`values` as a `schema`. The error lists each wrong key, after `origin`, which says where they came from."""
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        # An emptied tuple is only the echo of its items' own errors.
+        # A tuple whose items are all wrong is also reported as too short, which would only mislead.
         problems = [problem for problem in error.errors() if problem["type"] != "too_short"] or error.errors()
         lines = dict.fromkeys(_describe(schema, values, problem) for problem in problems)
         raise CodecError((f"{origin}: " if origin else "") + "\n".join(list(lines)[:_PROBLEMS_SHOWN])) from None
@@ -57,6 +59,7 @@ def dump(config: BaseModel) -> str:
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested sections as one mapping with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
@@ -65,11 +68,13 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def differences(first: BaseModel, second: BaseModel) -> dict[str, tuple[Any, Any]]:
     """Both values of each dotted key on which two configs differ."""
-    a, b = (flatten(config.model_dump(mode="json")) for config in (first, second))
-    return {key: (a.get(key), b.get(key)) for key in a | b if a.get(key) != b.get(key)}
+    old = flatten(first.model_dump(mode="json"))
+    new = flatten(second.model_dump(mode="json"))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
 
 def parse_override(text: str) -> dict[str, Any]:
+    """`train.steps=5` as {"train": {"steps": "5"}}. Scalars stay text, for the schema to interpret."""
     key, equals, raw = text.partition("=")
     if not equals or not key or key.count(".") > yaml_text.MAX_DEPTH:
         raise CodecError(f"{_shortened(text)} is not an override. Write key=value, such as train.steps=1000.")
@@ -109,6 +114,7 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def _describe(schema: type[BaseModel], values: Any, problem: Mapping[str, Any]) -> str:
+    """One of Pydantic's errors as a sentence that names the dotted key."""
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
         choices = list(_section_at(schema, values, problem["loc"][:-1]).model_fields)
