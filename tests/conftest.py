@@ -74,6 +74,7 @@ def recipe(tmp_path, monkeypatch):
     def shared(task, mesh, number):
         config = task.config
         key = config.model, config.optimizer, config.mesh, config.train.freeze, config.train.batch_size
+        key += (config.loss, *task.losses.items())
         return _steps.get(key) or _steps.setdefault(key, make(task, mesh, number))
 
     monkeypatch.setattr(CodecTask, "step", shared)

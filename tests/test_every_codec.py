@@ -145,7 +145,7 @@ def test_tokens_are_the_models_codes(pair, tmp_path, ok):
     model, corpus = model_of(pair), write_corpus(tmp_path / "audio", ["a.wav", "b.wav"])
     ok("tokenize", corpus, tmp_path / "tokens", "-m", model.save(tmp_path / "model"))
     assert len(read_rows(tmp_path / "tokens" / "index.jsonl")) == 2
-    for name, stored in zip("ab", sorted((tmp_path / "tokens").glob("*.npy")), strict=True):
+    for name, stored in zip("ab", sorted((tmp_path / "tokens").rglob("*.npy")), strict=True):
         audio = codec.read_audio(corpus / f"{name}.wav", model.sample_rate, model.channels)
         assert_same_codes(np.load(stored), model.encode(audio).codes)
     assert "fingerprint" in ok("info", tmp_path / "model")

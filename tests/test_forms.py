@@ -99,8 +99,8 @@ def test_each_trick_is_lowered_only_for_its_own_platform_and_can_be_switched_off
         marks = {"series": "exponential_minus_one" not in text(platform), "minima": "argmin" not in text(platform)}
         return {name for name, found in (marks | {"groups": "x12x20xf32" in text(platform)}).items() if found}
 
-    assert [tricks(platform) for platform in ("cpu", "cuda", "tpu")] == [{"series", "minima"}, set(), {"groups"}]
-    monkeypatch.setenv(platforms.VARIABLE, "gpu")
+    assert [tricks(platform) for platform in ("cpu", "cuda", "tpu")] == [{"series", "minima"}, {"groups"}, {"groups"}]
+    monkeypatch.setenv(platforms.VARIABLE, "plain")
     assert tricks("tpu") == set()
     monkeypatch.setenv(platforms.VARIABLE, "cuda")
     with pytest.raises(codec.CodecError, match="none of cpu, gpu, tpu"):

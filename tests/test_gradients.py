@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from codec.nn import lstm
-from codec.nn.kernels import activation, convolution
+from codec.nn.kernels import activation, convolution, platforms
 from codec.nn.kernels.geometry import Geometry
 from tests.cases import assert_close
 
@@ -25,7 +25,7 @@ def normal(*shape):
         (15, 3, Geometry(1, (1, 3))),
     ],
 )
-@pytest.mark.parametrize(("rows", "outputs"), [(3, 4), (3, 7), (1, 4)])
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 4), (3, 33), (1, 2), (1, 5)])
 def test_convolution(width, taps, geometry, rows, outputs):
     if rows == 1:
         geometry = geometry._replace(padding=((0, 0), geometry.padding[1]))
@@ -37,8 +37,9 @@ def test_convolution(width, taps, geometry, rows, outputs):
 
     expected = gradients(convolution._plain)
     assert_close(gradients(convolution.conv2d), expected, 1e-5)
-    if geometry.dilation[1] == 1:
-        assert_close(gradients(convolution._in_groups), expected, 1e-5)
+    for forms in ("gpu", "tpu")[: 1 + (outputs == 4)]:
+        with platforms.forcing(forms), jax.default_matmul_precision("highest"):
+            assert_close(gradients(convolution.conv2d), expected, 1e-5)
 
 
 def test_elu_keeps_its_digits_near_zero():

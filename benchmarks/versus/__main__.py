@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -42,13 +42,16 @@ WORKERS = os.environ | {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
-ROUNDS, PRODUCT = 7, 4096
 ON_A_CPU = gpus.only_cpu_expected()
+ROUNDS, PRODUCT = 7, 4096 if ON_A_CPU else 16384
 BATCH, PRECISIONS = (4, ["float32"]) if ON_A_CPU else (32, ["float32", "bfloat16"])
 CODED = [(1, 10), (8, 5) if ON_A_CPU else (32, 10)]
 """The clips that are coded together, and their seconds."""
 OURS = "ours"
 Answer = dict[str, Any]
+Commands = Mapping[str, Sequence[Any]]
+"""The command line of each side of a case."""
+FAILED: list[str] = []
 
 
 def prepare(folder: Path, python: str) -> dict[str, float]:
@@ -85,15 +88,31 @@ def in_turn(sides: Mapping[str, Callable[[], Answer]]) -> dict[str, list[Answer]
     return {name: [answers[name] for answers in rounds] for name in sides}
 
 
-def workers(commands: Mapping[str, Sequence[Any]]) -> dict[str, list[Answer]]:
+def workers(cases: Mapping[str, Commands]) -> Iterator[tuple[str, dict[str, list[Answer]]]]:
+    """Start the sides of all these cases together. Nothing is timed until all are ready and idle."""
+
     def ask(process: Any) -> Answer:
         time.sleep(0.2)  # for the other side's threads to stop spinning
         print(file=process.stdin, flush=True)
-        return json.loads(process.stdout.readline() or sys.exit(f"{process.args} failed."))
+        return json.loads(process.stdout.readline())
 
     with ExitStack() as stack:
         start = partial(subprocess.Popen, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=WORKERS)
-        return in_turn({name: partial(ask, stack.enter_context(start(line))) for name, line in commands.items()})
+        started = {
+            case: {name: stack.enter_context(start(line)) for name, line in sides.items()}
+            for case, sides in cases.items()
+        }
+        for sides in started.values():
+            for process in sides.values():
+                process.stdout.readline()  # type: ignore[union-attr]
+        for case, sides in started.items():
+            try:
+                yield case, in_turn({name: partial(ask, process) for name, process in sides.items()})
+            except (BrokenPipeError, json.JSONDecodeError):
+                FAILED.append(case)
+            for process in sides.values():
+                process.kill()
+                process.communicate()
 
 
 def median(answers: list[Answer]) -> float:
@@ -118,12 +137,17 @@ def report(case: str, sides: Mapping[str, list[Answer]], share: float | None = N
 
 def main(folder: Path, python: str, *words: str) -> None:
     work, ours = prepare(folder, python), [sys.executable, "-m", "benchmarks.versus.ours", folder]
-    rate = 2 * PRODUCT**3 / median(workers({OURS: [*ours, "product", str(PRODUCT)]})[OURS])
+    rate = 2 * PRODUCT**3 / median(dict(workers({"": {OURS: [*ours, "product", str(PRODUCT)]}}))[""][OURS])
     print(f"A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s. Medians of {ROUNDS} runs, with their range.")
+    cases = {}
     for case in (case for case in work if not words or any(word in case for word in words)):
         tools = {"train": ["AudioCraft"], "stream": []}.get(case.split()[0], ["encodec", "transformers"])
         theirs = {tool: [python, "-m", "benchmarks.versus.theirs", folder, *case.split(), tool] for tool in tools}
-        report(case, workers({OURS: [*ours, *case.split()], **theirs}), work[case] / rate)
+        cases[case] = {OURS: [*ours, *case.split()], **theirs}
+    # An accelerator's host has the cores and the memory to compile all cases at once, which takes most of the time.
+    for together in [{case: sides} for case, sides in cases.items()] if ON_A_CPU else [cases]:
+        for case, answers in workers(together):
+            report(case, answers, work[case] / rate)
     command, files = (sys.executable, "-m", "codec"), (folder / "in.wav", folder / "out.ecdc")
     commands = {
         "command compress": {
@@ -140,3 +164,4 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")  # Any accelerator is for the workers.
     with tempfile.TemporaryDirectory() as scratch:
         main(Path(scratch), *sys.argv[1:])
+    sys.exit(f"These cases failed: {', '.join(FAILED)}." if FAILED else 0)

@@ -10,14 +10,20 @@ from benchmarks.versus.worker import Call, serve
 from codec.cli import runtime
 
 
+def _compiled(call: Call) -> Call:
+    """Workers that start together then compile together."""
+    call()
+    return call
+
+
 def encode(folder: Path, shape: str) -> Call:
     model, audio = codec.load(folder / "native"), np.load(folder / f"audio-{shape}.npy")
-    return lambda: model.encode(audio, 6).codes
+    return _compiled(lambda: model.encode(audio, 6).codes)
 
 
 def decode(folder: Path, shape: str) -> Call:
     model, codes = codec.load(folder / "native"), np.load(folder / f"codes-{shape}.npy")
-    return lambda: model.decode(codes)
+    return _compiled(lambda: model.decode(codes))
 
 
 def stream(folder: Path, direction: str) -> Call:
@@ -25,7 +31,7 @@ def stream(folder: Path, direction: str) -> Call:
     given = np.load(folder / f"{'audio' if direction == 'encode' else 'codes'}-1x10.npy")[0]
     chunks = np.split(given, 750, axis=-1)
     live = model.encoder_stream(6) if direction == "encode" else model.decoder_stream()
-    return lambda: np.concatenate([*map(live.push, chunks), live.flush()], axis=-1)
+    return _compiled(lambda: np.concatenate([*map(live.push, chunks), live.flush()], axis=-1))
 
 
 def train(folder: Path, shape: str, precision: str) -> Call:
@@ -48,6 +54,8 @@ def train(folder: Path, shape: str, precision: str) -> Call:
     current = step.place(
         jax.jit(state.assemble, static_argnums=0)(config, codec.load(folder / "native").variables, judge)
     )
+
+    assert step.compiled  # Compiles it now.
 
     def call() -> np.ndarray:
         nonlocal current

@@ -15,6 +15,7 @@ def serve(cases: dict[str, Callable[..., Call]], device_bytes: Callable[[], int 
     """The arguments are a folder, a case and its settings. Each line of input asks for one timed call."""
     folder, name, *settings = sys.argv[1:]
     call = cases[name](Path(folder), *settings)
+    print("ready", flush=True)
     for _ in sys.stdin:
         started = time.perf_counter()
         result = call()

@@ -188,7 +188,7 @@ def _way_out() -> str:
     forms = platforms.forced() or jax.default_backend()
     if forms == "cpu":
         return "Do not train here. Try another version of JAX, and report this."
-    other = "gpu" if forms == "tpu" else "cpu"
+    other = "plain" if forms == "tpu" else "cpu"
     return (
         f"Run the doctor with {platforms.VARIABLE}={other}. If it then passes, the fault is in the {forms.upper()}'s "
         "forms, and training with that setting is safe. If not, try another version of JAX. Please report either."

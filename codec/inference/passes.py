@@ -63,10 +63,10 @@ class SampleRateLayers:
 
     def _ahead(self, windows: Iterable[Window]) -> Iterator[np.ndarray]:
         """In order, with a few under way."""
-        device, forms, pending = jax.config.jax_default_device, platforms.forced(), deque[Future]()
+        device, pending = jax.config.jax_default_device, deque[Future]()
 
         def work(window: Window) -> np.ndarray:
-            with jax.default_device(device), platforms.forcing(forms):
+            with jax.default_device(device):
                 return np.asarray(self._function(window.x, window.lengths))[0, window.kept]
 
         for window in windows:
@@ -126,7 +126,8 @@ class SplitPass:
 @partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
 def _at_sample_rate(network: Network, variables: Variables, x: Any, lengths: Any) -> Any:
-    y, _ = network.run(network.sample_rate_layers, variables, x, lengths, {})
+    with platforms.forcing("cpu"):  # Tracing the other platforms' forms would only slow the start.
+        y, _ = network.run(network.sample_rate_layers, variables, x, lengths, {})
     return y if network.encoding else network.config.finish(y)
 
 
@@ -136,6 +137,7 @@ def _at_frame_rate(
     network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
 ) -> Any:
     quantizer = partial(apply_quantizer, network.config, variables)
-    x = x if network.encoding else quantizer("decode", x)
-    y, carry = network.run(network.frame_rate_layers, variables, x, lengths, state)
-    return y if codebooks is None else quantizer("encode", y, codebooks), carry
+    with platforms.forcing("cpu"):
+        x = x if network.encoding else quantizer("decode", x)
+        y, carry = network.run(network.frame_rate_layers, variables, x, lengths, state)
+        return y if codebooks is None else quantizer("encode", y, codebooks), carry

@@ -70,7 +70,7 @@ class FiniteScalarQuantizer(Quantizer):
 
     @property
     def _levels(self) -> np.ndarray:
-        return np.array(self.levels or _small_factors(self.codebook_size), np.int32)
+        return np.array(self.levels or _small_factors(self.codebook_size) or (), np.int32)
 
     @property
     def _place_values(self) -> np.ndarray:
@@ -81,10 +81,8 @@ class FiniteScalarQuantizer(Quantizer):
         """An even number of levels is not symmetric about zero: 4 levels are -2, -1, 0 and 1."""
         half_range = (self._levels - 1) * (1 + _MARGIN) / 2
         offset = np.where(self._levels % 2 == 0, 0.5, 0)
-        half_range, offset, shift = (
-            jnp.asarray(x, scalars.dtype) for x in (half_range, offset, np.arctanh(offset / half_range))
-        )
-        return jnp.tanh(scalars + shift) * half_range - offset
+        shift, dtype = np.arctanh(offset / half_range), scalars.dtype
+        return jnp.tanh(scalars + shift.astype(dtype)) * half_range.astype(dtype) - offset.astype(dtype)
 
     def _project_out(self, rounded: Array) -> Array:
         within_one = rounded / (self._levels // 2).astype(rounded.dtype)

@@ -1,20 +1,19 @@
 """The one convolution that every layer calls, in the form that each platform is fast at.
 
 XLA's CPU backend is 30-100x slower on autodiff's own convolution layouts inside a scan, which is where
-microbatches and pipeline stages run, so the CPU has gradients of its own. A TPU gets narrow layers in groups.
+microbatches and pipeline stages run, so the CPU has gradients of its own.
+Accelerators get the same sums in other shapes.
 """
 
 from collections.abc import Callable
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from codec.nn.kernels import cpu_gradients, platforms
+from codec.nn.kernels import accelerator_forms, cpu_gradients, platforms
+from codec.nn.kernels.accelerator_forms import Form
 from codec.nn.kernels.geometry import Geometry, nhwc
-
-_GROUP = 4
 
 
 def conv1d(
@@ -45,35 +44,28 @@ def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
     return nhwc(x, kernel, (1, geometry.stride), geometry.padding, geometry.dilation)
 
 
-def _in_groups(x: Array, kernel: Array, geometry: Geometry) -> Array:
-    """The same with neighbours along the width side by side in the channels, and zeros between their taps.
-
-    A TPU pads channels to 128, so 32 would take four times their memory and a sixteenth of the matrix unit.
-    """
-    stride, dilation, (vertical, (left, right)) = geometry
-    (rows, taps, inputs, outputs), width = kernel.shape, x.shape[2]
-    steps, lead = (width + left + right - taps) // stride + 1, -left % _GROUP
-    span = -(-(lead + taps + (_GROUP - 1) * stride) // _GROUP)
-    starts = range(lead, lead + _GROUP * stride, stride)
-    copies = [jnp.pad(kernel, ((0, 0), (start, span * _GROUP - taps - start), (0, 0), (0, 0))) for start in starts]
-    kernel = jnp.concatenate(copies, axis=3).reshape(rows, span, _GROUP * inputs, _GROUP * outputs)
-    x = jnp.pad(x, ((0, 0), (0, 0), (0, -width % _GROUP), (0, 0))).reshape(*x.shape[:2], -1, _GROUP * inputs)
-    left = (left + lead) // _GROUP
-    right = (steps - 1) // _GROUP * stride + span - left - x.shape[2]
-    y = nhwc(x, kernel, (1, stride), (vertical, (left, right)), dilation)
-    return y.reshape(*y.shape[:2], -1, outputs)[:, :, :steps]
+def _gpu_form(kernel: Array, geometry: Geometry, precision: str | None) -> Form:
+    form: Form = accelerator_forms.in_groups if accelerator_forms.is_narrow(kernel, geometry) else _plain
+    # cuDNN is slow in true float32, and XLA does not recognise the kernel's gradient if the padding is one-sided.
+    left, right = geometry.padding[1]
+    if accelerator_forms.is_one_row(kernel, geometry) and (precision == "highest" or left != right):
+        return accelerator_forms.as_product
+    return partial(accelerator_forms.without_dilated_rows, form) if geometry.dilation[0] > 1 else form
 
 
-def _forms(kernel: Array, geometry: Geometry) -> tuple[Callable, Callable | None]:
-    """The plain form, and the TPU's if it has one for this layer."""
-    narrow = kernel.shape[0] > 1 and kernel.shape[3] * _GROUP <= 128 and geometry.dilation[1] == 1
-    return partial(_plain, geometry=geometry), partial(_in_groups, geometry=geometry) if narrow else None
+def _forms(kernel: Array, geometry: Geometry, precision: str | None) -> dict[str, Callable[[Array, Array], Array]]:
+    """Each platform's form, as a function of the input and the kernel. Equal forms are one object, traced once."""
+    forms: dict[str, Form] = {"cpu": _plain, "gpu": _plain, "tpu": _plain}
+    if platforms.forced() != "plain":
+        forms["gpu"] = _gpu_form(kernel, geometry, precision)
+        forms["tpu"] = accelerator_forms.in_groups if accelerator_forms.is_narrow(kernel, geometry) else _plain
+    bound = {form: lambda x, kernel, form=form: form(x, kernel, geometry) for form in forms.values()}
+    return {platform: bound[form] for platform, form in forms.items()}
 
 
 def _value(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> Array:
-    plain, grouped = _forms(kernel, geometry)
     with jax.default_matmul_precision(precision):
-        return platforms.choose(x, kernel, cpu=plain, gpu=plain, tpu=grouped)
+        return platforms.choose(x, kernel, **_forms(kernel, geometry, precision))
 
 
 def _forward(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> tuple[Array, tuple[Array, Array]]:
@@ -86,15 +78,12 @@ def _backward(
     def by_autodiff(form: Callable, x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
         return jax.vjp(form, x, kernel)[1](cotangent)
 
-    plain, grouped = _forms(operands[1], geometry)
+    forms = _forms(operands[1], geometry, precision)
+    by_form = {form: partial(by_autodiff, form) for form in forms.values()}
+    gradients: dict[str, Callable] = {platform: by_form[form] for platform, form in forms.items()}
+    gradients["cpu"] = partial(cpu_gradients.gradients, geometry)
     with jax.default_matmul_precision(precision):
-        return platforms.choose(
-            *operands,
-            cotangent,
-            cpu=partial(cpu_gradients.gradients, geometry),
-            gpu=partial(by_autodiff, plain),
-            tpu=partial(by_autodiff, grouped) if grouped else None,
-        )
+        return platforms.choose(*operands, cotangent, **gradients)
 
 
 _convolve = jax.custom_vjp(_value, nondiff_argnums=(2, 3))

@@ -15,8 +15,11 @@ from jax import lax
 from codec.errors import CodecError
 
 VARIABLE = "CODEC_FORMS"
-"""This environment variable forces one platform's forms on any hardware. `gpu` is XLA's plain convolution."""
-_FORMS = ("cpu", "gpu", "tpu")
+"""This environment variable forces one platform's forms on any hardware.
+
+`plain` is a GPU's forms with XLA's own convolutions, which switches off every reshaping of them.
+"""
+_FORMS = ("cpu", "gpu", "tpu", "plain")
 _forced = jax.make_user_context(None)
 _plain_gradients = jax.make_user_context(False)
 
@@ -46,7 +49,7 @@ def choose(*operands: Any, cpu: Callable, gpu: Callable, tpu: Callable | None = 
     """Call one of the forms on the operands. A TPU takes the GPU's unless it has its own."""
     forms = {"cpu": cpu, "gpu": gpu, "tpu": tpu or gpu}
     if name := forced():
-        return forms[name](*operands)
+        return forms.get(name, gpu)(*operands)
     special = {name: form for name, form in forms.items() if form is not gpu}
     return lax.platform_dependent(*operands, default=gpu, **special) if special else gpu(*operands)
 
