@@ -1,7 +1,8 @@
 """The base classes for your own quantizer, discriminator, loss or family, and the decorator that registers one."""
 
+import inspect
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, get_origin
 
 from codec.config import registry
 from codec.config.architecture import ModelConfig as Family
@@ -36,7 +37,17 @@ def register(name: str) -> Callable[[_Class], _Class]:
     def add(subclass: _Class) -> _Class:
         for base, names in _REGISTRIES.items():
             if isinstance(subclass, type) and issubclass(subclass, base):
+                _check_fields(subclass)
                 return names.register(name)(subclass)
         raise CodecError(f"{subclass!r} must be a subclass of codec.extend's Quantizer, Discriminator, Loss or Family.")
 
     return add
+
+
+def _check_fields(subclass: type) -> None:
+    for field, annotation in inspect.get_annotations(subclass).items():
+        kind: object = get_origin(annotation) or annotation
+        if kind in (list, dict, set):
+            raise CodecError(
+                f"{subclass.__name__}.{field} must be a tuple, such as tuple[int, ...]: configs are hashed."
+            )

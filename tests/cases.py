@@ -74,7 +74,8 @@ def random_model(config, seed=0):
             values[path] = np.full_like(draw, 1 / config.codebook_size)
         else:
             values[path] = 0.02 * draw + {"gain": 1.5, "norm_scale": 1}.get(path[-1], 0)
-    values["ema", "quantizer", "sums"] = values["codebook", "quantizer", "centroids"] / config.codebook_size
+    if config.quantizer.kind == "rvq":
+        values["ema", "quantizer", "sums"] = values["codebook", "quantizer", "centroids"] / config.codebook_size
     return codec.Model(config, unflatten_dict(values))
 
 

@@ -1,4 +1,4 @@
-"""The language model over codes, in floating point, for training. `coding.predictor` is its integer twin.
+"""The language model over codes, in floating point, for training. `predictor.py` is its integer twin.
 
 A summary of the last frames and the sum of this frame's earlier codes predict each code. Every operation has an
 exact fixed-point counterpart, and every activation is bounded, so that the twin cannot overflow.

@@ -20,7 +20,7 @@ class QuantizerChoice(Choice):
     kind: str = "rvq"
 
     registry = QUANTIZERS
-    supplied = ("codebooks", "codebook_size", "dim", "decay")
+    supplied = ("codebooks", "codebook_size", "dim")
 
 
 class ModelConfig(Section):

@@ -15,6 +15,11 @@ from codec.errors import CodecError
 Entry = TypeVar("Entry", bound=type)
 
 
+def is_built_in(entry: type) -> bool:
+    """Whether the class is this package's own, and not a user's."""
+    return entry.__module__.startswith("codec.")
+
+
 class Registry(Generic[Entry]):
     """Classes by name. The built-in ones are in the modules of `package`, which are imported when first needed."""
 
@@ -29,7 +34,7 @@ class Registry(Generic[Entry]):
             raise CodecError(f"A {self.noun}'s name must be lower-case letters, digits and _, not {name!r}.")
 
         def add(entry: Entry) -> Entry:
-            if not self._is_built_in(entry) and name in self.names() and self._is_built_in(self._classes[name]):
+            if not is_built_in(entry) and name in self.names() and is_built_in(self._classes[name]):
                 raise CodecError(f"The {self.noun} {name} is built in. Register yours under another name.")
             self._classes[name] = entry
             return entry
@@ -51,9 +56,6 @@ class Registry(Generic[Entry]):
                 "with its own must register it (codec.extend.register) before it trains or loads"
             )
         return self._classes[name]
-
-    def _is_built_in(self, entry: type) -> bool:
-        return entry.__module__.startswith(f"{self._package}.")
 
 
 QUANTIZERS = Registry[Any]("quantizer", "codec.quantizers")
@@ -90,7 +92,8 @@ class Choice(Section):
     def _keys_of(cls, chosen: Any) -> dict[str, Any]:
         keys, annotations = {}, get_type_hints(chosen)
         for field in dataclasses.fields(chosen):
-            if field.name not in (*cls.supplied, "parent", "name"):  # The last two are Flax's own.
+            # `parent` and `name` are Flax's own.
+            if field.name not in (*cls.supplied, "parent", "name") and field.metadata.get("config_key", True):
                 default = ... if field.default is dataclasses.MISSING else field.default
                 keys[field.name] = (annotations[field.name], default)
         return keys

@@ -7,7 +7,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from codec.config import ModelConfig, resolve_model
-from codec.families.module import for_coding, quantizer_variables
+from codec.families.module import quantizer_variables
 from codec.nn.interface import Variables
 
 OWN_NAME = "encodec_jax"
@@ -30,7 +30,8 @@ def fingerprint(config: ModelConfig, variables: Variables) -> Fingerprint:
     codebooks = hashlib.sha256(repr((*framing, config.loudness_scale, *config.framing())).encode())
     if config.quantizer.kind != "rvq":  # The first files knew no other kind.
         codebooks.update(f"{config.codebook_size} {config.quantizer.model_dump_json()}".encode())
-    for _, array in sorted(flatten_dict(quantizer_variables(for_coding(variables))).items()):
+    read = {name: part for name, part in quantizer_variables(variables).items() if name in ("params", "codebook")}
+    for _, array in sorted(flatten_dict(read).items()):
         codebooks.update(np.ascontiguousarray(array, "<f4").data)
     weights = hashlib.sha256()
     for _, value in sorted(flatten_dict(variables["params"]).items()):

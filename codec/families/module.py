@@ -129,9 +129,10 @@ def with_quantizer_variables(variables: Variables, own: Variables) -> Variables:
     return variables | {name: variables.get(name, {}) | {"quantizer": part} for name, part in own.items()}
 
 
-def for_coding(variables: Variables) -> Variables:
-    """The collections that encoding and decoding read."""
-    return {name: variables[name] for name in ("params", "codebook") if name in variables}
+def for_coding(config: ModelConfig, variables: Variables) -> Variables:
+    """The collections that encoding and decoding need."""
+    unread = config.build_quantizer().unread_collections
+    return {name: part for name, part in variables.items() if name not in unread}
 
 
 def apply_quantizer(config: ModelConfig, variables: Variables, method: str, *arguments: Any) -> Any:

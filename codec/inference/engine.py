@@ -1,6 +1,7 @@
 """A model's weights made ready for inference on one device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 import numpy as np
 
 from codec.config import ModelConfig
+from codec.config.registry import is_built_in
 from codec.data.audio import fit
+from codec.errors import CodecError
 from codec.families.module import apply_quantizer, for_coding
 from codec.inference import streams
 from codec.inference.network import Network
@@ -25,12 +28,13 @@ class Engine:
 
     def __init__(self, config: ModelConfig, variables: Variables) -> None:
         self.config, self._encoder, self._decoder = config, Network(config, True), Network(config, False)
-        variables = jax.device_get(for_coding(variables))
+        variables = jax.device_get(for_coding(config, variables))
         params = dict(variables["params"])
         for network in (self._encoder, self._decoder):
             network.check()
             params[network.name] = network.folded(params.get(network.name, {}))
         self._variables = jax.device_put(variables | {"params": params})
+        self._trusts_quantizer = is_built_in(type(config.build_quantizer()))
         device = platforms.current_device()
         self.accelerated = (platforms.forced() or device.platform) != "cpu"
         self.rows = rows_for(config, device) if self.accelerated else ROWS
@@ -39,6 +43,10 @@ class Engine:
 
     def encoder(self, codebooks: int | None) -> Pass:
         """From audio to codes, or to latents if `codebooks` is None."""
+        encoder = self._encoder_pass(codebooks)
+        return encoder if codebooks is None or self._trusts_quantizer else _CheckedCodes(self.config, encoder)
+
+    def _encoder_pass(self, codebooks: int | None) -> Pass:
         if self.accelerated:
             return WholePass(self._encoder, self._variables, self.rows, codebooks)
         return SplitPass(self._encoder_at_sample_rate, FrameRateLayers(self._encoder, self._variables, codebooks))
@@ -63,6 +71,26 @@ class Engine:
     def dequantize(self, codes: np.ndarray) -> np.ndarray:
         """[frames, dim] latents from [frames, codebooks] codes."""
         return _in_pieces(partial(_dequantize, self.config, self._variables), codes)
+
+
+@dataclass(frozen=True)
+class _CheckedCodes:
+    """An encoder with a user's quantizer. A file would keep only the low bits of a code that is too large."""
+
+    config: ModelConfig
+    encoder: Pass
+
+    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+        return map(self._checked, self.encoder.chunks(chunks))
+
+    def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [self._checked(codes) for codes in self.encoder.clips(clips)]
+
+    def _checked(self, codes: np.ndarray) -> np.ndarray:
+        kind, size = self.config.quantizer.kind, self.config.codebook_size
+        if (outside := codes[(codes < 0) | (codes >= size)]).size:
+            raise CodecError(f"The quantizer {kind} gave the code {outside[0]}, which is outside 0 to {size - 1}.")
+        return codes
 
 
 def _in_pieces(function: Callable[[np.ndarray], Any], frames: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from codec.families.module import Decoder, Encoder, apply_quantizer
 from codec.inference import checks
 from codec.inference.network import Network
 from codec.inference.passes import Pass
-from codec.nn.interface import Variables
+from codec.nn.interface import Layer, Variables
 
 State = dict[str, Any]
 _STRIDES = (64, 8, 1)
@@ -119,6 +119,12 @@ def _startup_frames(network: Network) -> int:
     return max(layer.startup_steps // steps + 1 for layer, steps in zip(network.layers, network.steps, strict=False))
 
 
+def _check_memory(layers: list[Layer], state: State) -> None:
+    for layer in layers:
+        if layer.reach[0] and layer.name not in state["past"]:
+            raise CodecError(f"This model cannot stream: its layer {layer.name} looks back, but keeps no `past`.")
+
+
 def _advance(
     network: Any, params: Variables, state: State | None, x: jax.Array, lengths: Any, steps: int, startup: int
 ) -> Any:
@@ -153,6 +159,7 @@ def _encode(
         )
     x = jnp.swapaxes(chunk, -1, -2)
     state, latents = _advance(Encoder(config), variables["params"]["encoder"], state, x, lengths, config.hop, startup)
+    _check_memory(config.encoder_layers(), state)
     codes = apply_quantizer(config, variables, "encode", latents.reshape(-1, *latents.shape[-2:]), codebooks)
     return state, codes.reshape(*latents.shape[:-1], codebooks).mT
 
@@ -167,4 +174,5 @@ def _decode(config: ModelConfig, startup: int, variables: Variables, state: Stat
     latents = apply_quantizer(config, variables, "decode", codes.reshape(-1, *codes.shape[-2:]).mT)
     latents = latents.reshape(*codes.shape[:-2], *latents.shape[1:])
     state, audio = _advance(Decoder(config), variables["params"]["decoder"], state, latents, None, 1, startup)
+    _check_memory(config.decoder_layers(), state)
     return state, audio.mT

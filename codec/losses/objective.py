@@ -20,7 +20,8 @@ OwnLosses = Mapping[str, tuple[LossFunction, float]]
 """The functions that a caller of `codec.train` gives, by name, each with its weight."""
 
 ADVERSARIAL = ("adversarial", "feature")
-_RESERVED = (*ADVERSARIAL, "discriminator", "commitment")
+RESERVED = (*ADVERSARIAL, "discriminator", "commitment")
+"""The names under which other parts of the step log their losses."""
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,13 @@ def objective_of(config: Config, own: OwnLosses | None = None) -> Objective:
     }
     weights = {name: getattr(settings, name) for name in (*functions, *ADVERSARIAL)}
     for index, choice in enumerate(settings.extra):
-        name = f"{choice.kind}_{index}" if choice.kind in (*functions, *_RESERVED) else choice.kind
+        name = f"{choice.kind}_{index}" if choice.kind in (*functions, *RESERVED) else choice.kind
         functions[name], weights[name] = choice.build(sample_rate=rate), choice.weight
         _check_result(name, functions[name], config)
     if not isinstance(own or {}, Mapping):
         raise CodecError('losses must be a dict, such as {"hiss": (function, 1.0)}.')
     for name, given in (own or {}).items():
-        _check_given(name, given, taken=(*functions, *_RESERVED))
+        _check_given(name, given, taken=(*functions, *RESERVED))
         functions[name], weights[name] = given[0], float(given[1])
         _check_result(name, given[0], config)
     return Objective(functions, weights)

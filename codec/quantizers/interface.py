@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -69,6 +69,9 @@ class Quantizer(nn.Module):
     codebooks: int
     codebook_size: int
     dim: int
+
+    unread_collections: ClassVar[tuple[str, ...]] = ()
+    """State that `setup` can do without, and that inference therefore need not copy to the device."""
 
     def quantize(
         self, latents: Float[Array, "batch frames dim"], active: Int[Array, "batch"], step: TrainingStep | None = None

@@ -1,5 +1,6 @@
 """The residual vector quantizer. It works on any channels-last features."""
 
+from dataclasses import field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -53,7 +54,9 @@ class ResidualQuantizer(Quantizer):
     copies from equal parts of a batch is the update from the whole batch. `refresh` then does what is not linear.
     """
 
-    decay: float = 0.99
+    unread_collections = ("ema",)
+
+    decay: float = field(default=0.99, metadata={"config_key": False})
     """Of the moving averages, when the module is called on its own. A codec's training has `quantizer.decay`."""
 
     def setup(self) -> None:

@@ -12,7 +12,7 @@ from codec.errors import CodecError
 from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
-from codec.training import layout, memory, validation
+from codec.training import contracts, layout, memory, validation
 from codec.training import state as states
 from codec.training.display import Display
 from codec.training.health import CodecHealth
@@ -49,6 +49,7 @@ class CodecTask:
         return self.config.quantizer.kmeans_frames > 0 and self.config.model.build_quantizer().starts_from_data
 
     def introduce(self, display: Display) -> None:
+        contracts.check(self.config, objective_of(self.config, self.losses), display.warn)
         model, frames = self.config.model, self.config.quantizer.kmeans_frames
         weights = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().generator))
         codes = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().average.codebook))

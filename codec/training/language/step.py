@@ -58,7 +58,7 @@ class LanguageStep(MeshStep):
     def __init__(self, config: LanguageRun, mesh: Mesh, codec: Variables) -> None:
         super().__init__(config, mesh, shapes(config))
         self.config = config
-        encoder = for_coding(codec) | {
+        encoder = for_coding(config.model, codec) | {
             "params": {name: own for name, own in codec["params"].items() if name != "decoder"}
         }
         self._constants = (put(encoder, replicated(mesh)),)

@@ -1,0 +1,20 @@
+"""The examples run as their headers say."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.slow
+def test_a_users_quantizer_trains_saves_loads_and_compresses(tmp_path):
+    script = EXAMPLES / "own_quantizer.py"
+    output = subprocess.check_output([sys.executable, script, tmp_path, "3"], text=True)
+    seconds, size = re.search(r"([\d.]+) s of audio took ([\d,]+) bytes", output).groups()
+    # 3.2 kbps is 400 bytes a second, and the header takes about 200.
+    assert 0 < int(size.replace(",", "")) - 400 * float(seconds) < 300
+    assert len(script.read_text().splitlines()) < 80
