@@ -80,6 +80,6 @@ def _respell(name: str) -> str:
 def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
     # safetensors ignores strides, and its own writer makes files that only their owner can read.
     data = safetensors.numpy.save(
-        {name: np.ascontiguousarray(value, np.float32) for name, value in tensors.items()}, metadata
+        {name: np.asarray(value, np.float32, order="C") for name, value in tensors.items()}, metadata
     )
     files.write_bytes(path, data)

@@ -57,6 +57,7 @@ def _check_quantizer(config: Config, quantizer: Quantizer, objective: Objective,
     require(not taken & {*result.losses}, f"must not name a loss {', '.join(sorted(taken & {*result.losses}))}.")
 
     variables = dict(variables)
+    require(_all_floats(variables), "must have only float variables, since a model is stored in float32.")
     if quantizer.starts_from_data:
         first = _noise(max(4 * quantizer.codebook_size, 64), quantizer.dim)
         started = quantizer.start(variables, jax.random.key(1), first, False)
@@ -77,8 +78,7 @@ def _check_quantizer(config: Config, quantizer: Quantizer, objective: Objective,
 
     step = TrainingStep(jax.random.split(jax.random.key(2)), jnp.arange(_BATCH), _BATCH, everything.max())
     statistics = quantize(latents, step=step).statistics
-    floats = all(jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in jax.tree.leaves(statistics))
-    require(floats, "must give statistics that are float means over the examples.")
+    require(_all_floats(statistics), "must give statistics that are float means over the examples.")
     state = {name: part for name, part in variables.items() if name != "params"}
     updated = quantizer.update(state, statistics, config.quantizer)
     require(isinstance(updated, Update), "must return extend.Update(state) from update().")
@@ -162,6 +162,10 @@ def _requiring(subject: str) -> _Require:
             raise CodecError(f"{subject} {otherwise}")
 
     return require
+
+
+def _all_floats(tree: Any) -> bool:
+    return all(jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in jax.tree.leaves(tree))
 
 
 def _same_shapes(first: Any, second: Any) -> bool:
