@@ -25,7 +25,7 @@ def normal(*shape):
         (15, 3, Geometry(1, (1, 3))),
     ],
 )
-@pytest.mark.parametrize(("rows", "outputs"), [(3, 4), (3, 33), (1, 2), (1, 5)])
+@pytest.mark.parametrize(("rows", "outputs"), [(3, 4), (3, 33), (1, 4)])
 def test_convolution(width, taps, geometry, rows, outputs):
     if rows == 1:
         geometry = geometry._replace(padding=((0, 0), geometry.padding[1]))
@@ -38,7 +38,7 @@ def test_convolution(width, taps, geometry, rows, outputs):
     expected = gradients(convolution._plain)
     assert_close(gradients(convolution.conv2d), expected, 1e-5)
     for forms in ("gpu", "tpu")[: 1 + (outputs == 4)]:
-        with platforms.forcing(forms), jax.default_matmul_precision("highest"):
+        with platforms.forcing(forms):
             assert_close(gradients(convolution.conv2d), expected, 1e-5)
 
 

@@ -39,7 +39,7 @@ def without_dilated_rows(form: Form, x: Array, kernel: Array, geometry: Geometry
     """With a dilation of d along the height, every d-th row makes an image of its own, which needs none.
 
     XLA does not recognise the kernel's gradient of a convolution that is both dilated and strided. It hands cuDNN an
-    ordinary convolution with a kernel as large as the image, which is up to 40 times slower.
+    ordinary convolution with a kernel as large as the image, which is many times slower.
     """
     (rate, across), ((top, bottom), sides) = geometry.dilation, geometry.padding
     if rate == 1 or top % rate or bottom % rate:
@@ -50,21 +50,3 @@ def without_dilated_rows(form: Form, x: Array, kernel: Array, geometry: Geometry
     y = form(images, kernel, Geometry(geometry.stride, (1, across), ((top // rate, bottom // rate), sides)))
     y = y.reshape(batch, rate, *y.shape[1:]).swapaxes(1, 2).reshape(batch, -1, *y.shape[2:])
     return y[:, : height + top + bottom - (len(kernel) - 1) * rate]
-
-
-def is_one_row(kernel: Array, geometry: Geometry) -> bool:
-    """Whether `as_product` can take this convolution."""
-    return len(kernel) == 1 and geometry.stride == 1 and geometry.padding[0] == (0, 0)
-
-
-def as_product(x: Array, kernel: Array, geometry: Geometry) -> Array:
-    """One matrix product, with the taps side by side on whichever side has fewer channels."""
-    (_, taps, inputs, outputs), rate = kernel.shape, geometry.dilation[1]
-    x = jnp.pad(x, ((0, 0), (0, 0), geometry.padding[1], (0, 0)))
-    steps = x.shape[2] - (taps - 1) * rate
-    spans = [slice(tap * rate, tap * rate + steps) for tap in range(taps)]
-    if inputs < outputs:
-        return jnp.concatenate([x[:, :, span] for span in spans], axis=-1) @ kernel.reshape(-1, outputs)
-    products = x @ kernel[0].swapaxes(0, 1).reshape(inputs, -1)
-    parts = [products[:, :, span, tap * outputs : (tap + 1) * outputs] for tap, span in enumerate(spans)]
-    return sum(parts[1:], parts[0])

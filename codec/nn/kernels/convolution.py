@@ -44,28 +44,21 @@ def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
     return nhwc(x, kernel, (1, geometry.stride), geometry.padding, geometry.dilation)
 
 
-def _gpu_form(kernel: Array, geometry: Geometry, precision: str | None) -> Form:
-    form: Form = accelerator_forms.in_groups if accelerator_forms.is_narrow(kernel, geometry) else _plain
-    # cuDNN is slow in true float32, and XLA does not recognise the kernel's gradient if the padding is one-sided.
-    left, right = geometry.padding[1]
-    if accelerator_forms.is_one_row(kernel, geometry) and (precision == "highest" or left != right):
-        return accelerator_forms.as_product
-    return partial(accelerator_forms.without_dilated_rows, form) if geometry.dilation[0] > 1 else form
-
-
-def _forms(kernel: Array, geometry: Geometry, precision: str | None) -> dict[str, Callable[[Array, Array], Array]]:
+def _forms(kernel: Array, geometry: Geometry) -> dict[str, Callable[[Array, Array], Array]]:
     """Each platform's form, as a function of the input and the kernel. Equal forms are one object, traced once."""
     forms: dict[str, Form] = {"cpu": _plain, "gpu": _plain, "tpu": _plain}
     if platforms.forced() != "plain":
-        forms["gpu"] = _gpu_form(kernel, geometry, precision)
-        forms["tpu"] = accelerator_forms.in_groups if accelerator_forms.is_narrow(kernel, geometry) else _plain
+        if accelerator_forms.is_narrow(kernel, geometry):
+            forms["gpu"] = forms["tpu"] = accelerator_forms.in_groups
+        if geometry.dilation[0] > 1:
+            forms["gpu"] = partial(accelerator_forms.without_dilated_rows, forms["gpu"])
     bound = {form: lambda x, kernel, form=form: form(x, kernel, geometry) for form in forms.values()}
     return {platform: bound[form] for platform, form in forms.items()}
 
 
 def _value(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> Array:
     with jax.default_matmul_precision(precision):
-        return platforms.choose(x, kernel, **_forms(kernel, geometry, precision))
+        return platforms.choose(x, kernel, **_forms(kernel, geometry))
 
 
 def _forward(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> tuple[Array, tuple[Array, Array]]:
@@ -78,7 +71,7 @@ def _backward(
     def by_autodiff(form: Callable, x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
         return jax.vjp(form, x, kernel)[1](cotangent)
 
-    forms = _forms(operands[1], geometry, precision)
+    forms = _forms(operands[1], geometry)
     by_form = {form: partial(by_autodiff, form) for form in forms.values()}
     gradients: dict[str, Callable] = {platform: by_form[form] for platform, form in forms.items()}
     gradients["cpu"] = partial(cpu_gradients.gradients, geometry)
