@@ -15,7 +15,7 @@ from codec.runs.folder import Run
 class InRun(NamedTuple):
     run: Run
     step: int | str | None
-    """As `load` takes it."""
+    """A step number, "best" or a fingerprint; None for the newest model."""
 
 
 def load(source: str | os.PathLike[str], preset: str | None = None, *, step: int | str | None = None) -> Model:

@@ -98,7 +98,7 @@ class Reader:
 
     @property
     def fingerprint(self) -> identity.Fingerprint | None:
-        """Of the model that wrote it. Other tools' files have none."""
+        """The fingerprint of the model that wrote the file. Other tools' files have none."""
         return identity.Fingerprint(self.header["books"], self.header["weights"]) if self.checked else None
 
     def decode(self, model: Codec) -> Iterator[np.ndarray]:

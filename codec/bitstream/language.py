@@ -29,7 +29,7 @@ class LanguageModel:
     books: str
     """The fingerprint of the codebooks whose codes it predicts."""
     weights: Mapping[str, np.ndarray]
-    """In int16, as `predictor.shapes` lists them."""
+    """The int16 weights, with the names and shapes that `predictor.shapes` lists."""
 
     @property
     def codebooks(self) -> int:
@@ -45,7 +45,7 @@ class LanguageModel:
 
     @cached_property
     def placed(self) -> predictor.Weights:
-        """On the CPU if JAX may use it: decoding takes one small step a code, and each waits for the range coder."""
+        """The weights on the CPU, if JAX may use it: each small step of decoding waits for the range coder."""
         return jax.device_put(dict(self.weights), platforms.cpu_device())
 
 

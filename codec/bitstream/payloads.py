@@ -71,7 +71,7 @@ class EntropyCoded(Plain):
         optional.constriction()  # Its absence must not be taken for damage later.
         self._new_coder = lambda: Coder(model, codebooks)
         self.checksum = 0
-        """Of the codes written or read so far."""
+        """The CRC-32 of the codes written or read so far."""
 
     def begin(self, scale: np.float32 | None) -> None:
         super().begin(scale)
@@ -116,7 +116,7 @@ def coded_size(config: ModelConfig, encoded: Encoded, model: LanguageModel) -> i
 
 
 def plain_size(config: ModelConfig, length: int, codebooks: int) -> int:
-    """Without a loop over segments, since `length` may be absurd."""
+    """The bytes of a plain payload. It does not loop over segments, since a damaged `length` may be absurd."""
     size, stride = config.segment_length or length, config.segment_stride or length
 
     def one(samples: int) -> int:

@@ -38,7 +38,7 @@ _POWERS = np.array([_power_of_two(step) for step in range(1 << FRACTION)], np.in
 
 
 def shapes(config: LanguageConfig, codebooks: int, size: int) -> dict[str, tuple[int, ...]]:
-    """Of the integer weights, by name."""
+    """The shape of each integer weight, by name."""
     width, embedding = config.width, config.embedding
     kernels: dict[str, tuple[int, ...]] = {
         "summariser/input": (config.frames * embedding, width),
@@ -111,7 +111,7 @@ def _vector(weights: Weights, codes: Array) -> Array:
 
 @jax.jit
 def summarise(weights: Weights, past: Int[Array, "*batch frames codebooks"]) -> Int[Array, "*batch width"]:
-    """Of the frames before the present one, oldest first, with -1 before the start."""
+    """Summarise the codes of the frames before the present one, oldest first, with -1 before the start."""
     window = _vector(weights, past).reshape(*past.shape[:-2], -1)
     x = _dense(weights, "summariser/input", window) + weights["summariser/counts"][past.shape[-1] - 1]
     return _blocks(weights, "summariser", _bounded(x))
@@ -131,7 +131,7 @@ def guess(
 
 
 def frequencies(odds: Any) -> np.ndarray:
-    """At least 1 for each code, and `TOTAL` for all. NumPy does this part, which needs 64 bits."""
+    """Integer frequencies of at least 1 each that sum to `TOTAL`. NumPy does this part, which needs 64 bits."""
     odds = np.asarray(odds).astype(np.int64)
     shares = odds * (TOTAL - odds.shape[-1]) // odds.sum(-1, keepdims=True) + 1
     shares[..., 0] += TOTAL - shares.sum(-1)

@@ -32,7 +32,7 @@ class ModelConfig(Section):
     family: str = "encodec"
     """The kind of encoder and decoder. The other keys of `model` depend on it."""
     sample_rate: int = Field(default=24000, ge=1000, le=384000)
-    """In Hz."""
+    """The audio's sample rate in Hz."""
     channels: Literal[1, 2] = 1
     """Mono or stereo."""
     latent_dim: int = Field(default=128, ge=1, le=8192)
@@ -42,7 +42,7 @@ class ModelConfig(Section):
     codebook_size: int = Field(default=1024, ge=2, le=65536)
     """The number of values that a code can take. Files spend whole bits on it, so a power of two wastes none."""
     bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = (1.5, 3.0, 6.0, 12.0, 24.0)
-    """In kbps. Each uses as many codebooks as fit in it. Empty means that of all codebooks."""
+    """The bitrates on offer, in kbps. Each uses as many codebooks as fit in it. Empty means that of all codebooks."""
     loudness_scale: bool = False
     """Divide each segment (or the whole input) by its RMS, and store that beside the codes."""
     segment_seconds: float | None = Field(default=None, ge=0.01, le=60)

@@ -44,7 +44,7 @@ class LanguageRun(RunConfig):
 
     @property
     def codebooks(self) -> int:
-        """Those of the highest bandwidth."""
+        """The number of codebooks at the highest bandwidth."""
         return self.model.codebooks_at(self.model.bandwidths[-1])
 
 

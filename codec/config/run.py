@@ -65,7 +65,7 @@ class BaseTrainConfig(Section):
     batch_size: PositiveCount = 64
     """Clips a step, over all devices and processes."""
     seed: int = Field(default=0, ge=0, lt=2**31)
-    """Of the weights, the clips and every other draw."""
+    """The seed of the first weights, the clips and every other random draw."""
     true_float32: bool = False
     """Multiply float32 at full precision. Otherwise a GPU uses TF32 and a TPU bfloat16, which are faster."""
     log_every: PositiveCount = 100

@@ -13,7 +13,7 @@ Window = Annotated[int, Field(ge=16, le=16384, multiple_of=8)]
 
 class QuantizerConfig(Section):
     decay: Decay = 0.99
-    """Of the codebooks' moving averages."""
+    """The decay of the residual quantizer's moving averages."""
     replace_below: float = Field(default=0.1, ge=0, lt=1)
     """Replace a code whose usage falls below this share of the mean usage; 0 for never."""
     kmeans_frames: int = Field(default=16384, ge=0, le=10**15)
@@ -48,7 +48,7 @@ class DiscriminatorConfig(Section):
     filters: int = Field(default=32, ge=1, le=1024)
     """Channels of each layer."""
     leaky_slope: float = Field(default=0.3, ge=0, le=1)
-    """Of its activation. AudioCraft uses 0.3, encodec-pytorch 0.2."""
+    """The negative slope of the discriminator's leaky ReLU. AudioCraft uses 0.3, encodec-pytorch 0.2."""
     extra: tuple[SerializeAsAny[DiscriminatorChoice], ...] = Field(default=(), max_length=64)
     """Further discriminators, each as `{kind: NAME}` with that kind's own keys."""
 
@@ -77,7 +77,7 @@ class LossConfig(Section):
     balancer: bool = True
     """Make each weight a loss's share of the gradient's norm. If false, a weight just multiplies its loss."""
     balancer_decay: Decay = 0.999
-    """Of the running gradient norms."""
+    """The decay of the balancer's running gradient norms."""
     reference_batch: PositiveCount = 8
     """The balanced gradient has the size that AudioCraft's has with this batch on each device."""
 
@@ -98,12 +98,12 @@ class OptimizerConfig(BaseOptimizerConfig):
     weight_decay: NonNegativeFloat = 0.0
     """Each step shrinks every trained weight by this times the learning rate, as AdamW does."""
     average_decay: Decay = 0.99
-    """Of the averaged weights, which are the ones validated and exported; 0 for the latest weights."""
+    """The decay of the averaged weights, which are the ones validated and exported; 0 for the latest weights."""
 
 
 class TrainConfig(BaseTrainConfig):
     precision: Literal["float32", "bfloat16", "float64"] = "float32"
-    """Of convolutions and LSTMs. With bfloat16 everything else stays float32. float64 is for comparing layouts."""
+    """The dtype of convolutions and LSTMs. With bfloat16 all else stays float32. float64 is for comparing layouts."""
     freeze: Literal["nothing", "quantizer", "encoder"] = "nothing"
     """With `--init`: `quantizer` keeps what codes mean; `encoder` freezes both, so audio also keeps its codes."""
     keep_every: Count = 0

@@ -44,7 +44,7 @@ def load(text: str | bytes, origin: object, typed: bool = False) -> Any:
 
 
 def _check_size(text: str | bytes) -> None:
-    """From the parser's events, which take neither recursion nor memory."""
+    """Refuse YAML that is too large or too deep, from the parser's events, which take neither recursion nor memory."""
     if len(text) > MAX_BYTES:
         raise yaml.YAMLError(f"it is longer than the limit of {MAX_BYTES:,} bytes.")
     values, anchored, unfinished = 0, dict[str | None, int](), list[tuple[str | None, int]]()

@@ -17,7 +17,7 @@ from codec.nn.spectrum import stft
 class SpectrogramConv(nn.Module):
     features: int
     taps: int
-    """Along frequency. There are always three along time."""
+    """The kernel's size along frequency. Along time it is always three."""
     stride: int = 1
     dilation: int = 1
     norm: Norm = "weight"

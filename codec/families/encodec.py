@@ -32,7 +32,7 @@ class SEANetConfig(Section):
     filters: int = Field(default=32, ge=1, le=1024)
     """Channels at the sample rate. They double at each stride."""
     strides: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(2, 4, 5, 8), min_length=1, max_length=8)
-    """In the encoder's order, which is the reverse of the PyTorch tools' `ratios`."""
+    """The downsampling factors in the encoder's order, which is the reverse of the PyTorch tools' `ratios`."""
     residual_layers: int = Field(default=1, ge=0, le=8)
     """Residual units at each resolution."""
     dilation_base: int = Field(default=2, ge=1, le=8)
@@ -40,11 +40,11 @@ class SEANetConfig(Section):
     compress: int = Field(default=2, ge=1)
     """A residual branch is this many times narrower than its input."""
     kernel_size: Kernel = 7
-    """Of the first convolution."""
+    """The kernel size of the first convolution."""
     last_kernel_size: Kernel = 7
-    """Of the last convolution."""
+    """The kernel size of the last convolution."""
     residual_kernel_size: Kernel = 3
-    """Of the first convolution in a residual branch."""
+    """The kernel size of the first convolution in a residual branch."""
     lstm_layers: int = Field(default=2, ge=0, le=8)
     """LSTM layers at the frame rate; 0 for none."""
     plain_outer_blocks: int = Field(default=0, ge=0)

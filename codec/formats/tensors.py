@@ -172,7 +172,7 @@ def to_torch(config: ModelConfig, variables: Variables) -> Tensors:
 
 
 def discriminator_slots(shapes: Mapping[str, Any]) -> Iterator[Slot]:
-    """For the parameters, or their shapes, of a `Discriminator`."""
+    """Where PyTorch keeps each of the STFT discriminators' parameters, given those or their shapes."""
     for scale, layers in shapes.items():
         for layer, own in layers.items():
             theirs = "conv_post" if layer == "output" else layer.replace("conv_", "convs.")

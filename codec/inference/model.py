@@ -79,7 +79,7 @@ class Model:
 
     @property
     def bandwidths(self) -> tuple[float, ...]:
-        """In kbps."""
+        """The bitrates that the model offers, in kbps."""
         return self.config.bandwidths
 
     def __repr__(self) -> str:

@@ -62,7 +62,7 @@ class SampleRateLayers:
         return [np.concatenate(list(islice(outputs, len(own)))) for own in windows]
 
     def _ahead(self, windows: Iterable[Window]) -> Iterator[np.ndarray]:
-        """In order, with a few under way."""
+        """The windows' outputs in order, while the threads already work on the next few."""
         device, pending = jax.config.jax_default_device, deque[Future]()
 
         def work(window: Window) -> np.ndarray:
@@ -82,7 +82,7 @@ class SampleRateLayers:
 
 
 class FrameRateLayers:
-    """With the quantizer. An encoder gives latents if `codebooks` is None."""
+    """The layers at the frame rate, and the quantizer. An encoder gives latents if `codebooks` is None."""
 
     def __init__(self, network: Network, variables: Variables, codebooks: int | None = None) -> None:
         self._initial_carry = partial(network.initial_carry, variables)
@@ -93,7 +93,7 @@ class FrameRateLayers:
         return (y[0] for y in self._in_turn(self._windows.over(chunk[None] for chunk in chunks), 1))
 
     def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """At most `ROWS`."""
+        """The outputs for at most `ROWS` clips, which go through together."""
         lengths = np.array([len(clip) for clip in clips] + [1] * (ROWS - len(clips)))
         x = fit(np.stack([fit(clip, lengths.max()) for clip in clips]), ROWS)
         y = np.concatenate(list(self._in_turn(self._windows.over([x], lengths), ROWS)), axis=1)

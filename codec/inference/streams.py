@@ -34,7 +34,7 @@ class Stream(ABC):
     delay: int
     """Samples of audio that must have arrived for the output to catch up with the first of them."""
     startup_delay: int
-    """The same for a stream's first output. Reflect padding mirrors the first frames into the past."""
+    """Samples needed for a stream's first output. Reflect padding mirrors the first frames into the past."""
 
     def __init__(self, network: Network, offline: Pass, nothing: np.ndarray) -> None:
         """`offline` codes a recording that ends before the stream has started. `nothing` is an output of no steps."""

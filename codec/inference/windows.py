@@ -31,7 +31,7 @@ class Window(NamedTuple):
 
 
 class Windows:
-    """For layers whose input has `steps` steps a frame. A long window advances by `long_frames`."""
+    """Cuts the input of layers, which has `steps` steps a frame. A long window advances by `long_frames`."""
 
     def __init__(self, network: Network, layers: Sequence[Layer], steps: int, long_frames: int) -> None:
         config = network.config
@@ -50,7 +50,7 @@ class Windows:
         return -(-steps // self._in)
 
     def over(self, chunks: Iterable[np.ndarray], lengths: np.ndarray | None = None) -> Iterator[Window]:
-        """Of [rows, steps, features] chunks, whose rows end at `lengths` or with the last chunk."""
+        """The windows over [rows, steps, features] chunks, whose rows end at `lengths` or with the last chunk."""
         return self._one(chunks, lengths) if self._whole else self._overlapping(iter(chunks), lengths)
 
     def _one(self, chunks: Iterable[np.ndarray], lengths: np.ndarray | None) -> Iterator[Window]:

@@ -125,7 +125,7 @@ class Conv(Layer):
         return y
 
     def _pad(self, x: Signal, lengths: Lengths) -> tuple[Signal, tuple[int, int]]:
-        """Also gives the zeros that are left for the convolution to add, which saves a copy."""
+        """Pad the input. Also returns the zeros that are left for the convolution to add, which saves a copy."""
         left, right = self.reach
         reflect = self.reflect
         # A row's end matters only to a mirror, to a look ahead, or in a last, partial stride.

@@ -57,7 +57,7 @@ class ResidualQuantizer(Quantizer):
     unread_collections = ("ema",)
 
     decay: float = field(default=0.99, metadata={"config_key": False})
-    """Of the moving averages, when the module is called on its own. A codec's training has `quantizer.decay`."""
+    """The moving averages' decay when the module is called on its own. A codec's training has `quantizer.decay`."""
 
     def setup(self) -> None:
         shape = (self.codebooks, self.codebook_size, self.dim)

@@ -101,7 +101,7 @@ def save(model: Model, step: int, folder: Path) -> None:
 
 
 def keep(run: Run, model: Model, step: int | None) -> None:
-    """For good: nothing removes a model from `kept/`. Several commands may do this at once, beside training."""
+    """Put a model in `kept/`, from which nothing removes it. Several commands may do this at once, beside training."""
 
     def same() -> list[Path]:
         return [i.folder for i in kept(run) if i.fingerprint == model.fingerprint and step in (None, i.step)]

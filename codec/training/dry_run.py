@@ -13,7 +13,7 @@ from parallel.runtime.topology import tpu_devices
 
 
 def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
-    """For this machine's devices, or for the TPU topology that `tpu` names."""
+    """Print the plan for this machine's devices, or for the TPU topology that `tpu` names."""
     config, say = task.config, display.say
     task.introduce(display)
     memory.check(task.needs())

@@ -54,7 +54,7 @@ class _Discriminator:
 
 
 def _from_run(run: Run, imported: Imported) -> _Discriminator | None:
-    """That of the model's own checkpoint, or of an earlier one. A later one may have been through a collapse."""
+    """The discriminator of the model's own checkpoint, or of an earlier one. A later one may have collapsed."""
     config, link = validate(Config, run.record().config, str(run)), imported.model.run_link
     try:
         restored = Checkpoints(run / CHECKPOINTS).read_newest(state.shapes(config), up_to=link.step if link else None)

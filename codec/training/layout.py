@@ -31,7 +31,7 @@ def checked_mesh(
     chains: Sequence[tuple[list[str], tuple[str, ...] | None]],
     available: Sequence[jax.Device] | None = None,
 ) -> Mesh:
-    """For chains with these blocks and these cuts."""
+    """The mesh for chains with these blocks and these cuts."""
     settings, batch, devices = config.mesh, config.train.batch_size, len(available or jax.devices())
     blocks, shards = min(len(names) for names, _ in chains), settings.data or max(1, devices // settings.stages)
     problem = None

@@ -21,7 +21,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 class Need(NamedTuple):
     what: str
     keys: str
-    """Those that make it smaller."""
+    """The config keys that make it smaller."""
     host: int = 0
     device: int = 0
     """Bytes on each of `devices` local devices."""
@@ -43,7 +43,7 @@ def of_state_and_batch(config: RunConfig, shapes: Any) -> list[Need]:
 
 
 def of_activations(config: RunConfig) -> Need:
-    """Only the two layers at the sample rate that every step must hold at once, in 16 bits."""
+    """A lower bound: the two layers at the sample rate that every step must hold at once, in 16 bits."""
     shards, devices = _shards_and_local_devices(config)
     clips = config.train.batch_size // (shards * config.mesh.microbatches)
     size = clips * config.clip_samples * config.model.sample_width(encoding=True) * 2 * 2

@@ -78,7 +78,7 @@ def update(
 
 
 def _update_generator(config: Config, state: TrainState, grads: Variables, rate: Array) -> tuple[TrainState, Array]:
-    """Also gives the norm of the change."""
+    """Apply the codec's optimiser. Also returns the norm of the change."""
     direction, moments = optimizers.for_generator(config).update(grads, state.generator_optimizer, state.generator)
     change = optax.tree.scale(rate, direction)
     weights: Any = optax.apply_updates(state.generator, change)

@@ -55,7 +55,7 @@ class Best:
 
 
 def _score_again(run: Run, clips: Sequence[np.ndarray]) -> float:
-    """Of an earlier command's best. If the clips have changed since, it stays the best on the old ones, and is kept."""
+    """Score an earlier command's best model. If the clips have changed, it stays best on the old ones, and is kept."""
     if (saved := models.saved_in(run / BEST)) is None:
         return np.inf
     score = validate(best := models.load(run, BEST), clips)

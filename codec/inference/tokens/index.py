@@ -102,7 +102,7 @@ class Index:
         self._listed.add(row["name"])
 
     def write(self) -> None:
-        """In an order that leaves every row in at least one of the two files."""
+        """Write the index, in an order that leaves every row in at least one of the two files."""
         removed = sorted(self.rows.keys() - self._listed)
         if removed:
             earlier = [row for row in files.read_rows(self._folder / REMOVED) if row["name"] in self._listed]

@@ -27,6 +27,6 @@ def _without_expm1(x: Array) -> Array:
 
 @elu.defjvp
 def _elu_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """From the output, which the next convolution keeps for its own gradient anyway."""
+    """The slope is computed from the output, which the next convolution keeps for its own gradient anyway."""
     y = elu(*primals)
     return y, tangents[0] * jnp.where(y > 0, 1, y + 1)

@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 class Geometry(NamedTuple):
     stride: int = 1
-    """Along the width. A strided convolution has no dilation along the width."""
+    """The stride along the width. A strided convolution has no dilation along the width."""
     dilation: tuple[int, int] = (1, 1)
     padding: tuple[tuple[int, int], tuple[int, int]] = ((0, 0), (0, 0))
 

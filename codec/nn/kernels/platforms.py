@@ -78,5 +78,5 @@ def on_the_cpu() -> AbstractContextManager[Any]:
 
 
 def current_precision() -> str | None:
-    """Of matrix products. A custom gradient may be traced after the block that set it has ended, so it carries it."""
+    """The precision of matrix products. A custom gradient carries it, as it may be traced after its block has ended."""
     return jax.config.jax_default_matmul_precision

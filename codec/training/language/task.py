@@ -80,7 +80,7 @@ class LanguageTask:
         return False
 
     def export(self, state: LanguageState, number: int, run: Run) -> None:
-        """Only a finished one, since the folder keeps every one that may have written a file."""
+        """Store the language model if it is finished. The folder keeps every one that may have written a file."""
         self.codec.keep_in_run()
         if number >= self.config.train.steps:
             if not (self.home / "model.safetensors").exists():
