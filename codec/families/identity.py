@@ -1,6 +1,7 @@
 """Telling models apart, so that codes are never decoded with the wrong one."""
 
 import hashlib
+import json
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,9 @@ def fingerprint(config: ModelConfig, variables: Variables) -> Fingerprint:
     framing = config.sample_rate, config.channels, config.hop, config.segment_length, config.segment_stride
     codebooks = hashlib.sha256(repr((*framing, config.loudness_scale, *config.framing())).encode())
     if config.quantizer.kind != "rvq":  # The first files knew no other kind.
-        codebooks.update(f"{config.codebook_size} {config.quantizer.model_dump_json()}".encode())
+        # Without the defaults, so that a class can gain a key and keep its models' fingerprints.
+        keys = json.dumps(config.quantizer.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+        codebooks.update(f"{config.codebook_size} {keys}".encode())
     read = {name: part for name, part in quantizer_variables(variables).items() if name in ("params", "codebook")}
     for _, array in sorted(flatten_dict(read).items()):
         codebooks.update(np.ascontiguousarray(array, "<f4").data)
