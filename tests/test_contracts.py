@@ -1,6 +1,7 @@
 """A user's class that breaks its interface is named before the run starts."""
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from codec import extend
 from codec.config import resolve
 from codec.losses.objective import objective_of
 from codec.training import contracts
-from tests.cases import random_model
+from tests.cases import random_model, real_audio, relative_error
 from tests.extensions import Levels, Shallow
 
 SHALLOW = {"family": "shallow", "sample_rate": 8000, "latent_dim": 2, "codebooks": 2, "codebook_size": 8}
@@ -103,6 +104,24 @@ def test_a_layer_must_state_its_reach_and_keep_its_past_to_stream():
     assert warnings_of(config) == []
     with pytest.raises(codec.CodecError, match="wide looks back"):
         random_model(config.model).encoder_stream().push(np.zeros((1, 100), np.float32))
+
+
+@pytest.mark.parametrize("stride", [1, 4], ids=["all at the frame rate", "none at the frame rate"])
+def test_a_network_codes_with_its_layers_at_one_rate(stride):
+    @extend.register("trial")
+    class Trial(Shallow):
+        def encoder_layers(self):
+            return [extend.Conv(self.latent_dim, 2 * self.stride, self.stride, name="frames")]
+
+        def decoder_layers(self):
+            return [extend.Upsample(self.channels, self.stride, name="samples")]
+
+    model = random_model(config_with(family="trial", stride=stride).model)
+    audio = real_audio(model.config, 2000)
+    assert (
+        relative_error(model.decode(model.encode(audio)), jax.jit(model.module.apply)(model.variables, audio.mT).mT)
+        < 1e-5
+    )
 
 
 def test_a_discriminator_must_give_feature_maps_and_a_field_must_be_hashable():

@@ -43,7 +43,7 @@ class Windows:
         self._before_recurrence, self._left, self._right = before[0], before[0] + after[0], before[1] + after[1]
         self._whole = network.spans_input or config.segment_length is not None
         self.unbounded = self._whole and config.segment_length is None
-        stretch = math.ceil(2 * (self._left + self._right) / SHORT_FRAMES)
+        stretch = max(1, math.ceil(2 * (self._left + self._right) / SHORT_FRAMES))
         self._short, self._long = SHORT_FRAMES * stretch, long_frames * stretch + self._left + self._right
 
     def frames(self, steps: int) -> int:
