@@ -214,16 +214,21 @@ class Residual(Layer):
         return Conv(features, taps, norm=self.norm, causal=self.causal, reflect=self.reflect, **options)
 
     @property
+    def _narrow(self) -> Conv:
+        """The only convolution with several taps, which therefore decides how the unit depends on its input."""
+        return self._conv(self.narrow_features, self.taps, dilation=self.dilation, parent=None)
+
+    @property
     def reach(self) -> tuple[int, int]:
-        return self._conv(self.narrow_features, self.taps, dilation=self.dilation, parent=None).reach
+        return self._narrow.reach
 
     @property
     def spans_input(self) -> bool:
-        return self.norm == "group"
+        return self._narrow.spans_input
 
     @property
     def startup_steps(self) -> int:
-        return self.reach[0] if self.reflect else 0
+        return self._narrow.startup_steps
 
     @nn.nowrap
     def folded(self, params: Variables) -> Variables:
