@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -27,6 +27,8 @@ class Recording:
     frames: int
     identity: str
     """A hash of its content, so it stays the same when the file is moved or renamed, or when its corpus grows."""
+    text: str | None = field(default=None, kw_only=True)
+    """Its transcript, exactly as the source gives it, if the source has one."""
 
     @property
     def seconds(self) -> float:

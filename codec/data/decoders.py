@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
 import soundfile
@@ -144,8 +144,15 @@ def open_decoder(path: Path, name: str | None = None) -> Iterator[Decoder]:
     name = name or str(path)
     if not path.is_file():
         raise CodecError(f"{name} is a folder, not an audio file." if path.is_dir() else f"{name} does not exist.")
+    with path.open("rb") as content, open_content(content, name) as decoder:
+        yield decoder
+
+
+@contextmanager
+def open_content(content: BinaryIO, name: str) -> Iterator[Decoder]:
+    """Decode a seekable binary file that is open already, such as a member of an archive."""
     try:
-        file = soundfile.SoundFile(os.fsencode(path) if os.name == "posix" else path)
+        file = soundfile.SoundFile(content)
     except (soundfile.LibsndfileError, TypeError):  # TypeError: the name ends in .raw
         file = None
     if file is not None:
@@ -157,19 +164,20 @@ def open_decoder(path: Path, name: str | None = None) -> Iterator[Decoder]:
                 except soundfile.LibsndfileError as error:
                     raise CodecError(f"{name} is damaged: {error.error_string}") from None
                 return
-    with _open_ffmpeg(path, name) as decoder:
+    with _open_ffmpeg(content, name) as decoder:
         yield decoder
 
 
 @contextmanager
-def _open_ffmpeg(path: Path, name: str) -> Iterator[Decoder]:
+def _open_ffmpeg(content: BinaryIO, name: str) -> Iterator[Decoder]:
     import av
 
-    if path.stat().st_size == 0:
+    if content.seek(0, os.SEEK_END) == 0:
         raise CodecError(f"{name} is empty.")
+    content.seek(0)
     try:
         # A playlist must not make FFmpeg open an address.
-        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
+        with av.open(content, "r", options={"protocol_whitelist": "file"}) as container:
             stream: Any = container.streams.best("audio")
             if stream is None or stream.codec_context is None or not stream.codec_context.sample_rate:
                 raise CodecError(f"{name} holds no sound.")
