@@ -46,7 +46,8 @@ def test_a_batch_on_explicit_axes_gives_the_same_audio_codes_and_gradients(model
     assert jax.jit(model.module.apply)(model.variables, sharded).sharding.spec[0] == "data"
     expected = jax.jit(everything)(model.variables, audio)
     with jax.set_mesh(mesh):
-        assert_close(jax.jit(everything)(model.variables, sharded), expected, 1e-4)
+        # Weight norm leaves a kernel of one input with no gradient but rounding, 1e-7. All others are above 0.1.
+        assert_close(jax.jit(everything)(model.variables, sharded), expected, 1e-4, floor=1e-2)
 
 
 def test_metas_list_of_codes_and_scales_decodes(model):

@@ -10,6 +10,7 @@ from tests.cases import LIKE_24KHZ, random_model
 
 @pytest.mark.slow
 def test_the_tour_runs(tmp_path, monkeypatch, request):
+    pytest.importorskip("flax.nnx", reason="NNX does not import beside this JAX", exc_type=ImportError)
     native.save(random_model(LIKE_24KHZ), tmp_path / "model")
     monkeypatch.setenv("CODEC_MODEL", str(tmp_path / "model"))
     notebook = nbformat.read(request.config.rootpath / "examples" / "tour.ipynb", 4)
