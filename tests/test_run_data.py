@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from codec.config import resolve
-from codec.data import sources, split
+from codec.data import probing, sources, split
 from codec.files import read_rows
 from codec.training.display import Display
 from codec.training.inputs import Inputs
@@ -105,16 +105,16 @@ def test_files_that_were_replaced_before_a_resume_are_counted(recipe, ok, refuse
 
 def test_an_interrupted_index_keeps_its_progress(tmp_path, monkeypatch):
     write_corpus(tmp_path, names(40))
-    probed, probe, signs = [], sources._probe, []
+    probed, probe, signs = [], probing._probe, []
 
     def interrupted(path):
         if Path(path).name == "9.wav":  # the last in order
             raise KeyboardInterrupt
         return probe(path)
 
-    monkeypatch.setattr(sources, "_probe", interrupted)
+    monkeypatch.setattr(probing, "_probe", interrupted)
     with pytest.raises(KeyboardInterrupt):
         Inputs(resolve("tiny", [f"data.sources=[{tmp_path}]"]), Display(quiet=True), alive=lambda: signs.append(1))
     assert len(signs) >= 40
-    monkeypatch.setattr(sources, "_probe", lambda path: probed.append(Path(path).name) or probe(path))
+    monkeypatch.setattr(probing, "_probe", lambda path: probed.append(Path(path).name) or probe(path))
     assert len(sources.index(str(tmp_path)).recordings) == 40 and probed == ["9.wav"]

@@ -12,7 +12,7 @@ import soundfile
 
 from codec import CodecError
 from codec.config import resolve
-from codec.data import SAMPLE, preparing, sources
+from codec.data import SAMPLE, preparing, probing, sources
 from codec.training.display import Display
 from codec.training.inputs import Inputs
 from tests.cases import RECORDED
@@ -81,8 +81,8 @@ def test_bad_lines_are_reported_and_bad_lists_refused(folder):
 
 def test_the_index_is_remembered_until_a_file_changes(folder, monkeypatch):
     listed(folder)
-    probed, probe = [], sources._probe
-    monkeypatch.setattr(sources, "_probe", lambda path: probed.append(path) or probe(path))
+    probed, probe = [], probing._probe
+    monkeypatch.setattr(probing, "_probe", lambda path: probed.append(path) or probe(path))
     soundfile.write(folder / "b/3.wav", np.zeros(5), 8000)
     assert listed(folder)[1:] == [(NAMES[1], 16000), ("b/3.wav", 5)] and probed == [str(folder / "b/3.wav")]
 

@@ -35,6 +35,11 @@ class Recording:
         return self.frames / self.sample_rate
 
     @property
+    def whole_identity(self) -> str:
+        """The identity of the recording that it was cut from, or its own if it is whole."""
+        return self.identity
+
+    @property
     def location(self) -> str:
         """Where it is now. No other recording is at the same place."""
         return os.path.abspath(self.path)

@@ -10,7 +10,7 @@ import numpy as np
 from codec import files, optional, outputs
 from codec.data.audio import conform, cut
 from codec.data.corpus import Corpus, Recording
-from codec.data.datasets import PREPARED_NAME, PREPARED_VERSION
+from codec.data.sources.tfds import PREPARED_NAME, PREPARED_VERSION
 from codec.errors import CodecError
 
 RECORD_SECONDS = 10

@@ -23,6 +23,7 @@ import soundfile
 from codec.data import index_cache, records
 from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import BLOCK
+from codec.data.sources.folder import holds_audio
 from codec.errors import CodecError, LaterVersion
 
 PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.1.0"
@@ -110,11 +111,17 @@ def versions_in(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: [int(number) for number in re.findall(r"\d+", path.name)])
 
 
-def index(source: str, progress: index_cache.Progress) -> Corpus:
-    """The recordings of a dataset. `source` is `tfds:NAME` or a folder, then optionally `@SPLIT`."""
-    name, split = source, ""
-    if "@" in source and not Path(source).expanduser().exists():
-        name, _, split = source.rpartition("@")
+def recognises(path: Path) -> bool:
+    if str(path).startswith("tfds:") or (not path.exists() and "@" in path.name):
+        return True
+    return path.is_dir() and not holds_audio(path) and bool(versions_in(path))
+
+
+def index(path: Path, progress: index_cache.Progress) -> Corpus:
+    """The recordings of a dataset. `path` is `tfds:NAME` or a folder, then optionally `@SPLIT`."""
+    name, split = str(path), ""
+    if "@" in name and not path.exists():
+        name, _, split = name.rpartition("@")
     folder = _locate(name)
     try:
         info, features = (json.loads((folder / file).read_bytes()) for file in ("dataset_info.json", "features.json"))

@@ -11,7 +11,10 @@ import zlib
 from collections import Counter
 from pathlib import Path
 
+from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
+from codec.data.index_cache import Progress
+from codec.data.probing import probe_files
 from codec.errors import CodecError
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".json", ".jsonl", ".ndjson", ".gz")
@@ -26,8 +29,14 @@ MAX_EXPANSION = 300
 Row = list[str]
 
 
-def is_list(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES
+def recognises(path: Path) -> bool:
+    return path.is_file() and path.suffix.lower() in _SUFFIXES
+
+
+def index(path: Path, progress: Progress) -> Corpus:
+    paths, left_out = read(path)
+    found = probe_files(path, paths, os.path.commonpath([os.path.dirname(item) for item in paths]), progress)
+    return Corpus(found.recordings, left_out + found.left_out)
 
 
 def read(path: Path) -> tuple[list[str], list[str]]:

@@ -1,0 +1,114 @@
+"""Segments: a start and a duration within any recording."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from codec.data.corpus import Recording
+from codec.data.decoders import BLOCK
+from codec.errors import CodecError
+
+TOLERANCE_SECONDS = 0.5
+"""How far a segment may pass the end of its recording, and be clipped. Kaldi allows the same."""
+
+
+@dataclass(frozen=True, slots=True)
+class Segment(Recording):
+    """A part of the recording `whole`, from its frame `start` on. Make one with `segment_of`."""
+
+    noun: ClassVar[str] = "segment"
+    whole: Recording
+    start: int
+    channel: int | None = None
+    """The one channel of a stereo recording that it takes, or None for all."""
+
+    @property
+    def whole_identity(self) -> str:
+        return self.whole.whole_identity
+
+    @property
+    def location(self) -> str:
+        return f"{self.whole.location}#{_span(self.start, self.frames, self.channel)}"
+
+    def blocks(self, start: int = 0, size: int = BLOCK) -> Generator[np.ndarray, None, None]:
+        left = self.frames - start
+        if left <= 0:
+            return
+        with closing(self.whole.blocks(self.start + start, min(size, left))) as blocks:
+            for block in blocks:
+                if self.channel is not None and self.channel >= block.shape[1]:
+                    raise CodecError(f"{self.path} has no channel {self.channel}, which {self.name} asks for.")
+                yield block[:left] if self.channel is None else block[:left, self.channel : self.channel + 1]
+                left -= len(block)
+                if left <= 0:
+                    return
+        raise CodecError(f"{self.path} ends {left / self.sample_rate:.3g} s before its segment {self.name} does.")
+
+    def checksum(self) -> str:
+        span = _span(self.start, self.frames, self.channel)
+        return hashlib.sha256(f"{_checksums.of(self.whole)}#{span}".encode()).hexdigest()[:32]
+
+
+def segment_of(
+    whole: Recording,
+    start: float,
+    seconds: float | None,
+    *,
+    name: str | None = None,
+    text: str | None = None,
+    channel: int | None = None,
+) -> Segment:
+    """The `seconds` of `whole` that begin at `start` seconds, or all the rest if `seconds` is None.
+
+    Without a `name`, it is called after its recording and its times, as in `talk.flac#0.5-2`.
+    """
+    end = whole.seconds if seconds is None else start + seconds
+    is_inside = 0 <= start < end <= whole.seconds + TOLERANCE_SECONDS
+    first = frames = 0
+    if is_inside:
+        first = _frames(start, whole.sample_rate)
+        frames = min(whole.frames - first, whole.frames if seconds is None else _frames(seconds, whole.sample_rate))
+    if frames <= 0:
+        fault = "is not within" if start < end or seconds is None else "takes nothing of"
+        raise CodecError(
+            f"The segment {name + ' ' if name else ''}from {start:g} s to {end:g} s {fault} {whole.path}, which lasts "
+            f"{whole.seconds:g} s."
+        )
+    # Stored in runs, tokens and prepared datasets: what goes into the identity must never change.
+    identity = hashlib.sha256(f"{whole.identity}#{_span(first, frames, channel)}".encode()).hexdigest()[:24]
+    name = name or f"{whole.name}#{start:.10g}-{end:.10g}{'' if channel is None else f'-ch{channel}'}"
+    return Segment(name, whole.path, whole.sample_rate, frames, identity, whole, first, channel, text=text)
+
+
+def _frames(seconds: float, sample_rate: int) -> int:
+    """Halves go up, as in Lhotse, even where floating point has left one a little short."""
+    return int(round(seconds * sample_rate, 8) + 0.5)
+
+
+def _span(start: int, frames: int, channel: int | None) -> str:
+    return f"{start}+{frames}" if channel is None else f"{start}+{frames}:{channel}"
+
+
+class _Checksums:
+    """The checksums of whole recordings, so that a long file is hashed once for all its segments, until it changes."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[object, str]] = {}
+        self._locks = [threading.Lock() for _ in range(64)]
+
+    def of(self, whole: Recording) -> str:
+        location, status = whole.location, os.stat(whole.path) if os.path.exists(whole.path) else None
+        stamp = (whole.identity, status and (status.st_size, status.st_mtime_ns))
+        with self._locks[hash(location) % len(self._locks)]:
+            if location not in self._known or self._known[location][0] != stamp:
+                self._known[location] = stamp, whole.checksum()
+            return self._known[location][1]
+
+
+_checksums = _Checksums()
