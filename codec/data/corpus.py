@@ -1,11 +1,12 @@
 """Recordings, and what identifies them."""
 
 import hashlib
+import itertools
 import os
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import BinaryIO, ClassVar
 
 import numpy as np
 
@@ -44,6 +45,14 @@ class Recording:
         """Where it is now. No other recording is at the same place."""
         return os.path.abspath(self.path)
 
+    @property
+    def reading_order(self) -> tuple[str, int]:
+        """Recordings are cheap to read in the order of this key, and in any order where it is equal.
+
+        It is the same for all but those in a compressed shard, which is unpacked a stretch at a time.
+        """
+        return "", 0
+
     def blocks(self, start: int = 0, size: int = BLOCK) -> Generator[np.ndarray, None, None]:
         """Float32 [samples, channels] from `start` to the end, about `size` at a time."""
         try:
@@ -64,11 +73,16 @@ def file_identity(path: str) -> str:
     Stored in runs, tokens and prepared datasets: what goes into it must never change.
     """
     with open(path, "rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        digest = hashlib.sha256(str(size).encode())
-        for probe in range(_PROBES):
-            file.seek(probe * max(0, size - _PROBE_BYTES) // (_PROBES - 1))
-            digest.update(file.read(_PROBE_BYTES))
+        return content_identity(file)
+
+
+def content_identity(file: BinaryIO) -> str:
+    """The `file_identity` of a seekable file that is open already."""
+    size = file.seek(0, os.SEEK_END)
+    digest = hashlib.sha256(str(size).encode())
+    for probe in range(_PROBES):
+        file.seek(probe * max(0, size - _PROBE_BYTES) // (_PROBES - 1))
+        digest.update(file.read(_PROBE_BYTES))
     return digest.hexdigest()[:24]
 
 
@@ -77,6 +91,12 @@ class Corpus:
     recordings: list[Recording]
     left_out: list[str]
     """A reason for each file that could not be used."""
+
+
+def in_reading_order(recordings: Sequence[Recording]) -> list[list[Recording]]:
+    """The recordings as stretches to be read one after another. Within a stretch, any order is cheap."""
+    ordered = sorted(recordings, key=lambda item: item.reading_order)
+    return [list(stretch) for _, stretch in itertools.groupby(ordered, lambda item: item.reading_order)]
 
 
 def amount(recordings: Sequence[Recording]) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from codec import files
 from codec.bitstream.encoded import Encoded
 from codec.data.audio import conform
-from codec.data.corpus import Corpus, Recording
+from codec.data.corpus import Corpus, Recording, in_reading_order
 from codec.errors import CodecError
 from codec.inference import recordings
 from codec.inference.engine import Engine
@@ -104,7 +104,8 @@ def _on_all_devices(model: Model, todo: Sequence[Recording], bandwidth: float | 
 
     pool = ThreadPoolExecutor(len(workers), initializer=claim_device)
     try:
-        for results in pool.map(work, _groups(todo, model.engine)):
+        groups = (group for stretch in in_reading_order(todo) for group in _groups(stretch, model.engine))
+        for results in pool.map(work, groups):
             yield from results
     finally:
         pool.shutdown(cancel_futures=True)
