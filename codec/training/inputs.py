@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 
 from codec.config.run import RunConfig
-from codec.data import SAMPLE, arrays, corpus, sources, split
+from codec.data import SAMPLE, arrays, corpus, members, sources, split
 from codec.data.arrays import Pairs
 from codec.data.clips import ClipSampler, spread
 from codec.data.corpus import Recording
@@ -56,6 +56,11 @@ class Inputs:
             f"Training on {corpus.amount(self.training)}{origin}; validating on {corpus.amount(self.held_out)}."
         )
         self._tell_changes()
+        if members.slow_to_sample(self.training):
+            display.warn(
+                "the shards compress many recordings together, so each clip unpacks far more than it needs, and "
+                "training will wait for data. Run `codec prepare SOURCE OUTDIR` once, and train on OUTDIR."
+            )
         if not self.held_out and config.train.validate_every:
             display.warn("no file is held out, so the validation scores are of training audio.")
         self.sampler = ClipSampler(self.training, config, shares)

@@ -8,7 +8,7 @@ from codec.data import arrays
 from codec.data.corpus import Corpus
 from codec.data.decoders import AUDIO_SUFFIXES
 from codec.data.index_cache import Progress
-from codec.data.sources import audio_file, file_list, folder, tfds
+from codec.data.sources import audio_file, file_list, folder, shards, tfds
 from codec.errors import CodecError
 
 
@@ -22,7 +22,7 @@ class Kind(Protocol):
         """The recordings that it holds, and a reason for each that cannot be used."""
 
 
-KINDS: list[Kind] = [tfds, file_list, folder, audio_file]
+KINDS: list[Kind] = [shards, tfds, file_list, folder, audio_file]
 """The first kind that recognises a source reads it."""
 
 

@@ -1,6 +1,7 @@
 """A folder of audio files, at any depth."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
 from codec.data.probing import probe_files
+from codec.data.sources import parquet, webdataset
+from codec.errors import CodecWarning
 
 
 def recognises(path: Path) -> bool:
@@ -16,9 +19,20 @@ def recognises(path: Path) -> bool:
 
 def index(path: Path, progress: Progress) -> Corpus:
     unreadable: list[str] = []
-    paths = filter(is_audio_name, files_in(path, unreadable.append, progress))
-    found = probe_files(path, paths, str(path), progress)
+    paths = list(files_in(path, unreadable.append, progress))
+    if shards := sorted(filter(is_shard_name, paths)):
+        warnings.warn(
+            f"{path} is read for its audio files, and its shards are passed over ({len(shards):,}, such as "
+            f"{shards[0]}). To read shards, name one, or a folder that holds no audio files.",
+            CodecWarning,
+            stacklevel=2,
+        )
+    found = probe_files(path, filter(is_audio_name, paths), str(path), progress)
     return Corpus(found.recordings, unreadable + found.left_out)
+
+
+def is_shard_name(name: str) -> bool:
+    return name.lower().endswith(webdataset.SUFFIXES + parquet.SUFFIXES)
 
 
 def holds_audio(path: Path) -> bool:

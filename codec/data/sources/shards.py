@@ -1,0 +1,212 @@
+"""A WebDataset or parquet shard, or a folder of them, optionally followed by `@SPLIT`."""
+
+import itertools
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from codec.data import index_cache, unpacking
+from codec.data.corpus import Corpus, Recording
+from codec.data.decoders import is_audio_name
+from codec.data.index_cache import Progress
+from codec.data.members import Member, Scan, ShardRecording
+from codec.data.probing import probe_files
+from codec.data.sources import folder, parquet, webdataset
+from codec.errors import CodecError, CodecWarning
+
+_CACHE_NAME = "shards-1"
+"""The number is the version of what `Scan` stores in the index cache."""
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<total>\d{5})[^/\\]*")
+_MAX_NAME_BYTES = 255
+
+
+class Format(Protocol):
+    """What the module of a shard format offers."""
+
+    @property
+    def SUFFIXES(self) -> tuple[str, ...]: ...
+
+    def has_signature(self, path: str) -> bool:
+        """Whether the file starts as this format does, whatever its name."""
+
+    def scan(self, path: str, member_done: Callable[[], None]) -> Scan:
+        """What the shard holds."""
+
+    def unpack(self, path: str, stream: str, members: Sequence[Member]) -> unpacking.Contents:
+        """The bytes of the members of one compressed stream."""
+
+
+_FORMATS: list[Format] = [webdataset, parquet]
+
+
+def recognises(path: Path) -> bool:
+    """A folder is one of shards only if it holds no audio files."""
+    path, split = _without_split(path)
+    if path.is_file():
+        return not split and _format_of(str(path)) is not None
+    has_shards = False
+    for name in folder.files_in(path):
+        if is_audio_name(name) or os.path.basename(name) == "features.json":  # The second marks a TFDS dataset.
+            return False
+        has_shards = has_shards or folder.is_shard_name(name)
+    return has_shards
+
+
+def index(path: Path, progress: Progress) -> Corpus:
+    path, split = _without_split(path)
+    left_out: list[str] = []
+    if path.is_dir():
+        root = path
+        names = folder.files_in(path, left_out.append, progress)
+        shards = _of_split(path, sorted(filter(folder.is_shard_name, names)), split)
+        _warn_of_missing(shards)
+    else:
+        root, shards = path.parent, [str(path)]
+    # Taken before the shards are read, so that one that changes meanwhile is not trusted.
+    modified = {shard: os.stat(shard).st_mtime_ns if os.path.exists(shard) else 0 for shard in shards}
+    scans = index_cache.probe_all(path / _CACHE_NAME / split, shards, partial(_scan, lambda: progress(0, 0)), progress)
+    recordings: list[Recording] = []
+    named_files: dict[str, str | None] = {}
+    remarks: list[str] = []
+    for shard, stored in zip(shards, scans, strict=True):
+        if isinstance(stored, str):
+            left_out.append(stored)
+            continue
+        scan = Scan(*stored)
+        members = [Member(*fields) for fields in scan.members]
+        recordings += _recordings(shard, Path(shard).relative_to(root).as_posix(), members, modified[shard])
+        named_files |= {_locate(name, shard, root): text for name, text in scan.files}
+        left_out += scan.left_out
+        remarks += scan.warnings
+    if named_files:
+        common = os.path.commonpath([os.path.dirname(name) for name in named_files])
+        found = probe_files(path, named_files, common, progress)
+        recordings += [replace(item, text=named_files[item.path]) for item in found.recordings]
+        left_out += found.left_out
+    if remarks:
+        _warn(remarks[0] + (f" The same goes for {len(remarks) - 1:,} more." if len(remarks) > 1 else ""))
+    if len(shards) == 1 and not recordings:
+        raise CodecError(left_out[0] if left_out else f"{shards[0]} has no rows.")
+    return Corpus(recordings, left_out)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, CodecWarning, stacklevel=3)
+
+
+def _count(shards: Sequence[str]) -> str:
+    return f"{len(shards):,} shard{'' if len(shards) == 1 else 's'}"
+
+
+def _without_split(path: Path) -> tuple[Path, str]:
+    if path.exists() or "@" not in path.name:
+        return path, ""
+    name, _, split = str(path).rpartition("@")
+    return Path(name), split
+
+
+def _format_of(path: str) -> Format | None:
+    by_name = (kind for kind in _FORMATS if path.lower().endswith(kind.SUFFIXES))
+    return next(itertools.chain(by_name, (kind for kind in _FORMATS if kind.has_signature(path))), None)
+
+
+def _of_split(root: Path, shards: list[str], split: str) -> list[str]:
+    """The shards whose paths name `split`. By default those that name train, or all if none does."""
+    word = re.compile(rf"(?<![a-z]){re.escape(split) or 'train(ing)?'}(?![a-z])", re.IGNORECASE)
+    chosen = [shard for shard in shards if word.search(os.path.relpath(shard, root))]
+    if split and not chosen:
+        raise CodecError(f"No shard in {root} has the split {split} in its path. The first is {shards[0]}.")
+    others = sorted({*shards} - {*chosen})
+    if chosen and others and not split:
+        _warn(
+            f"Took the train split of {root} ({_count(chosen)}), and passed over {_count(others)}, such as "
+            f"{os.path.relpath(others[0], root)}. For another split, give {root}@SPLIT."
+        )
+    return chosen or shards
+
+
+def _warn_of_missing(shards: Sequence[str]) -> None:
+    """Names such as train-00003-of-00064.parquet show when a download is not complete."""
+    numbers = defaultdict(set)
+    for match in filter(None, map(_NUMBERED.fullmatch, shards)):
+        numbers[match["stem"], int(match["total"])].add(match["number"])
+    for (stem, total), present in numbers.items():
+        if len(present) < total:
+            _warn(f"Only {len(present):,} of the {total:,} shards {stem}-*-of-{total:05} are there.")
+
+
+def _scan(member_done: Callable[[], None], shard: str) -> Any:
+    with open(shard, "rb") as file:
+        if file.read(24) == b"version https://git-lfs.":
+            raise CodecError(f"{shard} is only a Git LFS pointer. Fetch its content with `git lfs pull`.")
+    return (_format_of(shard) or webdataset).scan(shard, member_done)
+
+
+def _locate(name: str, shard: str, root: Path) -> str:
+    """Where the file that a shard names is: beside the shard, in the folder above it, or in the source's folder."""
+    folders = [os.path.dirname(shard), os.path.join(os.path.dirname(shard), os.pardir), str(root)]
+    paths = [os.path.abspath(os.path.join(start, name)) for start in folders]
+    return next(filter(os.path.exists, paths), paths[0])
+
+
+def _recordings(shard: str, shard_name: str, members: Sequence[Member], modified: int) -> Iterator[Recording]:
+    packs = _packs(shard, members)
+    for member, name in zip(members, _distinct_names(members), strict=True):
+        yield ShardRecording(
+            name=f"{shard_name}/{name}",
+            path=shard,
+            sample_rate=member.sample_rate,
+            frames=member.frames,
+            identity=member.identity,
+            text=member.text,
+            member=name,
+            place=member.place,
+            size=member.size,
+            pack=packs.get((member.stream, member.place)),
+            modified=modified,
+        )
+
+
+def _distinct_names(members: Sequence[Member]) -> Iterator[str]:
+    """A name of its own for each member. `codec tokenize` makes it a path, which must stay in its folder."""
+    taken: set[str] = set()
+    repeats: dict[str, int] = defaultdict(lambda: 1)
+    for member in members:
+        *folders, last = re.split(r"[/\\\0]", member.name)
+        folders = [os.fsdecode(os.fsencode(part)[:_MAX_NAME_BYTES]) for part in folders]
+        name = plain = "/".join(part for part in [*folders, last] if part not in ("", ".", "..")) or "audio"
+        while name in taken:
+            repeats[plain] += 1
+            name = f"{plain}~{repeats[plain]}"
+        taken.add(name)
+        yield name
+
+
+def _packs(shard: str, members: Sequence[Member]) -> dict[tuple[str | None, int], unpacking.Pack]:
+    """The pack of each compressed member, by its stream and place."""
+    streams: dict[str, dict[int, Member]] = defaultdict(dict)
+    for member in members:
+        if member.stream is not None:
+            streams[member.stream][member.place] = member
+    packs: dict[tuple[str | None, int], unpacking.Pack] = {}
+    shard_bytes = 0
+    for name, by_place in streams.items():
+        ordered = list(by_place.values())
+        stream = partial((_format_of(shard) or webdataset).unpack, shard, name, ordered)
+        stretches = defaultdict(list)
+        for member in ordered:
+            stretches[shard_bytes // unpacking.STRETCH_BYTES].append(member)
+            shard_bytes += member.size
+        cost = 0
+        for stretch, held in stretches.items():
+            cost += sum(member.size for member in held)
+            places = range(held[0].place, held[-1].place + 1)
+            pack = unpacking.Pack(stream, places, stretch, cost, is_last=held[-1] is ordered[-1])
+            packs |= {(name, member.place): pack for member in held}
+    return packs
