@@ -41,6 +41,11 @@ class Recording:
         return self.identity
 
     @property
+    def offset(self) -> float:
+        """How many seconds into that recording it starts."""
+        return 0
+
+    @property
     def location(self) -> str:
         """Where it is now. No other recording is at the same place."""
         return os.path.abspath(self.path)
@@ -92,6 +97,21 @@ class Corpus:
     left_out: list[str]
     """A reason for each file that could not be used."""
 
+    def check_most_are_usable(self, source: object) -> None:
+        """Raise if more is left out than is there."""
+        if len(self.left_out) > len(self.recordings):
+            total = len(self.left_out) + len(self.recordings)
+            raise CodecError(
+                f"{len(self.left_out)} of the {total} {noun_of(self.recordings)}s in {source} cannot be read. "
+                f"The first: {self.left_out[0]}"
+            )
+
+
+def noun_of(recordings: Sequence[Recording]) -> str:
+    """What a message calls one of these recordings."""
+    nouns = {recording.noun for recording in recordings} or {Recording.noun}
+    return nouns.pop() if len(nouns) == 1 else "recording"
+
 
 def in_reading_order(recordings: Sequence[Recording]) -> list[list[Recording]]:
     """The recordings as stretches to be read one after another. Within a stretch, any order is cheap."""
@@ -103,12 +123,11 @@ def amount(recordings: Sequence[Recording]) -> str:
     """Their number and duration, as in "12 files (93 s)"."""
     seconds = sum(recording.seconds for recording in recordings)
     duration = f"{seconds / 3600:.2f} h" if seconds >= 600 else f"{seconds:.0f} s"
-    noun = recordings[0].noun if recordings else Recording.noun
-    return f"{len(recordings):,} {noun}{'' if len(recordings) == 1 else 's'} ({duration})"
+    return f"{len(recordings):,} {noun_of(recordings)}{'' if len(recordings) == 1 else 's'} ({duration})"
 
 
-def omissions(reasons: Sequence[str]) -> str:
+def omissions(reasons: Sequence[str], noun: str = Recording.noun) -> str:
     """The part of a warning that says how many files were left out, and why for the first few."""
-    shown = "".join(f"\n  {reason}" for reason in reasons[:_REASONS_SHOWN])
-    count = f"{len(reasons):,} file{'s' if len(reasons) > 1 else ''}"
+    shown = "".join(f"\n  {reason}" for reason in dict.fromkeys(reasons[:_REASONS_SHOWN]))
+    count = f"{len(reasons):,} {noun}{'s' if len(reasons) > 1 else ''}"
     return f"left out {count}{', among them' if len(reasons) > _REASONS_SHOWN else ''}:{shown}"

@@ -31,8 +31,8 @@ def prepare(
     optional.array_record()
     import tensorflow_datasets as tfds
 
-    numbers = dict.fromkeys(("start", "sample_rate", "channels"), np.int64)
-    texts = {"file": tfds.features.Text(), "identity": tfds.features.Text()}
+    numbers = dict.fromkeys(("start", "sample_rate", "channels", "offset_microseconds", "has_text"), np.int64)
+    texts = {key: tfds.features.Text() for key in ("file", "identity", "whole_identity", "text")}
     audio = tfds.features.Tensor(shape=(None,), dtype=np.int16, encoding="bytes", doc="Interleaved samples.")
     features = tfds.features.FeaturesDict({"audio": audio, **texts, **numbers})
     failures = list(corpus.left_out)
@@ -102,6 +102,11 @@ def _records_of(item: Recording, rate: int, channels: int | None) -> Iterator[di
             "audio": samples.ravel(),
             "file": os.fsencode(item.name),
             "identity": item.identity,
+            "whole_identity": item.whole_identity,
+            "offset_microseconds": round(item.offset * 1e6),
+            # An empty transcript says that nothing is said, which differs from having none.
+            "has_text": int(item.text is not None),
+            "text": (item.text or "") if index == 0 else "",
             "start": index * size,
             "sample_rate": rate,
             "channels": channels,

@@ -33,6 +33,14 @@ class Segment(Recording):
         return self.whole.whole_identity
 
     @property
+    def offset(self) -> float:
+        return self.whole.offset + self.start / self.sample_rate
+
+    @property
+    def reading_order(self) -> tuple[str, int]:
+        return self.whole.reading_order
+
+    @property
     def location(self) -> str:
         return f"{self.whole.location}#{_span(self.start, self.frames, self.channel)}"
 

@@ -2,18 +2,26 @@
 
 import hashlib
 import os
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from codec.data.corpus import Recording
+
+_TOUCHING_SECONDS = 0.002
+"""Segments that follow each other may overlap by this much, as their times are rounded."""
 
 
 def held_out(recordings: Sequence[Recording], share: float, known: Mapping[str, bool] | None = None) -> list[bool]:
     """Whether each recording is held out. That follows from its identity, so it holds as a corpus grows or moves.
 
+    Segments go by the identity of the recording that they were cut from, and so all fall on one side.
+
     A small corpus may have no recording on one side. One then crosses over, and which one depends on the others. So a
-    run remembers the sides, and gives them as `known`, by identity.
+    run remembers the sides, and gives them as `known`, by `whole_identity`.
     """
-    return _draw([item.identity for item in recordings], share, known or {})
+    return _draw([item.whole_identity for item in recordings], share, known or {})
 
 
 def held_out_by_name(recordings: Sequence[Recording], share: float) -> list[bool]:
@@ -21,8 +29,27 @@ def held_out_by_name(recordings: Sequence[Recording], share: float) -> list[bool
     return _draw([item.name for item in recordings], share, {})
 
 
+def overlapping(recordings: Sequence[Recording], others: Sequence[Recording]) -> list[bool]:
+    """Whether each recording shares audio with one of `others`: as a copy, as a part, or as the whole."""
+    identities = {item.identity for item in others}
+    spans = defaultdict(list)
+    for item in sorted(others, key=lambda item: item.offset):
+        spans[item.whole_identity].append((item.offset, item.offset + item.seconds))
+    starts = {key: [start for start, _ in own] for key, own in spans.items()}
+    latest_ends = {key: list(accumulate((end for _, end in own), max)) for key, own in spans.items()}
+
+    def overlaps(item: Recording) -> bool:
+        key = item.whole_identity
+        if key not in spans:
+            return False
+        begun_before_its_end = bisect_left(starts[key], item.offset + item.seconds - _TOUCHING_SECONDS)
+        return begun_before_its_end > 0 and latest_ends[key][begun_before_its_end - 1] > item.offset + _TOUCHING_SECONDS
+
+    return [item.identity in identities or overlaps(item) for item in recordings]
+
+
 def _draw(keys: Sequence[str], share: float, known: Mapping[str, bool]) -> list[bool]:
-    draws = {key: _uniform(key) for key in keys}
+    draws = {key: _uniform(key) for key in dict.fromkeys(keys)}
     if share == 0 or len(draws) == 1:
         return [False] * len(keys)
     held = {key: known.get(key, draw < share) for key, draw in draws.items()}

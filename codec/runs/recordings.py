@@ -19,7 +19,10 @@ class EarlierData:
     run: Run
     settings: DataConfig
     rows: list[dict[str, Any]]
-    """Each has `identity`, `name` and `held_out`. A held-out recording that has gone stays, with `gone`."""
+    """Each has `identity`, `name` and `held_out`, and a segment has `whole`, the identity of what it was cut from.
+
+    A held-out recording that has gone stays, with `gone`.
+    """
 
     @staticmethod
     def of(run: Run, settings: DataConfig) -> "EarlierData":
@@ -38,11 +41,15 @@ class EarlierData:
             staying = [row for row in self.rows if row["held_out"]]
         elif share < earlier_share:
             staying = [row for row in self.rows if not row["held_out"]]
-        by_identity = {row["identity"]: row["held_out"] for row in staying}
+        by_identity: dict[str, bool] = {}
+        for row in staying:
+            # After --valid, a recording may have segments on both sides. What was validated on stays out of training.
+            whole = row.get("whole", row["identity"])
+            by_identity[whole] = by_identity.get(whole, False) or row["held_out"]
         by_name = {row["name"]: row["held_out"] for row in staying}
         # A file that was tagged or encoded anew has another identity, and is known by its name.
-        known = {item.identity: by_name[item.name] for item in recordings if item.name in by_name} | by_identity
-        return split.held_out(recordings, share, known)
+        known = {item.whole_identity: by_name[item.name] for item in recordings if item.name in by_name}
+        return split.held_out(recordings, share, known | by_identity)
 
     def changes(
         self, settings: DataConfig, training: Sequence[Recording], held_out: Sequence[Recording]
@@ -74,6 +81,7 @@ def write(run: Run, training: Sequence[Recording], held_out: Sequence[Recording]
     """Store the recordings with their sides. A held-out one that has gone stays listed, in case it comes back."""
     rows = [
         {"identity": item.identity, "name": item.name, "held_out": side}
+        | ({} if item.whole_identity == item.identity else {"whole": item.whole_identity})
         for side, recordings in ((False, training), (True, held_out))
         for item in recordings
     ]

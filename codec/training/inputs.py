@@ -1,6 +1,7 @@
 """A run's training clips and validation clips."""
 
 import hashlib
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -119,7 +120,7 @@ class Inputs:
                 raise CodecError(f"{error} If this source of the run has moved, give its place with {flag}.") from None
             raise
         if found.left_out:
-            self._display.warn(f"in {source}, {corpus.omissions(found.left_out)}")
+            self._display.warn(f"in {source}, {corpus.omissions(found.left_out, corpus.noun_of(found.recordings))}")
         return found.recordings
 
     def _index_arrays(self, source: str, progress: Callable[[int, int], None]) -> list[Recording]:
@@ -147,13 +148,19 @@ class Inputs:
         return [item for item, held in zip(recordings, sides, strict=True) if held]
 
     def _leave_out_validation(self, corpora: Sequence[Sequence[Recording]]) -> tuple[list[Recording], list[float]]:
-        """The training recordings and their shares of the clips. A copy of a validation file is left out too."""
+        """The training recordings and their shares of the clips. What overlaps validation audio is left out."""
         settings = self._config.data
-        validated = {item.identity for item in self.held_out}
+        held_wholes = {item.whole_identity for item in self.held_out}
         training: list[Recording] = []
+        taken: list[Recording] = []
         shares: list[float] = []
         for number, recordings in enumerate(corpora):
-            own = [item for item in recordings if item.identity not in validated]
+            if settings.valid:
+                validated = split.overlapping(recordings, self.held_out)
+            else:
+                validated = [item.whole_identity in held_wholes for item in recordings]
+            own = [item for item, held in zip(recordings, validated, strict=True) if not held]
+            taken += itertools.compress(recordings, validated)
             seconds = [item.seconds for item in own]
             share_a_second = settings.weights[number] / sum(seconds) if settings.weights and own else 1
             shares += [share_a_second * duration for duration in seconds]
@@ -163,7 +170,6 @@ class Inputs:
                 "Every training file is also a validation file, and those are never trained on. Leave out --valid "
                 "(data.valid=null) to hold out a share, and add data.valid_share=0 to train on all."
             )
-        taken = [item for recordings in corpora for item in recordings if item.identity in validated]
         if settings.valid and taken:
             self._display.say(f"Took {corpus.amount(taken)} out of training, since {settings.valid} holds them too.")
         return training, shares

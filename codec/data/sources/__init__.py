@@ -8,7 +8,20 @@ from codec.data import arrays
 from codec.data.corpus import Corpus
 from codec.data.decoders import AUDIO_SUFFIXES
 from codec.data.index_cache import Progress
-from codec.data.sources import audio_file, file_list, folder, shards, tfds
+from codec.data.sources import (
+    audio_file,
+    common_voice,
+    file_list,
+    folder,
+    json_list,
+    kaldi,
+    lhotse,
+    librispeech,
+    ljspeech,
+    manifest_folder,
+    shards,
+    tfds,
+)
 from codec.errors import CodecError
 
 
@@ -22,7 +35,20 @@ class Kind(Protocol):
         """The recordings that it holds, and a reason for each that cannot be used."""
 
 
-KINDS: list[Kind] = [shards, tfds, file_list, folder, audio_file]
+KINDS: list[Kind] = [
+    kaldi,
+    shards,
+    tfds,
+    librispeech,
+    lhotse,
+    json_list,
+    common_voice,
+    ljspeech,
+    file_list,
+    manifest_folder,
+    folder,
+    audio_file,
+]
 """The first kind that recognises a source reads it."""
 
 
@@ -33,11 +59,7 @@ def index(source: str, progress: Progress = lambda done, total: None) -> Corpus:
     if kind is None:
         raise CodecError(f"{source} does not exist.")
     found = kind.index(path, progress)
-    if len(found.left_out) > len(found.recordings):
-        total = len(found.left_out) + len(found.recordings)
-        raise CodecError(
-            f"{len(found.left_out)} of the {total} files in {source} cannot be read. The first: {found.left_out[0]}"
-        )
+    found.check_most_are_usable(source)
     if not found.recordings:
         raise CodecError(f"{source} holds no audio files (looked for {', '.join(sorted(AUDIO_SUFFIXES))}).")
     return found

@@ -1,175 +1,182 @@
-"""Lists of audio files: plain lines, CSV and TSV with or without headers, fairseq's manifests, and JSON Lines."""
+"""Lists of audio files: plain lines, CSV and TSV with or without headers, and fairseq's manifests."""
 
-import codecs
-import csv
-import gzip
-import json
+import math
 import os
-import re
-import unicodedata
-import zlib
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
-from codec.data.probing import probe_files
+from codec.data.lists import cells, headings
+from codec.data.lists.entries import Entry, some_entries, to_corpus, warn
+from codec.data.lists.paths import locate, roots_of
+from codec.data.lists.text import Line, first_lines, lines_of
 from codec.errors import CodecError
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".json", ".jsonl", ".ndjson", ".gz")
-_PATH_HEADINGS = ("path", "audio_filepath", "file", "filename", "file_name", "filepath", "audio", "wav")
-_SEPARATORS = ("\0", "\t", ",", ";", "|")
-"""The first stands for none: each line is one path, commas and all."""
+_SEPARATORS = (cells.NO_SEPARATOR, "\t", ",", ";", "|")
 _ROWS_TRIED = 200
-MAX_BYTES = 1 << 31
-MAX_EXPANSION = 300
-"""How many times its own size a gzipped list may unpack to, beyond a first MiB. Real lists reach about 100."""
-
-Row = list[str]
+_MAX_LINES_A_ROW = 100
+"""How far a quoted cell with line breaks in it is followed."""
 
 
 def recognises(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in _SUFFIXES
 
 
-def index(path: Path, progress: Progress) -> Corpus:
-    paths, left_out = read(path)
-    found = probe_files(path, paths, os.path.commonpath([os.path.dirname(item) for item in paths]), progress)
-    return Corpus(found.recordings, left_out + found.left_out)
-
-
-def read(path: Path) -> tuple[list[str], list[str]]:
-    """The absolute paths that the list names, and a reason for each line that names none."""
-    numbers, lines = _filled_lines(_text(path))
-    first = lines[0].strip() if lines else ""
+def index(path: Path, progress: Progress, roots: list[str] | None = None) -> Corpus:
+    """The list's recordings. `roots` are the folders that its paths may start from, if not the usual ones."""
+    roots = roots or roots_of(path)
     # fairseq's first line is the folder that the rest are in.
-    stated = path.parent / first.strip('",;\t')
-    folders = [stated, path.parent] if first and os.path.isdir(stated) else [path.parent]
-    roots = [*map(os.path.abspath, folders), os.getcwd()]
-    is_json = first == "[" or any(line.lstrip().startswith(('{"', "[{", '["')) for line in lines[:10])
-    named = _from_json(numbers, lines) if is_json else _from_table(path, numbers, lines, roots)
-    if not any(named.values()):
-        raise CodecError(f"{path} names no audio files. It needs a path in each line or row.")
-    sample = [name for name in named.values() if name][:_ROWS_TRIED]
-    root = max(roots, key=lambda root: sum(os.path.exists(_locate(root, name)) for name in sample))
-    paths = [_locate(root, name) for name in named.values() if name]
-    return paths, [f"Entry {number} of {path} names no audio file." for number, name in named.items() if not name]
+    for line in first_lines(path)[:1]:
+        if os.path.isdir(stated := path.parent / line.strip().strip('",;\t')):
+            roots = [os.path.abspath(stated), *roots]
+    return to_corpus(path, entries(path, roots), roots, progress, times_in_doubt=True)
 
 
-def _filled_lines(text: str) -> tuple[list[int], list[str]]:
-    """The numbers and the text of the lines that are not blank. Blank ones take no memory."""
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    numbers, lines, number, counted = [], [], 1, 0
-    for match in re.finditer(r"\S.*", text):
-        start = text.rfind("\n", 0, match.start()) + 1
-        number, counted = number + text.count("\n", counted, start), start
-        numbers.append(number)
-        lines.append(text[start : match.end()])
-    return numbers, lines
-
-
-def _text(path: Path) -> str:
-    """The list's text, unpacked if it is gzipped."""
-    try:
-        with path.open("rb") as file:
-            zipped = file.read(2) == b"\x1f\x8b"
-        size = path.stat().st_size
-        limit = min(MAX_BYTES, (1 << 20) + MAX_EXPANSION * size if zipped else size)
-        with gzip.open(path) if zipped else path.open("rb") as content:
-            data = content.read(limit + 1)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise CodecError(f"{path} is cut short or damaged ({error}).") from None
-    if len(data) > MAX_BYTES:
-        raise CodecError(f"{path} is longer than the limit of {MAX_BYTES:,} bytes for a file list.")
-    if zipped and len(data) > limit:
-        raise CodecError(f"{path} unpacks to over {MAX_EXPANSION} times its size. If it is a list, unpack it first.")
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", "replace")
-    if b"\0" in data:
-        raise CodecError(f"{path} is not text. Save the list as UTF-8, or unpack the archive.")
-    return data.decode("utf-8-sig", "surrogateescape")
-
-
-def _locate(root: str, name: str) -> str:
-    """The path as written or, if that is not there, as another system would have spelled it."""
-    raw = name.encode("utf-8", "surrogateescape")
-    spellings = [os.fsdecode(raw), slashed := os.fsdecode(raw).replace("\\", "/")]
-    if not name.isascii():
-        spellings += [
-            os.fsdecode(raw.replace(b"\\", b"/").decode("cp1252", "replace").encode()),
-            *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")),
-        ]
-    paths = [
-        os.path.normpath(os.path.join(root, os.path.expanduser(spelling))) for spelling in dict.fromkeys(spellings)
-    ]
-    if len(paths) == 1:
-        return paths[0]
-    return next(filter(os.path.exists, paths), paths[0])
-
-
-def _from_json(numbers: list[int], lines: list[str]) -> dict[int, str | None]:
-    """The audio file that each entry of a JSON array or of JSON Lines names, or None, by entry or line number."""
-
-    def named(entry: object) -> str | None:
-        fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {"path": entry}
-        return next(
-            (value for key in _PATH_HEADINGS if isinstance(value := fields.get(key), str) and "\0" not in value), None
-        )
-
-    def parsed(text: str) -> object:
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            return None
-
-    if isinstance(whole := parsed("\n".join(lines)), list):
-        return dict(enumerate(map(named, whole), 1))
-    return {number: named(parsed(line.rstrip(", "))) for number, line in zip(numbers, lines, strict=True)}
-
-
-def _from_table(path: Path, numbers: list[int], lines: list[str], roots: list[str]) -> dict[int, str | None]:
-    """The audio file that each row names, or None, by line number. Headers and comments are passed over."""
+def entries(path: Path, roots: list[str]) -> Iterator[Entry | str]:
+    """An entry for each row, or the reason why it gives none."""
+    lines = list(lines_of(path))
     separator = max(_SEPARATORS, key=lambda candidate: _separator_score(candidate, lines, roots))
-    table = [_cells(line, separator) for line in lines]
-    counts = Counter(column for row in table for column, cell in enumerate(row) if is_audio_name(cell))
-    columns = [column for column, count in counts.items() if 2 * count > max(counts.values())]
-    if not columns:
-        return {}
-    start = next(number for number, row in enumerate(table) if any(map(is_audio_name, row)))
-    column = columns[0] if len(columns) == 1 else _column_by_heading(path, table[:start], columns)
-
-    named: dict[int, str | None] = {}
-    for number, row in zip(numbers[start:], table[start:], strict=True):
-        if not any(row):
-            continue
-        is_comment = row[0].startswith("#") and not os.path.exists(_locate(roots[0], row[0]))
-        if not is_comment:
-            named[number] = row[column] if column < len(row) and is_audio_name(row[column]) else None
-    return named
+    return _Table(path, lines, separator, roots[0]).entries()
 
 
-def _cells(line: str, separator: str) -> Row:
-    """Lines are split one by one, so that a stray quote in a transcript cannot swallow the rows after it."""
-    if separator == "\0":
-        return [line.strip().strip('"')]
-    reader = csv.reader([line[: csv.field_size_limit()]], delimiter=separator, skipinitialspace=True)
-    return [cell.strip() for cell in next(reader, [])]
-
-
-def _separator_score(separator: str, lines: list[str], roots: list[str]) -> tuple[int, int]:
+def _separator_score(separator: str, lines: list[Line], roots: list[str]) -> tuple[int, int]:
     """How many cells of the first rows are audio files that exist, and how many are named like audio files."""
-    names = [cell for line in lines[:_ROWS_TRIED] for cell in _cells(line, separator) if is_audio_name(cell)]
-    existing = sum(any(os.path.exists(_locate(root, name)) for root in roots) for name in names)
+    rows = (cells.split(line, separator) for _, line in lines[:_ROWS_TRIED])
+    names = [name for row in rows for name in map(cells.value, row) if is_audio_name(name)]
+    existing = sum(any(os.path.exists(locate(root, name)) for root in roots) for name in names)
     return existing, len(names)
 
 
-def _column_by_heading(path: Path, header: list[Row], columns: list[int]) -> int:
-    """Of several `columns` with audio files, the one that the last header row marks as the paths."""
-    last_row = next((row for row in reversed(header) if any(row)), [])
-    headings = [cell.lower() for cell in last_row]
-    for name in _PATH_HEADINGS:
-        if name in headings and headings.index(name) in columns:
-            return headings.index(name)
-    listed = " and ".join(str(column + 1) for column in sorted(columns))
-    raise CodecError(f"{path} has audio files in columns {listed}. Add a header that calls the one to use `path`.")
+class _Table:
+    """Finds the header and the meaning of the columns. Titles above the header, and comments, are passed over."""
+
+    def __init__(self, path: Path, lines: list[Line], separator: str, root: str) -> None:
+        self._source, self._separator, self._root = path, separator, root
+        counts = Counter(column for _, line in lines for column in self._audio_columns(line))
+        if not counts:
+            raise CodecError(f"{path} names no audio files. It needs a path in each line or row.")
+        columns = [column for column, count in counts.items() if 2 * count > max(counts.values())]
+        first_row = next(place for place, (_, line) in enumerate(lines) if self._audio_columns(line))
+        place = self._header_place(lines[:first_row])
+        header = [] if place is None else cells.split(lines[place][1], separator)
+        self._lines = lines[first_row if place is None else place + 1 :]
+
+        names = [cells.heading(cell) for cell in header]
+        self._width = len(header)
+        self._all_quoted = bool(header) and all(map(cells.is_quoted, header))
+        self._is_padded = any(cell != cell.strip() for cell in header)
+        self._file = columns[0] if len(columns) == 1 else self._column_by_heading(names, columns)
+        self._text, self._start, self._end, self._duration = (
+            cells.column_of(known, names) for known in (headings.TEXT, headings.START, headings.END, headings.DURATION)
+        )
+        if self._end is None and self._duration is None and "offset" not in names:
+            self._start = None  # A start alone may as well be the time of day at which the file was recorded.
+
+    def _audio_columns(self, line: str) -> list[int]:
+        row = cells.split(line, self._separator)
+        return [column for column, cell in enumerate(row) if "." in cell and is_audio_name(cells.value(cell))]
+
+    def _header_place(self, above_rows: Sequence[Line]) -> int | None:
+        """The last of these lines that has a heading which means something."""
+        known = {*headings.PATH, *headings.TEXT, *headings.START}
+        for place, (_, line) in reversed(list(enumerate(above_rows))):
+            if known.intersection(map(cells.heading, cells.split(line, self._separator))):
+                return place
+        return None
+
+    def _column_by_heading(self, names: list[str], columns: list[int]) -> int:
+        """Of several `columns` with audio files, the one that the header marks as the paths."""
+        for name in headings.PATH:
+            if name in names and names.index(name) in columns:
+                return names.index(name)
+        listed = " and ".join(str(column + 1) for column in sorted(columns))
+        raise CodecError(
+            f"{self._source} has audio files in columns {listed}. Add a header that calls the one to use `path`."
+        )
+
+    def entries(self) -> Iterator[Entry | str]:
+        too_wide = []
+        for number, row in self._rows():
+            first = cells.value(row[0])
+            is_comment = first.startswith("#") and not os.path.exists(locate(self._root, first))
+            if is_comment or not (first or any(map(cells.value, row))):
+                continue
+            file = cells.value(row[self._file]) if self._file < len(row) else ""
+            if not is_audio_name(file):
+                yield f"Entry {number} of {self._source} names no audio file."
+            elif self._text is None and self._start is None:
+                yield Entry(number, file)
+            elif fitted := self._fitted(row):
+                yield Entry(number, file, self._transcript(fitted), *self._times(fitted))
+            elif self._start is None:
+                too_wide.append(number)
+                yield Entry(number, file)
+            else:
+                yield Entry(number, file, start=math.nan)
+        if too_wide:
+            warn(
+                f"{self._source} has rows with more cells than its header, and their audio is used without a "
+                f"transcript: {some_entries(too_wide)}. Put quotes around a cell that holds the separator."
+            )
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """The number and the cells of each row."""
+        place = 0
+        while place < len(self._lines):
+            number, line = self._lines[place]
+            length = 1
+            if self._text is not None and line.count('"') % 2:
+                line, length = self._with_line_breaks(place)
+            yield number, cells.split(line, self._separator)
+            place += length
+
+    def _with_line_breaks(self, place: int) -> tuple[str, int]:
+        """The row whose quote opens in the line at `place`, and its number of lines.
+
+        A stray quote in a transcript must not swallow the rows after it, so only one of the lines may name audio.
+        """
+        previous, joined = self._lines[place]
+        naming_audio = bool(self._audio_columns(joined))
+        for length, (number, line) in enumerate(self._lines[place + 1 : place + _MAX_LINES_A_ROW], 2):
+            if self._audio_columns(line):
+                if naming_audio:
+                    break
+                naming_audio = True
+            joined, previous = joined + "\n" * (number - previous) + line, number
+            if all(cells.is_quoted(cell) for cell in cells.split(joined, self._separator) if "\n" in cell):
+                return joined, length
+        return self._lines[place][1], 1
+
+    def _fitted(self, row: list[str]) -> list[str] | None:
+        """The row with no more cells than the header, or None if it is unclear which cell is which."""
+        if not any(cell.strip() for cell in row[self._width :]):
+            return row
+        if self._text != self._width - 1 or self._separator == "\t":
+            return None
+        # A last column of text is often written without quotes, commas and all.
+        rest = row[self._text :]
+        is_two_rows = any(is_audio_name(cells.value(cell)) for cell in rest)
+        return None if is_two_rows else [*row[: self._text], self._separator.join(rest)]
+
+    def _transcript(self, row: list[str]) -> str | None:
+        if self._text is None or self._text >= len(row):
+            return None
+        cell = row[self._text].strip() if self._is_padded else row[self._text]
+        return cells.transcript(cell, self._separator, self._all_quoted)
+
+    def _times(self, row: list[str]) -> tuple[float | None, float | None]:
+        """The start and the duration. A row that ends before these columns is cut short, and gives NaN."""
+
+        def time_in(column: int | None) -> float | None:
+            if column is None:
+                return None
+            return cells.seconds(cells.value(row[column])) if column < len(row) else math.nan
+
+        if self._start is None:
+            return None, None
+        start, end = time_in(self._start) or 0, time_in(self._end)
+        return start, time_in(self._duration) if end is None else end - start

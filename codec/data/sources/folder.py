@@ -1,16 +1,20 @@
-"""A folder of audio files, at any depth."""
+"""A folder of audio files, at any depth, with the transcripts that well-known corpora keep beside them."""
 
 import os
-import warnings
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
+from codec.data.lists.entries import transcripts_by_path, warn
 from codec.data.probing import probe_files
-from codec.data.sources import parquet, webdataset
-from codec.errors import CodecWarning
+from codec.data.sources import common_voice, librispeech, ljspeech, parquet, webdataset
+from codec.errors import CodecError
+
+_TRANSCRIPT_LISTS = re.compile(r"(\.trans\.txt|metadata\.csv|(validated|other|train|dev|test)\.tsv)$", re.IGNORECASE)
 
 
 def recognises(path: Path) -> bool:
@@ -21,14 +25,30 @@ def index(path: Path, progress: Progress) -> Corpus:
     unreadable: list[str] = []
     paths = list(files_in(path, unreadable.append, progress))
     if shards := sorted(filter(is_shard_name, paths)):
-        warnings.warn(
+        warn(
             f"{path} is read for its audio files, and its shards are passed over ({len(shards):,}, such as "
-            f"{shards[0]}). To read shards, name one, or a folder that holds no audio files.",
-            CodecWarning,
-            stacklevel=2,
+            f"{shards[0]}). To read shards, name one, or a folder that holds no audio files."
         )
     found = probe_files(path, filter(is_audio_name, paths), str(path), progress)
-    return Corpus(found.recordings, unreadable + found.left_out)
+    recordings = found.recordings
+    if texts := _transcripts(paths, progress):
+        recordings = [replace(item, text=texts.get(os.path.abspath(item.path))) for item in recordings]
+    return Corpus(recordings, unreadable + found.left_out)
+
+
+def _transcripts(paths: Sequence[str], progress: Progress) -> dict[str, str]:
+    """What the lists of LibriSpeech, LJSpeech and Common Voice among `paths` say, by the audio's absolute path."""
+    texts: dict[str, str] = {}
+    for path in map(Path, sorted(filter(_TRANSCRIPT_LISTS.search, paths))):
+        progress(0, 0)
+        try:
+            for kind in (librispeech, ljspeech, common_voice):
+                if kind.recognises(path):
+                    texts |= transcripts_by_path(path, kind.entries(path), kind.roots(path))
+                    break
+        except CodecError as error:
+            warn(f"{error} The audio is used without its transcripts.")
+    return texts
 
 
 def is_shard_name(name: str) -> bool:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import soundfile
@@ -23,11 +23,13 @@ import soundfile
 from codec.data import index_cache, records
 from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import BLOCK
+from codec.data.lists import headings
 from codec.data.sources.folder import holds_audio
 from codec.errors import CodecError, LaterVersion
 
 PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.1.0"
 _READABLE_VERSIONS = ("1.0.0", PREPARED_VERSION)
+_TEXT_KEYS = (*headings.TEXT, "text_original")
 _FULL_SCALES = (2**15, 2**23, 2**31)
 _FLOAT_PEAK = 16
 """A float feature that goes beyond this holds raw PCM values, as TFDS stores a WAV file in one."""
@@ -45,6 +47,8 @@ class Feature:
     sample_rate: int = 0
     """Zero if each record has its own, and its own channel count."""
     full_scale: float = 1
+    text_key: str | None = None
+    """The feature that holds the transcript, if there is one."""
 
     def decode(self, record: Any, path: str) -> tuple[np.ndarray, int]:
         """[samples, channels] as stored, and their rate."""
@@ -91,6 +95,23 @@ class DatasetRecording(Recording):
         return digest.hexdigest()[:32]
 
 
+@dataclass(frozen=True, slots=True)
+class PreparedSegment(DatasetRecording):
+    """A segment that `codec prepare` stored. It remembers where it was cut from, for the validation split."""
+
+    noun: ClassVar[str] = "segment"
+    cut_from: tuple[str, float]
+    """The identity of that recording, and the seconds into it."""
+
+    @property
+    def whole_identity(self) -> str:
+        return self.cut_from[0]
+
+    @property
+    def offset(self) -> float:
+        return self.cut_from[1]
+
+
 class _ScannedRecord(NamedTuple):
     """What indexing learns of one record. The index cache stores it as a list in this order."""
 
@@ -100,6 +121,9 @@ class _ScannedRecord(NamedTuple):
     frames: int
     identity: str
     peak: float
+    text: str | None
+    whole_identity: str
+    offset: float
 
 
 def versions_in(folder: Path) -> list[Path]:
@@ -152,7 +176,10 @@ def _joined(parts: list[tuple[str, _ScannedRecord]], feature: Feature) -> Record
     """One file's consecutive records, each with its shard, as a recording."""
     first_shard, first = parts[0]
     _, last = parts[-1]
-    return DatasetRecording(
+    is_segment = first.whole_identity not in ("", first.identity)
+    kind = partial(PreparedSegment, cut_from=(first.whole_identity, first.offset)) if is_segment else DatasetRecording
+    return kind(
+        text=first.text,
         name=first.file,
         path=first_shard,
         sample_rate=last.sample_rate,
@@ -184,12 +211,10 @@ def _feature_of(info: dict[str, Any], features: dict[str, Any], folder: Path) ->
     if info["name"] == PREPARED_NAME:
         if info["version"] not in _READABLE_VERSIONS:
             raise LaterVersion(folder, info["version"], PREPARED_VERSION)
-        return Feature("audio", "int16", "bytes")
-    audio = {
-        key: value["audio"]
-        for key, value in features.get("featuresDict", {}).get("features", {}).items()
-        if "audio" in value
-    }
+        return Feature("audio", "int16", "bytes", text_key="text")
+    by_key = features.get("featuresDict", {}).get("features", {})
+    audio = {key: value["audio"] for key, value in by_key.items() if "audio" in value}
+    text_key = next((key for key in _TEXT_KEYS if "text" in by_key.get(key, {})), None)
     keys = list(audio) if len(audio) == 1 else [key for key in ("audio", "speech") if key in audio]
     if not keys:
         raise CodecError(
@@ -200,7 +225,7 @@ def _feature_of(info: dict[str, Any], features: dict[str, Any], folder: Path) ->
     if not int(described.get("sampleRate", 0)) or channels not in (1, 2):
         raise CodecError(f"The Audio feature in {folder} must state its sample rate, and have one or two channels.")
     encoding = "file" if described.get("lazyDecode") else described.get("encoding", "none").lower()
-    return Feature(keys[0], described["dtype"], encoding, channels, int(described["sampleRate"]))
+    return Feature(keys[0], described["dtype"], encoding, channels, int(described["sampleRate"]), text_key=text_key)
 
 
 def _shards(folder: Path, info: dict[str, Any], wanted: str) -> list[str]:
@@ -230,9 +255,14 @@ def _scan(feature: Feature, record_done: Callable[[], None], shard: str) -> list
         file = f"{os.path.basename(shard)}/{number}" if feature.sample_rate else _file_of(record, shard)
         peak = max(-float(audio.min(initial=0)), float(audio.max(initial=0)))
         # A prepared dataset passes on the identity of the file that each record came from.
-        stated = b"" if feature.sample_rate else b"".join(record["identity"].bytes_list.value)
-        identity = stated.decode(errors="replace") or hashlib.sha256(audio.tobytes()).hexdigest()[:24]
-        rows.append([place, file, rate, len(audio), identity, peak if np.isfinite(peak) else 0])
+        identity, whole, offset = "", "", 0.0
+        text = _string(record, feature.text_key) if feature.text_key else None
+        if not feature.sample_rate:
+            identity, whole = _string(record, "identity"), _string(record, "whole_identity")
+            offset = sum(record["offset_microseconds"].int64_list.value) / 1e6
+            text = text if any(record["has_text"].int64_list.value) else None
+        identity = identity or hashlib.sha256(audio.tobytes()).hexdigest()[:24]
+        rows.append([place, file, rate, len(audio), identity, peak if np.isfinite(peak) else 0, text, whole, offset])
         record_done()
     return rows
 
@@ -243,6 +273,11 @@ def _file_of(record: Any, shard: str) -> str:
     if not name or os.path.isabs(name) or ".." in Path(name).parts:
         raise CodecError(f"{shard} has a record with the impossible file name {name!r}.")
     return name
+
+
+def _string(record: Any, key: str) -> str:
+    """A text feature, which is empty if the record lacks it."""
+    return b"".join(record[key].bytes_list.value).decode(errors="replace")
 
 
 def _number(record: Any, key: str) -> int:
