@@ -60,8 +60,7 @@ def test_files_from_ffmpeg_whole_and_in_part(tmp_path, name, encoder, video):
     assert len(TONE) <= len(audio) <= len(TONE) + 1024 and relative_error(audio[: len(TONE)], TONE) < 0.1
     (recording,) = sources.index(str(tmp_path)).recordings
     clip = read_clip(recording, 2 * RATE, 4000, RATE, 1)[:, 0]
-    # WebM's timestamps are whole milliseconds.
-    assert min(relative_error(clip, TONE[2 * RATE + shift :][:4000]) for shift in range(-48, 49)) < 0.1
+    assert relative_error(clip, audio[2 * RATE :][:4000]) < 0.01
 
 
 def test_a_streamed_wav_whose_header_says_it_is_empty(tmp_path):
@@ -77,9 +76,9 @@ def test_stereo_mixes_to_mono_and_lengths_round_up(tmp_path):
     assert audio.shape == (1, 545) and audio[0, 270] == pytest.approx(0.125, abs=1e-3)
 
 
-@pytest.mark.parametrize("suffix", ["wav", "flac"])
-def test_surround_mixes_to_stereo(tmp_path, suffix):
-    soundfile.write(tmp_path / f"a.{suffix}", np.repeat(0.5 * np.eye(6), 10, axis=0), RATE)
+@pytest.mark.parametrize(("suffix", "kind"), [("wav", "WAVEX"), ("flac", "FLAC")])
+def test_surround_mixes_to_stereo(tmp_path, suffix, kind):
+    soundfile.write(tmp_path / f"a.{suffix}", np.repeat(0.5 * np.eye(6), 10, axis=0), RATE, format=kind)
     gains = read_audio(tmp_path / f"a.{suffix}", RATE, 2)[:, ::10] * 2 * (1 + 2**0.5)
     half = 0.5**0.5  # Left, right, centre, LFE, left surround, right surround:
     np.testing.assert_allclose(gains, [[1, 0, half, 0, half, 0], [0, 1, half, 0, 0, half]], atol=1e-3)

@@ -180,7 +180,7 @@ def test_metas_models_are_the_defaults(run, folder, monkeypatch):
 def test_a_failed_command_leaves_no_file(run, folder, data, arguments, message):
     soundfile.write("nan.wav", np.append(np.zeros(200_000), np.nan), 24000, "FLOAT")
     (folder / "good.ecdc").write_bytes(data)
-    (folder / "cut.flac").write_bytes(SPEECH.read_bytes()[:60000])
+    (folder / "cut.flac").write_bytes(SPEECH.read_bytes()[:30])
     before = set(folder.iterdir())
     status, output = run(*arguments)
     assert status == 1 and message in output and output.count("\n") == 1

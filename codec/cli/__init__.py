@@ -12,6 +12,7 @@ import typer
 
 import codec
 from codec.cli import compress, convert, decompress, doctor, evaluate, info, prepare, tokenize, train, train_lm
+from codec.data import damage
 from codec.errors import CodecError, CodecWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -56,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("default", category=CodecWarning)
             warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
-            app(arguments, prog_name="codec")
+            with damage.limited():
+                app(arguments, prog_name="codec")
     except (CodecError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)

@@ -9,6 +9,7 @@ import numpy as np
 import soxr
 
 from codec.data.decoders import check_rate, open_decoder
+from codec.data.decoders.channels import remix
 from codec.errors import CodecError
 
 _MAX_BLOCK_SAMPLES = 1 << 20
@@ -56,13 +57,6 @@ def _no_longer_than(size: int, blocks: Iterable[np.ndarray]) -> Iterator[np.ndar
     for block in blocks:
         for start in range(0, len(block), size):
             yield block[start : start + size]
-
-
-def remix(block: np.ndarray, channels: int) -> np.ndarray:
-    """A [samples, channels] block as float32 with `channels` channels, mixed down or duplicated."""
-    if block.shape[1] != channels:
-        block = np.repeat(block.mean(1, keepdims=True), channels, axis=1)
-    return np.ascontiguousarray(block, np.float32)
 
 
 def fit(block: np.ndarray, length: int) -> np.ndarray:

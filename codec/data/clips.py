@@ -79,7 +79,8 @@ class ClipSampler:
             try:
                 return fit(read_clip(recording, start, samples, model.sample_rate, model.channels), samples)
             except CodecError as error:
-                failure = error
+                # Keeping the error would keep its traceback, and a resampler in it, alive until the program's exit.
+                failure = str(error)
                 self.unreadable.add(recording, error)
         raise CodecError(f"{MAX_DRAWS} clips in a row could not be read. The last: {failure}")
 

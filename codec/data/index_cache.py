@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from codec import files
+from codec.data import damage
 from codec.errors import CodecError
 
 Progress = Callable[[int, int], None]
@@ -24,7 +25,8 @@ _FILES_A_TASK = 256
 def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], progress: Progress) -> list[Any]:
     """`probe`'s JSON result for each path, or the text of its failure. Failures are tried again next time.
 
-    Results are stored as they come, so an index that is interrupted goes on where it was.
+    Results are stored as they come, so an index that is interrupted goes on where it was. Damage that `probe` met is
+    stored too, and is warned of each time.
     """
     key = hashlib.sha256(os.fsencode(f"{_VERSION} {source.resolve()}")).hexdigest()[:20]
     store = files.cache_folder() / "index" / f"{key}.jsonl"
@@ -33,12 +35,15 @@ def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], p
     stopped = False
 
     def look(path: str) -> list[Any] | str:
-        """The file's entry, which is [[size, modification time], result], or the text of its failure."""
+        """The file's entry, [[size, modification time], result, *damage reports], or the text of its failure."""
         try:
             status = os.stat(path)
             stamp = [status.st_size, status.st_mtime_ns]
             entry = known.get(path)
-            return entry if entry and entry[0] == stamp else [stamp, probe(path)]
+            if entry and entry[0] == stamp:
+                return entry
+            with damage.collected() as reports:
+                return [stamp, probe(path), *reports]
         except CodecError as error:
             return str(error)
         except OSError as error:
@@ -65,6 +70,10 @@ def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], p
     current = _readable(dict(zip(paths, results, strict=True)))
     if added or current.keys() != known.keys():
         _store(store, current, append=False)
+    with damage.limited():
+        for entry in current.values():
+            for name, message in entry[2:]:
+                damage.report(name, message)
     return [entry if isinstance(entry, str) else entry[1] for entry in results]
 
 

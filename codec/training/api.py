@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from codec import loading
+from codec.data import damage
 from codec.errors import CodecError, CodecWarning
 from codec.inference.model import Model
 from codec.losses.objective import OwnLosses
@@ -73,7 +74,7 @@ def train_run(request: Request, run: Run, start_job: StartJob, options: loop.Opt
 
     A command and a program differ only in how the job starts, and in what `options` does with signals.
     """
-    with start_job(run.path, request.timeout_seconds(run)) as job:
+    with damage.limited(), start_job(run.path, request.timeout_seconds(run)) as job:
         task, command = request.task(run)
         return loop.train(job, task, run, command, options)
 

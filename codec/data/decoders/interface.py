@@ -1,0 +1,43 @@
+"""What a decoder offers, and the names and sample rates that audio files may have."""
+
+import os
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from codec.errors import CodecError
+
+BLOCK = 1 << 16
+SAMPLE_RATES = range(100, 6_144_001)
+AUDIO_SUFFIXES = frozenset({
+    ".3gp", ".aac", ".ac3", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".avi", ".caf", ".flac", ".m4a", ".m4b",
+    ".mka", ".mkv", ".mov", ".mp2", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".sph", ".w64", ".wav", ".wave", ".webm",
+    ".wma", ".wv",
+})  # fmt: skip
+
+
+def is_audio_name(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in AUDIO_SUFFIXES
+
+
+def check_rate(sample_rate: int, name: str) -> None:
+    """A few kilobytes that claim 1 Hz would be resampled to gigabytes."""
+    if sample_rate not in SAMPLE_RATES:
+        raise CodecError(
+            f"{name} claims a sample rate of {sample_rate:,} Hz. The limits are {SAMPLE_RATES[0]} and "
+            f"{SAMPLE_RATES[-1]:,} Hz."
+        )
+
+
+class Decoder(Protocol):
+    sample_rate: int
+    declared_frames: int
+    """The length that the header gives or suggests, for showing progress. It is zero if the file does not say."""
+
+    @property
+    def frames(self) -> int:
+        """The number of samples that `blocks` gives. It is counted where the header cannot be trusted."""
+
+    def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
+        """Float32 [samples, 1 or 2 channels], from `start` to the end. They are those of a read from the beginning."""

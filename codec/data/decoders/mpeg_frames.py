@@ -1,0 +1,222 @@
+"""Finding the frames of a bare MPEG audio stream: MP3, MP2, or AAC in ADTS.
+
+Such a file has no index and often no length. It may be several files that were joined, with their tags between them.
+"""
+
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from codec.data.decoders.content import Content, id3_size
+
+MARK_EVERY = 64
+_READ_BYTES = 1 << 18
+_LOOKAHEAD = 1 << 15
+"""Enough for `_FRAMES_TO_SYNC` frames of the largest size."""
+_FRAMES_TO_SYNC = 3
+_DECODER_DELAY = 529
+_TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
+_AAC_RATES = (96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350)
+_MPEG1_KBPS = {
+    2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
+    3: (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
+}
+_MPEG2_KBPS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
+
+
+class Form(NamedTuple):
+    """What all frames of a stream have in common."""
+
+    codec: str
+    sample_rate: int
+    channels: int
+    samples: int
+
+
+class Summary(NamedTuple):
+    """What an encoder's Xing, Info or VBRI frame says about the frames after it. Zero stands for unknown."""
+
+    frames: int = 0
+    size: int = 0
+    delay: int = 0
+    padding: int = 0
+
+
+@dataclass(slots=True)
+class Run:
+    """Consecutive frames of one form, which were one file before any joining."""
+
+    form: Form
+    summary: Summary
+    count: int = 0
+    marks: "array[int]" = field(default_factory=lambda: array("q"))
+    """The offset of every `MARK_EVERY`th frame."""
+
+    @property
+    def length(self) -> int:
+        """Its samples, less the encoder's delay and padding."""
+        padding = self.summary.padding if self.count == self.summary.frames else 0
+        return max(0, self.count * self.form.samples - self.summary.delay - padding)
+
+
+class Survey(NamedTuple):
+    runs: list[Run]
+    problems: list[str]
+
+
+def first_frame(content: Content) -> tuple[int, Form, bytes] | None:
+    """The offset, form and bytes of the frame that follows the file's tags, if a stream starts there."""
+    offset = content.after_id3()
+    data = content.read(offset, _LOOKAHEAD)
+    found = _header(data, 0)
+    return (offset, found[0], data[: found[1]]) if found and _starts_stream(data, 0) else None
+
+
+def declared_run(content: Content) -> Run | None:
+    """The whole file as its first frame describes it, if the size given there is the file's. It has no marks."""
+    if (first := first_frame(content)) is None:
+        return None
+    offset, form, frame = first
+    summary = _summary(frame, form)
+    if summary is None or not summary.frames or not summary.size:
+        return None
+    following = content.read(offset + summary.size, 129)
+    is_whole = offset + summary.size == content.size or (len(following) == 128 and following.startswith(b"TAG"))
+    return Run(form, summary, summary.frames) if is_whole else None
+
+
+def survey(content: Content) -> Survey:
+    """Walk over all frames, without decoding them."""
+    runs: list[Run] = []
+    stray: list[tuple[int, int]] = []
+    end = 0
+    run = None
+    for offset, form, frame in frames(content, 0):
+        summary = _summary(frame, form)
+        starts_run = run is None or summary is not None or form != run.form
+        if offset != end and not _is_tags(content, end, offset, zeros_too=starts_run):
+            stray.append((end, offset))
+        end = offset + len(frame)
+        if run is None or starts_run:
+            runs.append(run := Run(form, summary or Summary()))
+        if summary is None:
+            if run.count % MARK_EVERY == 0:
+                run.marks.append(offset)
+            run.count += 1
+    problems = []
+    if missing := sum(max(0, r.summary.frames - r.count) * r.form.samples / r.form.sample_rate for r in runs):
+        problems.append(f"is cut short or damaged: {missing:.2f} s of the audio that its header gives are missing")
+    elif _header(content.read(end, 8).ljust(8, b"\x01"), 0):
+        problems.append("is cut short in the middle of a frame")
+    elif not _is_tags(content, end, content.size, zeros_too=True):
+        stray.append((end, content.size))
+    if stray:
+        total = sum(last - first for first, last in stray)
+        problems.append(f"has {total:,} bytes that are not audio, the first at byte {stray[0][0]:,}")
+    return Survey([run for run in runs if run.length], problems)
+
+
+def frames(content: Content, base: int, form: Form | None = None) -> Iterator[tuple[int, Form, bytes]]:
+    """The offset, form and bytes of each frame from `base` on. `form` is given if a frame is known to start there."""
+    while data := content.read(base, _READ_BYTES + _LOOKAHEAD):
+        place, limit = 0, min(len(data), _READ_BYTES)
+        while place < limit:
+            found = _header(data, place)
+            if found and place + found[1] <= len(data) and (found[0] == form or _starts_stream(data, place)):
+                form, size = found
+                yield base + place, form, data[place : place + size]
+                place += size
+            elif size := _tag_size(data[place : place + 32]):
+                place += size
+            else:
+                form = None
+                candidate = data.find(b"\xff", place + 1, limit)
+                candidate = limit if candidate < 0 else candidate
+                tag = data.find(b"ID3", place + 1, candidate + 2)
+                place = candidate if tag < 0 else tag
+        base += place
+
+
+def _starts_stream(data: bytes, place: int) -> bool:
+    """Any bytes may look like one header. A stream has several in a row, or ends with the file."""
+    forms = set()
+    for _ in range(_FRAMES_TO_SYNC):
+        if (found := _header(data, place)) is None:
+            return bool(forms) and (place == len(data) or data.startswith(_TAGS, place))
+        forms.add(found[0])
+        place += found[1]
+    return len(forms) == 1
+
+
+def _header(data: bytes, place: int) -> tuple[Form, int] | None:
+    """The form and the size of the frame that starts here, if one does."""
+    if place + 7 > len(data) or data[place] != 0xFF or (second := data[place + 1]) < 0xE0:
+        return None
+    if second & 0xF6 != 0xF0:
+        return _mpeg_header(second, data[place + 2], data[place + 3] >= 0xC0)
+    size = (data[place + 3] & 3) << 11 | data[place + 4] << 3 | data[place + 5] >> 5
+    form = _adts_form(data[place + 2], data[place + 3] >> 6)
+    return (form, size) if form and size > 7 else None
+
+
+@cache
+def _mpeg_header(second: int, third: int, mono: bool) -> tuple[Form, int] | None:
+    version, layer, bitrate, rate = second >> 3 & 3, 4 - (second >> 1 & 3), third >> 4, third >> 2 & 3
+    if version == 1 or layer not in (2, 3) or bitrate in (0, 15) or rate == 3:
+        return None
+    sample_rate = (44100, 48000, 32000)[rate] // {3: 1, 2: 2, 0: 4}[version]
+    kbps = (_MPEG1_KBPS[layer] if version == 3 else _MPEG2_KBPS)[bitrate - 1]
+    samples = 576 if layer == 3 and version != 3 else 1152
+    size = samples * kbps * 125 // sample_rate + (third >> 1 & 1)
+    return Form(f"mp{layer}float", sample_rate, 1 if mono else 2, samples), size
+
+
+@cache
+def _adts_form(third: int, low_channel_bits: int) -> Form | None:
+    rate = third >> 2 & 15
+    return Form("aac", _AAC_RATES[rate], (third & 1) << 2 | low_channel_bits, 1024) if rate < len(_AAC_RATES) else None
+
+
+def _summary(frame: bytes, form: Form) -> Summary | None:
+    """What the frame says about the stream, if it is the one without audio that encoders put first."""
+    if form.codec != "mp3float":
+        return None
+    place = 4 + ((17, 32) if form.samples == 1152 else (9, 17))[form.channels - 1]
+    if not frame.startswith((b"Xing", b"Info"), place):
+        return Summary() if frame.startswith(b"VBRI", 36) else None
+    flags = int.from_bytes(frame[place + 4 : place + 8])
+    place += 8
+    values = []
+    for bit, size in enumerate((4, 4, 100, 4)):  # The frames, the bytes, a seek table and the quality.
+        size *= flags >> bit & 1
+        values.append(int.from_bytes(frame[place : place + size]))
+        place += size
+    if not frame.startswith((b"LAME", b"Lavf", b"Lavc"), place):
+        return Summary(values[0], values[1])
+    delay, padding = divmod(int.from_bytes(frame[place + 21 : place + 24]), 1 << 12)
+    return Summary(values[0], values[1], delay + _DECODER_DELAY, max(0, padding - _DECODER_DELAY))
+
+
+def _tag_size(header: bytes) -> int:
+    """The size of the ID3v2 or APE tag that starts here. Pictures in them may look like frames."""
+    is_ape_header = header.startswith(b"APETAGEX") and len(header) == 32 and header[23] & 0x20
+    return 32 + int.from_bytes(header[12:16], "little") if is_ape_header else id3_size(header)
+
+
+def _is_tags(content: Content, begin: int, end: int, zeros_too: bool) -> bool:
+    """Whether the bytes between two frames are only tags, or the padding that may surround a stream."""
+    while begin < end:
+        data = content.read(begin, min(end - begin, _READ_BYTES))
+        if size := _tag_size(data[:32]):
+            begin += size
+        elif data.startswith(b"TAG"):
+            begin += 355 if data.startswith(b"TAG+") else 128
+        elif data.startswith(b"LYRICSBEGIN") or b"APETAGEX" in data[-160:]:
+            return True
+        elif zeros_too and data.startswith(b"\0"):
+            begin += len(data) - len(data.lstrip(b"\0"))
+        else:
+            return False
+    return begin == end

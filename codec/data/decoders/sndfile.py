@@ -1,0 +1,102 @@
+"""Reading a file through libsndfile, which seeks exactly and quickly."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from codec.data.decoders import flac
+from codec.data.decoders.chain import between
+from codec.data.decoders.chunks import Samples
+from codec.data.decoders.content import Content, Reader
+from codec.data.decoders.ffmpeg import BAD_PACKETS, open_ffmpeg, silence
+from codec.data.decoders.interface import BLOCK, check_rate
+from codec.errors import CodecError
+
+_HEADERLESS = ("PCM_S8", "PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW")
+_MAX_PEAK = 100
+"""Floating point audio may overshoot full scale, but not by this much."""
+_SIZE_COMPLAINT = re.compile(r"^ *(?:data|Data Size|riff) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
+
+
+def open_file(content: Content, samples: Samples | None) -> soundfile.SoundFile | None:
+    """The file as libsndfile opens it, if it does. `samples` says where the audio of a WAV or AIFF file really is."""
+    try:
+        # By descriptor, libsndfile goes by the content alone. By name, it takes any ".au" file for audio.
+        source: Any = os.open(content.path, os.O_RDONLY) if content.path else Reader(content)
+        file = soundfile.SoundFile(source)
+    except soundfile.LibsndfileError:
+        return None
+    if samples and samples.size_is_wrong and file.subtype in _HEADERLESS:
+        with file:
+            endian = file.endian if file.endian != "FILE" else "BIG" if samples.big_endian else "LITTLE"
+            source = Reader(content.part(samples.begin, samples.end))
+            return soundfile.SoundFile(source, "r", file.samplerate, file.channels, file.subtype, endian, "RAW")
+    if file.format in ("AU", "CAF", "W64"):
+        for declared, present in _SIZE_COMPLAINT.findall(file.extra_info):
+            if int(present) < int(declared) < 0xFFFF_FFFF:
+                content.problems.append(f"is cut short: it holds {int(present):,} of {int(declared):,} bytes")
+    return file
+
+
+class SoundFileDecoder:
+    def __init__(self, content: Content, file: soundfile.SoundFile, mix: np.ndarray | None) -> None:
+        """`mix` is the [channels, 2] downmix of a file that has more than two channels."""
+        check_rate(file.samplerate, content.name)
+        self._content, self._file, self._mix = content, file, mix
+        self.sample_rate = file.samplerate
+        self.frames = self.declared_frames = file.frames
+        self._peak, self._peak_problem = float(_MAX_PEAK), ""
+
+    def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
+        if start >= self.frames:
+            return
+        from_the_beginning = start == 0
+        with suppress(soundfile.LibsndfileError):
+            self._seek(start)
+            while len(block := self._file.read(min(size, self.frames - start), "float32", always_2d=True)):
+                if self._file.subtype in ("FLOAT", "DOUBLE"):
+                    self._check_peak(block)
+                start += len(block)
+                yield block if self._mix is None else block @ self._mix
+        if start < self.frames:
+            yield from self._rest(start)
+        # Files of one length that were joined end as the first declares, and only a search of all bytes finds them.
+        if from_the_beginning and self._file.format == "FLAC" and self._content.surveyed(flac.later_streams):
+            self._content.problems.append("is several FLAC files that were joined, and only the first was read")
+
+    def _seek(self, start: int) -> None:
+        if not self._file.seekable():
+            for skipped in range(0, start, BLOCK):
+                self._file.read(min(BLOCK, start - skipped))
+        elif start != self._file.tell():
+            self._file.seek(start)
+
+    def _rest(self, start: int) -> Iterator[np.ndarray]:
+        """libsndfile gives up at the first damaged frame of a FLAC file, whereas FFmpeg goes on after it."""
+        if self._file.format != "FLAC":
+            raise CodecError(f"{self._content.name} is damaged after {start / self.sample_rate:.2f} s.")
+        self._content.problems.append(BAD_PACKETS)
+        with open_ffmpeg(self._content) as decoder:
+            for block in between(decoder.blocks(start), 0, self.frames - start):
+                start += len(block)
+                yield block
+        if start == 0:
+            raise CodecError(f"{self._content.name} is damaged: none of its frames can be decoded.")
+        # The header of the last frame has confirmed the length, so frames that are lost at the end are a gap too.
+        yield from silence(self.frames - start, min(2, self._file.channels), self.sample_rate)
+
+    def _check_peak(self, block: np.ndarray) -> None:
+        if self._peak < (peak := float(np.abs(block).max())) < np.inf:
+            if self._peak_problem:
+                self._content.problems.remove(self._peak_problem)
+            self._peak = peak
+            self._peak_problem = (
+                f"peaks at {peak:,.0f}, where full scale is 1, so it will be coded badly. If it holds 16-bit values "
+                "as floats, divide them by 32,768"
+            )
+            self._content.problems.append(self._peak_problem)
