@@ -17,7 +17,7 @@ Progress = Callable[[int, int], None]
 """Is told the files done and the files in all (0 while they are being listed), from any thread, as often as any work
 gets done."""
 
-_VERSION = 5
+_VERSION = 6
 _THREADS = 8
 _FILES_A_TASK = 256
 
