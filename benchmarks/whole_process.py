@@ -12,8 +12,9 @@ import json, resource, subprocess, sys, time
 started = time.perf_counter()
 status = subprocess.run(sys.argv[2:], stdout=subprocess.DEVNULL).returncode
 assert status == int(sys.argv[1]), f"the command ended with {status}"
-peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-print(json.dumps({"seconds": time.perf_counter() - started, "bytes": 1024 * peak}))
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+found = {"seconds": time.perf_counter() - started, "cpu_seconds": usage.ru_utime + usage.ru_stime}
+print(json.dumps(found | {"bytes": 1024 * usage.ru_maxrss}))
 """
 
 

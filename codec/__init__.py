@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from codec.errors import CodecError
     from codec.inference.model import Model
     from codec.inference.streams import Stream
+    from codec.inference.tokens.reading import Tokens
     from codec.loading import load
     from codec.quantizers.residual import ResidualQuantizer
     from codec.training.api import train
@@ -21,6 +22,7 @@ __all__ = [
     "Model",
     "ResidualQuantizer",
     "Stream",
+    "Tokens",
     "compress",
     "decompress",
     "load",
@@ -34,6 +36,7 @@ _HOMES = {
     "Model": "inference.model",
     "ResidualQuantizer": "quantizers.residual",
     "Stream": "inference.streams",
+    "Tokens": "inference.tokens.reading",
     "compress": "compression",
     "decompress": "compression",
     "load": "loading",

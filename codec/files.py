@@ -181,11 +181,15 @@ def read_object(path: Path) -> dict[str, Any]:
 
 
 def read_rows(path: Path, keys: Iterable[str] = ()) -> list[dict[str, Any]]:
+    return list(iterate_rows(path, keys))
+
+
+def iterate_rows(path: Path, keys: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
     """The whole lines of a JSON Lines file that we append to. A process that was killed may have left half of one.
 
     Each row must have `keys`.
     """
-    rows, needed = [], set(keys)
+    needed = set(keys)
     with path.open("rb") if path.exists() else io.BytesIO() as file:
         for number, line in enumerate(file, 1):
             if not line.strip():
@@ -198,8 +202,7 @@ def read_rows(path: Path, keys: Iterable[str] = ()) -> list[dict[str, Any]]:
                 row = None
             if not isinstance(row, dict) or not needed <= row.keys():
                 raise CodecError(f"Line {number} of {path} is damaged: {line[:80]!r}. Remove that line.")
-            rows.append(row)
-    return rows
+            yield row
 
 
 def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:

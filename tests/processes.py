@@ -142,6 +142,10 @@ if __name__ == "__main__":
 
         cluster.join(cluster.detect(), 600)
         {"collectives": _collectives, "layouts": _layouts}[role](*rest)
+    elif role == "tokenize":
+        from tests import test_token_processes
+
+        test_token_processes.main(*rest)
     else:
         from codec.cli import main
 

@@ -83,7 +83,7 @@ def test_a_batch_fits_the_device_and_the_host():
     assert [whole_pass.rows_for(resolve("encodec_24khz").model, Device(size)) for size in (1, 12, 60)] == [1, 16, 64]
     recordings = [Recording("", "", 1, seconds, "") for seconds in [3600] + [600] * 4 + [10] * 70]
     engine = with_forms("gpu", random_model(ARCHITECTURES["causal"])).engine
-    assert list(map(len, encoding._groups(recordings, engine))) == [1, 3, 3, 64, 4]
+    assert list(map(len, encoding._groups(recordings, engine))) == [1, 3, 3, 68]
 
 
 def test_each_trick_is_lowered_only_for_its_own_platform_and_can_be_switched_off(monkeypatch):

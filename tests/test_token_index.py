@@ -108,7 +108,7 @@ def test_a_long_name_or_a_file_that_vanishes_does_not_end_the_job(tokenize, monk
     names = ["é" * 125 + ".wav", "A.wav", "a.wav"]
     write_corpus(Path("a"), [*names, "gone.wav"])
     found = sources.index("a")
-    monkeypatch.setattr(sources, "index", lambda _: Path("a/gone.wav").unlink() or found)
+    monkeypatch.setattr(sources, "index", lambda *_: Path("a/gone.wav").unlink() or found)
     assert "3 recordings coded" in tokenize("a") and "gone.wav" in Path("t/failed.txt").read_text()
     assert_holds({name: f"a/{name}" for name in names})
     assert len({row["codes"].lower() for row in read_rows(Path("t/index.jsonl"))}) == 3

@@ -22,8 +22,8 @@ def test_a_corpus_becomes_arrays_on_several_devices_and_resumes(run, tmp_path, m
         soundfile.write(source / name, real_audio(CONFIG, length)[0, 0], 8000)
     (source / "empty.mp3").touch()
     soundfile.write(source / "nan.wav", np.full(200, np.nan), 8000, "FLOAT")
-    devices, encode = set(), tokens._encode
-    monkeypatch.setattr(tokens, "_encode", lambda *given: devices.add(jax.device_put(0).device) or encode(*given))
+    devices, encode = set(), tokens.encode_group
+    monkeypatch.setattr(tokens, "encode_group", lambda *given: devices.add(jax.device_put(0).device) or encode(*given))
     command = "tokenize", source, out, "-m", tmp_path / "model"
 
     status, output = run(*command)

@@ -11,7 +11,19 @@ from typing import Annotated
 import typer
 
 import codec
-from codec.cli import compress, convert, decompress, doctor, evaluate, info, prepare, tokenize, train, train_lm
+from codec.cli import (
+    compress,
+    convert,
+    decompress,
+    detokenize,
+    doctor,
+    evaluate,
+    info,
+    prepare,
+    tokenize,
+    train,
+    train_lm,
+)
 from codec.data import damage
 from codec.errors import CodecError, CodecWarning
 
@@ -22,6 +34,7 @@ for _command in (
     compress.compress,
     decompress.decompress,
     tokenize.tokenize,
+    detokenize.detokenize,
     prepare.prepare,
     convert.convert,
     info.info,

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 
 
 def info(
-    path: Annotated[str, typer.Argument(help="A run, a model, a checkpoint, a hub id or an .ecdc file.")],
+    path: Annotated[str, typer.Argument(help="A run, a model, a checkpoint, a hub id, tokens or an .ecdc file.")],
     preset: Preset = None,
 ) -> None:
-    """Say what a checkpoint, a run, a model or an .ecdc file is."""
+    """Say what a checkpoint, a run, a model, a token folder or an .ecdc file is."""
     for key, value in _facts(path, preset).items():
         print(f"{key + ':':14}" + value.replace("\n", "\n" + " " * 14))
 
@@ -24,6 +24,7 @@ def info(
 def _facts(path: str, preset: str | None) -> dict[str, str]:
     from codec import loading
     from codec.formats import meta
+    from codec.inference.tokens.folder import is_token_folder
     from codec.runs import models
 
     if (location := Path(path).expanduser()).is_file():
@@ -32,6 +33,8 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
                 file.seek(0)
                 return _file_facts(file, path)
     place = loading.locate(path)
+    if place is None and is_token_folder(location):
+        return _token_facts(location)
     if place and not (models.steps(place.run) or (place.run / "model").exists()):
         return {"kind": "run", "steps": "none yet; a model appears at its first checkpoint"}
     try:
@@ -95,6 +98,27 @@ def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
         + (f" ({reader.payload_bytes / seconds / 125:.2f} kbps)" if rate else ""),
         "checksum": "matches" if reader.checked else "none; another tool wrote it",
     }
+
+
+def _token_facts(path: Path) -> dict[str, str]:
+    import math
+
+    from codec.inference.tokens import folder
+    from codec.inference.tokens.reading import Tokens
+
+    tokens, samples, frames, transcribed = Tokens(path), 0, 0, 0
+    for row in tokens.rows():
+        samples, frames, transcribed = samples + row["length"], frames + row["frames"], transcribed + ("text" in row)
+    seconds, failed = samples / tokens.sample_rate, sum(1 for _ in folder.failures(path))
+    duration = f"{seconds / 3600:,.2f} h" if seconds >= 600 else f"{seconds:.2f} s"
+    kbps = tokens.codebooks * math.log2(tokens.codebook_size) * tokens.frame_rate / 1000
+    return {
+        "kind": f"tokens, {tokens.header['layout']}, version {tokens.header['version']}",
+        "model": f"fingerprint {tokens.fingerprint}",
+        "recordings": f"{len(tokens):,}, of which {transcribed:,} have a transcript",
+        "length": f"{frames:,} frames ({duration} at {tokens.sample_rate} Hz)",
+        "codebooks": f"{tokens.codebooks} of {tokens.codebook_size} at {tokens.frame_rate:g} Hz ({kbps:.3g} kbps)",
+    } | ({"left out": f"{failed:,}, listed in {path / folder.FAILED}"} if failed else {})
 
 
 def _model_facts(model: "Model") -> dict[str, str]:

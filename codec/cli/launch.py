@@ -1,4 +1,4 @@
-"""Starting the processes of a training command."""
+"""Starting the processes of a command that a launcher may run."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -18,5 +18,5 @@ Rescale = Annotated[bool, typer.Option("--rescale", "-r", help="Lower the volume
 Source = Annotated[str, typer.Argument(help="An audio file, a folder, a file list, or a TFDS dataset (tfds:NAME).")]
 Valid = Annotated[str | None, typer.Option(metavar="SOURCE", help="Audio to validate on.")]
 Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")]
-NumProcesses = Annotated[int | None, typer.Option(metavar="N", help="How many processes train together.")]
+NumProcesses = Annotated[int | None, typer.Option(metavar="N", help="How many processes work together.")]
 ProcessId = Annotated[int | None, typer.Option(metavar="I", help="This one's index, from 0.")]

@@ -49,6 +49,13 @@ def allow_slow_collectives() -> None:
     os.environ["XLA_FLAGS"] = flags.strip()
 
 
+def compile_independently() -> None:
+    """XLA divides the tuning of a GPU program among all processes, and so waits for those that do not compile it."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "--xla_gpu_shard_autotuning" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
+
+
 def unwind_on_sigterm() -> None:
     """Make SIGTERM raise SystemExit, so that a command which is told to end still removes its unfinished output."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

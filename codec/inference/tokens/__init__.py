@@ -1,1 +1,1 @@
-"""A corpus as code arrays: a `.npy` file for each recording, and an index."""
+"""A corpus as tokens: coding it into a folder of arrays or of parquet shards, reading that, and decoding it."""

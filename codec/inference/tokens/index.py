@@ -1,28 +1,22 @@
-"""The index of a token folder, which has one row for each recording however its corpus grows or moves."""
+"""Tying recordings to rows, so that a token folder has one row for each, however its corpus grows or moves."""
 
-import hashlib
 import itertools
 import os
-from collections import defaultdict
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
-from codec import files
-from codec.bitstream.encoded import Encoded
 from codec.data.corpus import Recording
-from codec.inference.tokens.folder import CODES, INDEX, REMOVED
+from codec.data.segments import Segment
+from codec.inference.tokens.folder import Row
+from codec.inference.tokens.table import Table, location_of
 
-Row = dict[str, Any]
-
-_MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 1024
+_OPTIONAL_KEYS = ("location", "start", "duration", "channel")
 
 
 def stamp(path: str) -> list[int] | None:
-    """Changes when a file does. None if the file has gone."""
+    """Return a file's size and time, which change when it does, or None if it has gone."""
     try:
         status = os.stat(path)
     except OSError:
@@ -31,90 +25,93 @@ def stamp(path: str) -> list[int] | None:
 
 
 def whereabouts(item: Recording) -> Row:
-    """The keys of a row that say where its recording is. A dataset's shard holds several, so it needs `location`."""
+    """Return the keys of a row that say where its recording is. A file that holds several needs `location` too."""
     path = os.path.abspath(item.path)
-    place = {"path": path} | ({} if item.location == path else {"location": item.location})
-    return place | {"identity": item.identity, "source_stamp": stamp(path)}
+    row: Row = {"path": path} | ({} if item.location == path else {"location": item.location})
+    if isinstance(item, Segment):
+        row |= {"start": item.start / item.sample_rate, "duration": item.seconds}
+        row |= {} if item.channel is None else {"channel": item.channel}
+    return row | {"identity": item.identity, "source_stamp": stamp(path)}
+
+
+def transcript(item: Recording) -> Row:
+    return {} if item.text is None else {"text": item.text}
 
 
 class Index:
-    """A row's name and array never change hands. The rows of recordings that have gone move to `removed.jsonl`."""
+    """The rows of `table`, seen from one source. Those of recordings that have gone are kept, but no longer listed."""
 
-    def __init__(self, folder: Path, source: str) -> None:
-        self._folder, self._source = folder, source
-        removed, current = (
-            {row["name"]: row for row in files.read_rows(folder / name, ["name", "codes", "frames"])}
-            for name in (REMOVED, INDEX)
-        )
-        self.rows = {name: row for name, row in (removed | current).items() if _has_array(folder, row)}
-        self._listed = current.keys() & self.rows.keys()
-        self._listed_before = set(self._listed)
-        self._names = set(self.rows)
-        self._arrays = {row["codes"].casefold() for row in self.rows.values()}
-        self._changed: dict[str, Row] = {}
-        """The rows whose recordings have other content now, by location."""
+    def __init__(self, table: Table, source: str) -> None:
+        self._table, self._source = table, source
+        self._changed: dict[int, str] = {}
+        """The names of the rows whose recordings have other content now, by the recording's number."""
 
-    def __len__(self) -> int:
-        return len(self._listed)
-
-    @property
-    def removed(self) -> int:
-        """Rows that this command has taken out."""
-        return len(self._listed_before - self._listed)
-
-    def update(self, recordings: Sequence[Recording]) -> list[Recording]:
-        """Tie the source's recordings to their rows, and take out those that no longer hold. Returns what to code."""
-        by_location = {_location(row): row for row in self.rows.values() if "path" in row}
-        present, elsewhere = {item.location for item in recordings}, defaultdict[str, dict[str, Row]](dict)
-        for location, known in by_location.items():
-            if location not in present:
-                elsewhere[known["identity"]][known["name"]] = known
-        found, related, todo = set(), set(), []
-        for item in recordings:
-            row = by_location.get(item.location) or _moved(item, elsewhere[item.identity])
+    def update(self, recordings: Sequence[Recording]) -> list[int]:
+        """Tie the recordings to their rows, and take out the rows that no longer hold. Return the numbers to code."""
+        table, related, todo = self._table, set(), []
+        table.mark_present(item.location for item in recordings)
+        for number, item in enumerate(recordings):
+            row = self._in_place(item) or self._moved(item)
+            unchanged = row is not None and _is_unchanged(item, row)
             if row is not None:
                 related.add(row["source"])
-            if row is not None and _is_unchanged(item, row):
-                if _location(row) != item.location:
-                    row["source"] = self._source
-                row |= whereabouts(item)
-                found.add(row["name"])
-                continue
-            todo.append(item)
-            if row is not None:
-                self._changed[item.location] = row
-        others = {name for name in self._listed - found if self._belongs_elsewhere(self.rows[name], related)}
-        self._listed = found | others
-        self.write()
+                table.claim(row["name"], listed=unchanged)
+                if unchanged:
+                    self._refresh(row, item)
+                else:
+                    self._changed[number] = row["name"]
+            if not unchanged:
+                todo.append(number)
+        for row in table.unclaimed_listed():
+            if not self._belongs_elsewhere(row, related):
+                table.unlist(row["name"])
         return todo
 
-    def add(self, item: Recording, encoded: Encoded, origin: Row, dtype: type) -> None:
-        """`origin` is the recording's `whereabouts` and `checksum`, from before it was read."""
-        row = self._changed.get(item.location) or self._new_row(item)
-        (self._folder / row["codes"]).parent.mkdir(parents=True, exist_ok=True)
-        with files.new_file(self._folder / row["codes"], drafts=self._folder) as file:
-            np.save(file, np.ascontiguousarray(encoded.codes, dtype))
-        scales = None if encoded.scales is None else encoded.scales.tolist()
-        row |= {"frames": encoded.codes.shape[1], "length": encoded.length, "scales": scales}
-        row |= {"source": self._source, **origin}
-        files.append_row(self._folder / INDEX, row)
-        self.rows[row["name"]] = row
-        self._listed.add(row["name"])
+    def name_for(self, number: int, item: Recording) -> tuple[str, Row | None]:
+        """Return the name of a recording that is to be coded, and the row that it replaces, if there is one.
 
-    def write(self) -> None:
-        """Write the index, in an order that leaves every row in at least one of the two files."""
-        removed = sorted(self.rows.keys() - self._listed)
-        if removed:
-            earlier = [row for row in files.read_rows(self._folder / REMOVED) if row["name"] in self._listed]
-            files.write_rows(self._folder / REMOVED, [*earlier, *map(self.rows.__getitem__, removed)])
-        files.write_rows(self._folder / INDEX, map(self.rows.__getitem__, sorted(self._listed)))
-        if not removed:
-            (self._folder / REMOVED).unlink(missing_ok=True)
-        elif earlier:
-            files.write_rows(self._folder / REMOVED, map(self.rows.__getitem__, removed))
+        If another recording has its name, as `1.wav` of another source may, the source's name goes before it.
+        """
+        table = self._table
+        if number in self._changed:
+            return self._changed[number], table.get(self._changed[number])
+        is_file = item.path.endswith(item.name)
+        root = Path(item.path.removesuffix(item.name)).absolute().name if is_file else Path(self._source).stem
+        longer = f"{root}/{item.name}" if root not in ("", "..") else item.name
+        for name in itertools.chain([item.name, longer], (f"{longer}~{count}" for count in itertools.count(2))):
+            # A segment whose times were corrected is at another location, and is still the same utterance.
+            row = table.unclaimed(name)
+            if row is not None and row.get("source") == self._source and item.location != os.path.abspath(item.path):
+                table.claim(name, listed=False)
+                return name, row
+            if table.get(name) is None and table.reserve("name", name):
+                break
+        return name, None
+
+    def _in_place(self, item: Recording) -> Row | None:
+        return next((row for row in self._table.unclaimed_at(item.location) if _may_be(item, row)), None)
+
+    def _moved(self, item: Recording) -> Row | None:
+        """Return the row of the recording that `item` was moved or copied from."""
+        for row in self._table.unclaimed_elsewhere(item.identity, item.name):
+            same_name = os.path.basename(location_of(row) or "") == os.path.basename(item.location)
+            has_left = same_name or not os.path.exists(row["path"])
+            # A row from version 1 has no checksum, so its identity must do.
+            if has_left and _may_be(item, row) and ("checksum" not in row or _same_content(item, row)):
+                return row
+        return None
+
+    def _refresh(self, row: Row, item: Recording) -> None:
+        """Give the row its recording's present place and transcript. Another source's transcript is not erased."""
+        dropped = (*_OPTIONAL_KEYS, "text") if row["source"] == self._source else _OPTIONAL_KEYS
+        fresh = {key: value for key, value in row.items() if key not in dropped} | whereabouts(item) | transcript(item)
+        if location_of(row) != item.location:
+            fresh["source"] = self._source
+        if fresh != row:
+            self._table.put(fresh, listed=True)
 
     def _belongs_elsewhere(self, row: Row, related: set[str]) -> bool:
-        """Whether a row that the source does not hold stays. It does if it came from another, as far as is known."""
+        """Return whether a row that the source does not hold stays, as it does if it came from another source."""
         if "path" not in row:
             return True
         if row["source"] == self._source:
@@ -122,48 +119,19 @@ class Index:
         overlaps = row["source"] in related or row["path"].startswith(os.path.join(self._source, ""))
         return not overlaps or stamp(row["path"]) == row["source_stamp"]
 
-    def _new_row(self, item: Recording) -> Row:
-        """If another recording has the name, as `1.wav` of another source may, the source's folder goes before it."""
-        root = Path(item.path.removesuffix(item.name)).absolute().name
-        longer = f"{root}/{item.name}" if root not in ("", "..") else item.name
-        choices = itertools.chain([item.name, longer], (f"{longer}~{number}" for number in itertools.count(2)))
-        name = next(choice for choice in choices if choice not in self._names)
-        array = f"{CODES}/{name}.npy"
-        too_long = len(os.fsencode(Path(array).name)) > _MAX_NAME_BYTES or len(os.fsencode(array)) > _MAX_PATH_BYTES
-        # Some file systems take A.wav and a.wav for one file.
-        if too_long or array.casefold() in self._arrays:
-            array = f"{CODES}/{hashlib.sha256(os.fsencode(name)).hexdigest()[:24]}.npy"
-        self._names.add(name)
-        self._arrays.add(array.casefold())
-        return {"name": name, "codes": array}
 
-
-def _has_array(folder: Path, row: Row) -> bool:
-    """Version 1 could list an array that a full disk had cut short."""
-    try:
-        return np.load(folder / row["codes"], mmap_mode="r").shape[-1] == row["frames"]
-    except (FileNotFoundError, EOFError, ValueError):
-        return False
-
-
-def _location(row: Row) -> str:
-    return row.get("location") or row["path"]
+def _may_be(item: Recording, row: Row) -> bool:
+    """Return whether the row can be the recording's. A segment's name is the id of an utterance, so it must match."""
+    if not isinstance(item, Segment):
+        return True
+    own, stored = item.name.rpartition("/")[2], row["name"].rpartition("/")[2]
+    return own in (stored, re.sub(r"~\d+$", "", stored))
 
 
 def _is_unchanged(item: Recording, row: Row) -> bool:
     if row["identity"] != item.identity:
         return False
-    return _location(row) != item.location or row["source_stamp"] == stamp(item.path) or _same_content(item, row)
-
-
-def _moved(item: Recording, rows: dict[str, Row]) -> Row | None:
-    """Take from `rows`, which have its identity, the one that `item` was moved or copied from."""
-    for row in itertools.chain([rows[item.name]] if item.name in rows else [], rows.values()):
-        same_name = os.path.basename(_location(row)) == os.path.basename(item.location)
-        # A row from version 1 has no checksum, so its identity must do.
-        if (same_name or not os.path.exists(row["path"])) and ("checksum" not in row or _same_content(item, row)):
-            return rows.pop(row["name"])
-    return None
+    return location_of(row) != item.location or row["source_stamp"] == stamp(item.path) or _same_content(item, row)
 
 
 def _same_content(item: Recording, row: Row) -> bool:

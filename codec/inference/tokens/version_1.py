@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from codec.data.corpus import Recording
-from codec.inference.tokens.index import Row, stamp, whereabouts
+from codec.inference.tokens.folder import Row
+from codec.inference.tokens.index import stamp, whereabouts
 
 _SPOT_CHECKS = 3
 
 
 def adopt(
-    rows: Mapping[str, Row], recordings: Sequence[Recording], source: str, has_codes: Callable[[Recording, Row], bool]
+    old: Mapping[str, Row], recordings: Sequence[Recording], source: str, has_codes: Callable[[Recording, Row], bool]
 ) -> None:
     """Give each such row its recording's whereabouts, if the source holds it. `has_codes` encodes it and compares.
 
     Another corpus can have the same names, sizes and times, so a few rows are checked, and all if one of those fails.
     """
-    old = {name: row for name, row in rows.items() if "path" not in row}
     claims = defaultdict[str, list[Recording]](list)
     for item in recordings if old else ():
         # A name is the end of a path. How much of it depends on what else the list held.

@@ -1,0 +1,31 @@
+"""Token shards, opened by Hugging Face's `datasets`."""
+
+import numpy as np
+import pytest
+
+import codec
+from codec.inference.tokens import parquet
+from tests.cases import random_model
+from tests.test_tokenize import CONFIG
+from tests.test_tokens import write_manifest
+
+pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore")]
+
+
+def test_datasets_opens_the_shards(ok, tmp_path, monkeypatch):
+    import datasets
+
+    # Otherwise `load_dataset` reports each use to the hub.
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+    monkeypatch.setattr(parquet, "_SHARD_ROWS", (2, 2))
+    monkeypatch.chdir(tmp_path)
+    source = write_manifest([("a", 0, 0.125, "007"), ("b", 0.125, 0.125, "né 好"), ("c", 0.0625, 0.0625, "null")])
+    ok("tokenize", source, "t", "-m", random_model(CONFIG).save("model"), "--format", "parquet")
+    for streaming in (False, True):
+        rows = datasets.load_dataset(
+            "parquet", data_files="t/data/*.parquet", split="train", cache_dir="cache", streaming=streaming
+        )
+        assert [row["text"] for row in rows] == ["007", "né 好", "null"]
+        for row, item in zip(rows, codec.Tokens("t"), strict=True):
+            np.testing.assert_equal({key: row[key] for key in vars(item)}, vars(item))

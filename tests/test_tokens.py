@@ -1,0 +1,282 @@
+"""Tokens in both formats: reading them, decoding them, and keeping their shards true."""
+
+import json
+import os
+import pickle
+import random
+import shutil
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+
+import codec
+from codec import files
+from codec.data import sources
+from codec.errors import CodecWarning
+from codec.inference.tokens import decoding, encoding, parquet
+from tests.cases import ARCHITECTURES, contents, disk_full_at, random_model, variant, write_corpus
+from tests.test_coding import assert_same_codes
+from tests.test_tokenize import CONFIG
+
+BARE = variant(CONFIG, loudness_scale=False)
+NAMES = [f"{number}.wav" for number in range(5)]
+STORED = Path(__file__).parent / "stored"
+both_formats = pytest.mark.parametrize("layout", ["npy", "parquet"])
+
+
+@pytest.fixture(autouse=True)
+def _workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(parquet, "_SHARD_ROWS", (3, 3))
+    monkeypatch.setattr(parquet, "_GROUP_ROWS", 2)
+    # Each further device would compile its own programs.
+    monkeypatch.setattr(encoding.jax, "local_devices", lambda: encoding.jax.devices()[:1])
+    random_model(CONFIG).save("model")
+
+
+@pytest.fixture
+def tokenize(ok):
+    return lambda source, layout, out="t": ok("tokenize", source, out, "-m", "model", "--format", layout)
+
+
+def write_manifest(rows):
+    """Each row is an id, a start, a duration and a transcript, within one file."""
+    write_corpus(Path("k"), ["talk.wav"])
+    Path("k/wav.scp").write_text(f"talk {Path('k/talk.wav').absolute()}\n")
+    Path("k/segments").write_text("".join(f"{name} talk {start} {start + span}\n" for name, start, span, _ in rows))
+    Path("k/text").write_text("".join(f"{name} {text}\n" for name, _, _, text in rows), encoding="utf-8")
+    return "k"
+
+
+def assert_holds(paths, folder="t"):
+    """The folder has these names and no others, each with the codes of its file."""
+    tokens = codec.Tokens(folder)
+    assert sorted(item.name for item in tokens) == sorted(paths) and len(tokens) == len(paths)
+    for item in tokens:
+        expected = random_model(CONFIG).encode(codec.read_audio(paths[item.name], 8000, 1))
+        assert_same_codes(item.codes, expected.codes)
+        assert item.length == expected.length
+        np.testing.assert_allclose(item.scales, expected.scales, rtol=1e-6)
+
+
+def assert_is_audio(path, expected):
+    audio, _ = soundfile.read(path, always_2d=True)
+    assert audio.T.shape == expected.shape and expected.std() > 0.002
+    np.testing.assert_allclose(audio.T, expected.clip(-0.99, 0.99), atol=2e-4)
+
+
+@both_formats
+def test_tokens_are_a_sequence_that_decodes_to_the_original_lengths(tokenize, ok, layout):
+    write_corpus(Path("a"), [*NAMES, "sub/x.y.wav"])
+    soundfile.write("a/0.flac", soundfile.read("a/1.wav")[0][:1237] / 4, 8000)
+    tokenize("a", layout)
+    assert_holds({name: f"a/{name}" for name in [*NAMES, "0.flac", "sub/x.y.wav"]})
+    tokens = codec.Tokens("t")
+    assert tokens[-1].name == "sub/x.y.wav" and tokens[0].text is None and tokens[0].codes.dtype == np.int32
+    with pytest.raises(IndexError):
+        tokens[7]
+    copy = pickle.loads(pickle.dumps(tokens))
+    np.testing.assert_equal([vars(copy[i]) for i in (6, 0, 4)], [vars(tokens[i]) for i in (6, 0, 4)])
+
+    assert "7 recordings written" in ok("detokenize", "t", "out", "-m", "model")
+    for item in tokens:
+        assert_is_audio(f"out/{item.name}".replace(".flac", ".flac.wav"), random_model(CONFIG).decode(item))
+    assert soundfile.info("out/0.flac.wav").frames == 1237
+    output = ok("info", "t")
+    assert f"tokens, {layout}" in output and "7, of which 0" in output and "1,324 frames" in output
+
+
+@both_formats
+def test_segments_keep_their_ids_times_and_transcripts_as_their_manifest_changes(tokenize, layout):
+    def listed():
+        return {item.name: (item.start, item.duration, item.text) for item in codec.Tokens("t")}
+
+    rows = [("a", 0, 0.125, "007"), ("b", 0.125, 0.125, "né 好"), ("c", 0.0625, 0.125, "null")]
+    tokenize(write_manifest(rows), layout)
+    assert listed() == {name: tuple(rest) for name, *rest in rows}
+    for item in codec.Tokens("t"):
+        audio = codec.read_audio("k/talk.wav", 8000, 1)[:, int(item.start * 8000) :][:, :1000]
+        assert_same_codes(item.codes, random_model(CONFIG).encode(audio).codes)
+    # A transcript is corrected, an utterance moves to the times that another has left, and that one gets new times.
+    rows = [("a", 0, 0.125, "seven"), ("b", 0.0625, 0.125, "né 好"), ("c", 0.125, 0.0625, "null")]
+    assert "2 recordings coded and 1 there" in tokenize(write_manifest(rows), layout)
+    assert listed() == {name: tuple(rest) for name, *rest in rows}
+    assert "0 recordings coded and 3 there" in tokenize("k", layout)
+
+
+def test_no_name_leads_out_of_the_output_folder(tokenize, ok, monkeypatch):
+    names = ["../b", str(Path("b").absolute()), "../../b", "x", "X", "x.wav/y", "x.npy/y", "é" * 200]
+    found = sources.index(str(write_corpus(Path("k"), [f"{number}.wav" for number in range(len(names))])))
+    found.recordings[:] = [replace(item, name=name) for item, name in zip(found.recordings, names, strict=True)]
+    monkeypatch.setattr(sources, "index", lambda *_: found)
+    tokenize("k", "npy")
+    assert [item.name for item in codec.Tokens("t")] == sorted(names)
+    ok("detokenize", "t", "out", "-m", "model")
+    assert sorted(os.listdir()) == ["k", "model", "out", "t"]
+    assert sum(path.is_file() for path in Path("out").rglob("*")) == len(codec.Tokens("t")) == len(names)
+
+
+def test_shards_hold_one_row_a_recording_as_the_corpus_changes(tokenize):
+    odd = os.fsdecode(b"caf\xe9.wav")
+    write_corpus(Path("a"), [*NAMES, "odd.wav"]), Path("a/odd.wav").rename(f"a/{odd}")
+    tokenize("a", "parquet")
+    before = contents(Path("t/data"))
+    assert "0 recordings coded and 6 there" in tokenize("a", "parquet") and contents(Path("t/data")) == before
+    os.utime(write_corpus(Path("a"), NAMES[:1], seed=5) / "0.wav", (1e9, 1e9))
+    Path("a/4.wav").rename("4.wav")
+    assert "1 recordings coded and 4 there" in (output := tokenize("a", "parquet")) and "1 have gone" in output
+    assert_holds({name: f"a/{name}" for name in [*NAMES[:4], odd]})
+    assert pq.read_table("t/removed")["name"].to_pylist() == ["4.wav"]
+    Path("4.wav").rename("a/4.wav"), Path("a").rename("b")
+    assert "0 recordings coded and 6 there" in tokenize("b", "parquet") and not Path("t/removed").exists()
+    assert_holds({name: f"b/{name}" for name in [*NAMES, odd]})
+    assert {Path(item.path).parent.name for item in codec.Tokens("t")} == {"b"}
+
+
+@pytest.mark.slow
+@both_formats
+def test_a_stop_at_any_write_loses_nothing(tokenize, refused, monkeypatch, layout):
+    tokenize(write_corpus(Path("a"), NAMES), layout, "before")
+    Path("a/1.wav").unlink()
+    os.utime(write_corpus(Path("a"), ["0.wav", "new.wav"], seed=5) / "0.wav", (1e9, 1e9))
+    new_file, writes = files.new_file, []
+    monkeypatch.setattr(files, "new_file", lambda path, **more: writes.append(path) or new_file(path, **more))
+    tokenize("a", layout, shutil.copytree("before", "whole"))
+    for stop in range(sum(path.parts[0] == "whole" for path in writes)):
+        counter = iter(range(1000))
+
+        def failing(path, counter=counter, stop=stop, **more):
+            if not path.is_absolute() and next(counter) == stop:
+                raise codec.CodecError("stopped")
+            return new_file(path, **more)
+
+        monkeypatch.setattr(files, "new_file", failing)
+        refused("tokenize", "a", out := shutil.copytree("before", f"t{stop}"), "-m", "model")
+        assert int(tokenize("a", layout, out).split()[0]) <= 2
+        np.testing.assert_equal(*([vars(item) for item in codec.Tokens(name)] for name in (out, "whole")))
+        assert list(Path(out).glob("removed*"))
+    assert stop > 6
+
+
+def test_an_unfinished_folder_says_so_and_a_full_disk_is_one_message(tokenize, refused):
+    write_corpus(Path("a"), NAMES), tokenize("a", "parquet", "first")
+    with disk_full_at(Path("first/data/00000.parquet").stat().st_size - 900):
+        output = refused("tokenize", "a", "t", "-m", "model", "--format", "parquet")
+    assert "Could not write t/data/00000.parquet" in output
+    with pytest.warns(CodecWarning, match="has not finished"):
+        assert len(codec.Tokens("t")) == 0
+    assert "format parquet, not npy" in refused("tokenize", "a", "t", "-m", "model", "--format", "npy")
+    assert "npy or parquet" in refused("tokenize", "a", "t", "-m", "model", "--format", "csv")
+    Path("mine/data").mkdir(parents=True)
+    assert "is not from codec" in refused("tokenize", "a", "mine", "-m", "model", "--format", "parquet")
+
+
+@both_formats
+def test_damage_gives_one_error_or_the_right_codes(tokenize, layout):
+    tokenize(write_corpus(Path("a"), NAMES[:3]), layout)
+    expected, draw, errors = [item.codes for item in codec.Tokens("t")], random.Random(0), 0
+    path = Path("t/index.jsonl" if layout == "npy" else "t/data/00000.parquet")
+    whole = path.read_bytes()
+    for _ in range(100):
+        place = draw.randrange(len(whole) - 1)
+        files.write_bytes(path, whole[:place] + bytes([draw.randrange(256)]) + whole[place + 1 :])
+        try:
+            np.testing.assert_equal([item.codes for item in codec.Tokens("t")], expected)
+        except codec.CodecError:
+            errors += 1
+    assert errors > 10
+
+
+def test_an_open_folder_outlasts_a_new_index_and_a_copy_notices_it(tokenize):
+    tokenize(write_corpus(Path("a"), NAMES[1:3]), "npy")
+    tokens = codec.Tokens("t")
+    tokenize(write_corpus(Path("a"), NAMES[:1]), "npy")
+    assert [item.name for item in tokens] == NAMES[1:3]
+    with pytest.raises(codec.CodecError, match="has changed"):
+        pickle.loads(pickle.dumps(tokens))[0]
+
+
+def test_grain_shuffles_tokens(tokenize):
+    import grain
+
+    tokenize(write_corpus(Path("a"), NAMES), "parquet")
+    dataset = grain.MapDataset.source(codec.Tokens("t")).shuffle(1).map(lambda item: item.name)
+    assert sorted(names := list(dataset.to_iter_dataset())) == NAMES != names
+
+
+def test_generated_codes_become_audio(ok, monkeypatch):
+    (model := random_model(BARE)).save("bare")
+    codes = np.random.default_rng(0).integers(16, size=(2, 3, 50))
+    np.save("batch.npy", codes), np.save("one.npy", codes[1].astype(">u2"))
+    monkeypatch.setattr(decoding, "_BLOCK_FRAMES", 7)
+    ok("detokenize", "one.npy", "one", "-m", "bare"), ok("detokenize", "batch.npy", "batch", "-m", "bare")
+    for path, row in (("one/one.wav", 1), ("batch/batch-0.wav", 0), ("batch/batch-1.wav", 1)):
+        assert_is_audio(path, model.decode(codes[row]))
+
+
+@pytest.mark.parametrize(
+    ("codes", "message"),
+    [
+        (np.zeros((2, 9)), "holds float64"),
+        (np.zeros(9, int), "has the shape [9]"),
+        (np.zeros((2, 0), int), "has the shape [2, 0]"),
+        (np.zeros((90, 2), int), "Swap the last two axes"),
+        (np.full((2, 9), 16), "The code 16 is outside"),
+        (np.full((2, 9), -1), "The code -1 is outside"),
+        (np.array([{}]), "no plain array"),
+        (b"[1, 2]", "is not a .npy file"),
+        (b"\x93NUMPY\x01\x00\x04\x00{((", "is damaged"),
+    ],
+)
+def test_wrong_codes_are_one_message(refused, codes, message):
+    random_model(BARE).save("bare")
+    Path("x.npy").write_bytes(codes) if isinstance(codes, bytes) else np.save("x.npy", codes)
+    assert message in refused("detokenize", "x.npy", "out", "-m", "bare") and not Path("out").exists()
+
+
+def test_detokenize_refuses_another_model_and_replaces_nothing(tokenize, refused):
+    tokenize(write_corpus(Path("a"), NAMES[:2]), "npy"), random_model(CONFIG, 1).save("other")
+    before = contents(Path())
+    assert "made with another model" in refused("detokenize", "t", "out", "-m", "other")
+    assert "a exists already" in refused("detokenize", "t", "a", "-m", "model")
+    assert "not a folder from `codec tokenize`" in refused("detokenize", "a", "out", "-m", "model")
+    assert "loudness scale" in refused("detokenize", "t/codes/0.wav.npy", "out", "-m", "model")
+    assert contents(Path()) == before
+    np.save("t/codes/1.wav.npy", np.load("t/codes/1.wav.npy") + 16)
+    assert "1.wav in" in refused("detokenize", "t", "out", "-m", "model") and not Path("out").exists()
+
+
+@pytest.mark.slow
+@both_formats
+def test_a_long_stereo_recording_decodes_segment_by_segment(ok, layout):
+    config = variant(ARCHITECTURES["stereo"], loudness_scale=True, segment_seconds=0.1)
+    (model := random_model(config)).save("stereo")
+    ok("tokenize", write_corpus(Path("a"), NAMES[:1]), "t", "-m", "stereo", "--format", layout)
+    ok("detokenize", "t", "out", "-m", "stereo")
+    assert len(codec.Tokens("t")[0].scales) == 3
+    assert_is_audio("out/0.wav", model.decode(model.encode(codec.read_audio("a/0.wav", 9600, 2))))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_arrays_open(version):
+    with tarfile.open(STORED / f"version-{version}.tar.gz") as archive:
+        archive.extractall(filter="data")
+    (item,) = codec.Tokens("tokens")
+    assert json.loads(Path("tokens/tokens.json").read_text())["version"] == version
+    assert (item.name, item.length) == ("clip.flac", soundfile.info("decoded.wav").frames)
+    np.testing.assert_array_equal(item.codes, np.load("tokens/codes/clip.flac.npy"))
+
+
+def test_stored_shards_open_and_resume(ok):
+    with tarfile.open(STORED / "tokens-parquet-2.tar.gz") as archive:
+        archive.extractall("stored", filter="data")
+    tokens = codec.Tokens("stored/tokens")
+    assert [(item.name, item.text, item.start) for item in tokens] == [("a", "One.", 0), ("b", "Ещё", 0.125)]
+    ok("detokenize", "stored/tokens", "out", "-m", "stored/model")
+    assert_is_audio("out/b.wav", soundfile.read("stored/b.wav")[0][None])
+    assert "0 recordings coded and 2 there" in ok("tokenize", "stored/kaldi", "stored/tokens", "-m", "stored/model")
