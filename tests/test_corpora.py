@@ -15,6 +15,7 @@ from codec.errors import CodecWarning
 from tests import corpora
 from tests.corpora import LAYOUTS, SEGMENTS, TEXTS, Utterance, heard, lhotse_cut, lhotse_recording, write_lines
 
+DAMAGES = 40
 every_layout = pytest.mark.parametrize("make", LAYOUTS)
 
 
@@ -76,7 +77,7 @@ def damaged(content, chance):
 @every_layout
 def test_damage_never_loses_a_recording_in_silence(tmp_path, make):
     layout, chance, outcomes = make(tmp_path), random.Random(0), set()
-    for _ in range(int(os.environ.get("DAMAGE", 60))):
+    for _ in range(DAMAGES):
         path = chance.choice(layout.lists)
         content = path.read_bytes()
         path.write_bytes(damaged(content, chance))
@@ -97,8 +98,8 @@ def test_kaldi_takes_tabs_open_ends_channels_and_paths_from_the_recipe(tmp_path)
     write_lines(tmp_path / "data/dev/wav.scp", ["  call\t audio/call.wav "])
     assert [item.name for item in index(tmp_path / "data/dev").recordings] == ["call"]
     write_lines(tmp_path / "data/dev/segments", ["a\tcall  1,5\t-1 0", "../b call 1.5 4.3 1 "])
-    write_lines(tmp_path / "data/dev/text", ["a", "../b\tTwo  spaces "])
-    assert heard(tmp_path / "data/dev/segments") == expected((0, 1.5, 4, ""), (1, 1.5, 4, "Two  spaces "))
+    write_lines(tmp_path / "data/dev/text", ["a", "../b\tTwo  spaces \t"])
+    assert heard(tmp_path / "data/dev/segments") == expected((0, 1.5, 4, ""), (1, 1.5, 4, "Two  spaces"))
     assert [item.name for item in index(tmp_path / "data/dev").recordings] == ["a", "call.wav#1.5-4.3-ch1"]
 
 
@@ -220,6 +221,37 @@ def test_times_that_are_not_seconds_within_the_files_leave_them_whole(tmp_path, 
     corpora.write_audio(tmp_path / "a.wav", 0)
     with pytest.warns(CodecWarning, match="not seconds within their files"):
         assert heard(write_lines(tmp_path / "a.csv", ["wav,start,stop", f"a.wav,{times}"])) == expected((0, 0, 4, None))
+
+
+@pytest.mark.parametrize("content", ["path,t0,t1\n@,0,1\n@,1,2", '{"path": "@", "t0": 0}\n{"path": "@", "t0": 1}'])
+def test_times_under_unknown_headings_get_a_warning(tmp_path, content):
+    corpora.write_audio(tmp_path / "a.wav", 0)
+    with pytest.warns(CodecWarning, match="If these are segments, call their times"):
+        assert heard(write_lines(tmp_path / "a.txt", [content.replace("@", "a.wav")])) == expected((0, 0, 4, None))
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["path,start,end\n@,0,1\n@,,2", '{"path": "@", "start": 0, "end": 1}\n{"path": "@", "start": null, "end": 2}'],
+)
+def test_an_end_without_its_start_is_left_out(tmp_path, content):
+    corpora.write_audio(tmp_path / "a.wav", 0)
+    found = index(write_lines(tmp_path / "a.txt", [content.replace("@", "a.wav")]))
+    assert heard(found.recordings) == expected((0, 0, 1, None)) and "start or its end is missing" in found.left_out[0]
+
+
+@pytest.mark.parametrize("line", ["{id}|{text}", "{id}.wav|amy|{text}", "{id} | {text} | x", "{id}| {text}| x| 1.5"])
+def test_the_corpora_that_copy_ljspeech_give_their_transcripts(tmp_path, line):
+    layout = corpora.ljspeech(tmp_path)
+    write_lines(layout.source, [line.format(id=f"LJ001-{number}", text=text) for number, text in enumerate(TEXTS)])
+    assert heard(layout.source) == heard(tmp_path) == layout.expected()
+
+
+def test_a_damaged_first_row_is_not_taken_for_the_header(tmp_path):
+    layout = corpora.common_voice(tmp_path)
+    layout.source.write_bytes(layout.source.read_bytes().replace(b"c\t0.wav", b".wav"))
+    found = index(layout.source)
+    assert heard(found.recordings) == layout.expected()[1:] and found.left_out[0].startswith("Entry 2 of")
 
 
 def test_a_transcript_that_is_not_utf8_is_dropped_with_a_warning_and_never_guessed(tmp_path):

@@ -37,6 +37,8 @@ class Entry:
     name: str | None = None
     """The list's id for it."""
     channel: int | None = None
+    row_hash: int = 0
+    """For a whole file, a hash of all that the row says. Rows that differ may be segments under unknown headings."""
 
 
 def to_corpus(
@@ -133,7 +135,7 @@ class _Cutter:
             earlier = seen.setdefault(recording.identity, entry)
             if earlier is entry:
                 self.recordings.append(self._named_apart(recording))
-            elif (earlier.text, earlier.name) != (entry.text, entry.name):
+            elif (earlier.text, earlier.name, earlier.row_hash) != (entry.text, entry.name, entry.row_hash):
                 self._repeats.append(entry.number)
 
     def _recording(self, whole: Recording, entry: Entry, channels: int) -> Recording:
@@ -167,8 +169,8 @@ class _Cutter:
     def warn_of_losses(self) -> None:
         if self._repeats:
             warn(
-                f"{self._source} lists the same audio again with another id or transcript, and only the first counts: "
-                f"{some_entries(self._repeats)}."
+                f"{self._source} lists the same audio again with other details, and only the first counts: "
+                f"{some_entries(self._repeats)}. If these are segments, call their times `start` and `end`."
             )
         if self._not_unicode:
             warn(

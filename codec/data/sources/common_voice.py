@@ -16,7 +16,8 @@ from codec.data.sources import file_list
 def recognises(path: Path) -> bool:
     if not file_list.recognises(path) or child(path.parent, "clips") is None:
         return False
-    return any({"path", "sentence"} <= set(cells.heading(line).split("_")) for line in first_lines(path))
+    words_by_line = (set(cells.heading(line).split("_")) for line in first_lines(path))
+    return any("path" in words and words & {"sentence", "client"} for words in words_by_line)
 
 
 def index(path: Path, progress: Progress) -> Corpus:

@@ -81,12 +81,14 @@ class _Table:
         return [column for column, cell in enumerate(row) if "." in cell and is_audio_name(cells.value(cell))]
 
     def _header_place(self, above_rows: Sequence[Line]) -> int | None:
-        """The last of these lines that has a heading which means something."""
-        known = {*headings.PATH, *headings.TEXT, *headings.START}
-        for place, (_, line) in reversed(list(enumerate(above_rows))):
-            if known.intersection(map(cells.heading, cells.split(line, self._separator))):
-                return place
-        return None
+        """The one of these lines that has the most headings which mean something, if any has."""
+        known = {*headings.PATH, *headings.TEXT, *headings.START, *headings.END}
+        counts = [
+            (len(known.intersection(map(cells.heading, cells.split(line, self._separator)))), place)
+            for place, (_, line) in enumerate(above_rows)
+        ]
+        count, place = max(counts, default=(0, 0))
+        return place if count else None
 
     def _column_by_heading(self, names: list[str], columns: list[int]) -> int:
         """Of several `columns` with audio files, the one that the header marks as the paths."""
@@ -108,13 +110,15 @@ class _Table:
             file = cells.value(row[self._file]) if self._file < len(row) else ""
             if not is_audio_name(file):
                 yield f"Entry {number} of {self._source} names no audio file."
-            elif self._text is None and self._start is None:
-                yield Entry(number, file)
-            elif fitted := self._fitted(row):
-                yield Entry(number, file, self._transcript(fitted), *self._times(fitted))
-            elif self._start is None:
-                too_wide.append(number)
-                yield Entry(number, file)
+                continue
+            fitted = self._fitted(row)
+            text = self._transcript(fitted) if fitted else None
+            if self._start is None:
+                too_wide += [number] if self._text is not None and not fitted else []
+                others = row[: self._file] + row[self._file + 1 :]
+                yield Entry(number, file, text, row_hash=hash(tuple(others)))
+            elif fitted:
+                yield Entry(number, file, text, *self._times(fitted))
             else:
                 yield Entry(number, file, start=math.nan)
         if too_wide:
@@ -163,12 +167,13 @@ class _Table:
         return None if is_two_rows else [*row[: self._text], self._separator.join(rest)]
 
     def _transcript(self, row: list[str]) -> str | None:
-        if self._text is None or self._text >= len(row):
+        if self._text is None or max(self._text, self._file) >= len(row):
             return None
-        cell = row[self._text].strip() if self._is_padded else row[self._text]
+        is_padded = self._is_padded or row[self._file] != row[self._file].strip()
+        cell = row[self._text].strip() if is_padded else row[self._text]
         return cells.transcript(cell, self._separator, self._all_quoted)
 
-    def _times(self, row: list[str]) -> tuple[float | None, float | None]:
+    def _times(self, row: list[str]) -> tuple[float, float | None]:
         """The start and the duration. A row that ends before these columns is cut short, and gives NaN."""
 
         def time_in(column: int | None) -> float | None:
@@ -176,7 +181,7 @@ class _Table:
                 return None
             return cells.seconds(cells.value(row[column])) if column < len(row) else math.nan
 
-        if self._start is None:
-            return None, None
-        start, end = time_in(self._start) or 0, time_in(self._end)
-        return start, time_in(self._duration) if end is None else end - start
+        start, end = time_in(self._start), time_in(self._end)
+        if end is None:
+            return start or 0, time_in(self._duration)
+        return (math.nan, None) if start is None else (start, end - start)

@@ -1,6 +1,7 @@
 """Lists in JSON or JSON Lines, such as the manifests of NeMo and AudioCraft."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -46,11 +47,13 @@ def _entries(path: Path, progress: Progress) -> Iterator[Entry | str]:
             continue
         text = next((fields[key] for key in texts if isinstance(fields[key], str)), None)
         start, end, seconds = (cells.seconds(fields[keys[0]]) if keys else None for keys in (starts, ends, durations))
-        if start is not None and end is not None:
+        if starts and end is not None:
+            start = math.nan if start is None else start
             seconds = end - start
         if seconds is None and starts and cells.heading(starts[0]) != "offset":
             start = None  # A start alone may as well be the time of day at which the file was recorded.
-        yield Entry(number, file, text, start, seconds)
+        others = [str(item) for item in fields.values() if item is not file] if start is None else []
+        yield Entry(number, file, text, start, seconds, row_hash=hash(tuple(others)))
 
 
 @lru_cache(64)

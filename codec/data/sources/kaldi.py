@@ -45,7 +45,7 @@ def _table(path: Path) -> Iterator[tuple[int, str, str]]:
     """Each line's number, its id and the rest of it."""
     for number, line in lines_of(path):
         if match := _ID_AND_REST.match(line):
-            yield number, match[1], match[2]
+            yield number, match[1], match[2].rstrip(" \t")
 
 
 def _files(scp: Path) -> dict[str, Entry | str]:

@@ -33,7 +33,7 @@ def entries(path: Path) -> Iterator[Entry | str]:
     files = {os.path.splitext(name)[0]: name for name in names}
     unlisted = {name for name in files if name.startswith(path.name[: -len(_SUFFIX)] + "-")}
     for number, line in lines_of(path):
-        name, text = [*re.split(r"[ \t]+", line.lstrip(), maxsplit=1), ""][:2]
+        name, text = [*re.split(r"[ \t]+", line.strip(" \t"), maxsplit=1), ""][:2]
         yield Entry(number, files.get(name, f"{name}.flac"), text)
         unlisted.discard(name)
     if unlisted:

@@ -1,6 +1,7 @@
 """LJSpeech and the corpora that copy its layout: lines of `ID|text|normalized text`, and the files `wavs/ID.wav`."""
 
 import os
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from codec.data.lists.paths import child
 from codec.data.lists.text import first_lines, lines_of
 from codec.data.sources import file_list
 
-_MAX_CELLS = 3
+_USUAL_CELLS = 3
 _ID_HEADINGS = ("id", *headings.PATH)
 
 
@@ -38,18 +39,27 @@ def roots(path: Path) -> list[str]:
 def entries(path: Path) -> Iterator[Entry | str]:
     """The transcript is the first text: what was read out, before numbers were spelled as words."""
     files = _files(path)
-    for place, (number, line) in enumerate(lines_of(path)):
-        first, *texts = line.split("|")
-        name = cells.value(first)
-        if name not in files and (name.startswith("#") or (place == 0 and cells.heading(name) in _ID_HEADINGS)):
+    rows = [(number, line.split("|")) for number, line in lines_of(path)]
+    width = max(_USUAL_CELLS, statistics.median_low([len(row) for _, row in rows] or [0]))
+    column = 2 if _has_speakers([row for _, row in rows]) else 1
+    for place, (number, row) in enumerate(rows):
+        name = cells.value(row[0])
+        is_header = place == 0 and cells.heading(name) in _ID_HEADINGS
+        if not "".join(row).strip() or (name not in files and (is_header or name.startswith("#"))):
             continue
-        if len(texts) >= _MAX_CELLS and any(text.strip() for text in texts[_MAX_CELLS - 1 :]):
-            yield f"Entry {number} of {path} has more cells than an id, a text and a normalized text."
-        elif name or any(texts):
-            if first.endswith(" "):  # The bars have spaces around them.
-                texts = [text.strip() for text in texts]
-            text = cells.transcript(texts[0], "|", cells.is_quoted(first)) if texts else None
-            yield Entry(number, files.get(name, f"{name}.wav"), text)
+        if "".join(row[width:]).strip():
+            yield f"Entry {number} of {path} has more cells than the others."
+            continue
+        if row[0].endswith(" ") or all(cell.startswith(" ") for cell in row[1:]):  # The bars have spaces beside them.
+            row = [cell.strip() for cell in row]
+        text = cells.transcript(row[column], "|", cells.is_quoted(row[0])) if column < len(row) else None
+        yield Entry(number, files.get(name, f"{name}.wav"), text)
+
+
+def _has_speakers(rows: list[list[str]]) -> bool:
+    """Whether the lines are `ID|speaker|text`, as Piper has them: the second cells repeat, and the third do not."""
+    second, third = ({row[column] for row in rows if len(row) > 2} for column in (1, 2))
+    return 0 < 2 * len(second) <= len(third)
 
 
 def _files(path: Path) -> dict[str, str]:
