@@ -1,7 +1,10 @@
 """Segments of recordings: what they hold, their side of the validation split, and their way through `prepare`."""
 
+import json
 import shutil
+import tarfile
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -149,6 +152,29 @@ def test_prepare_keeps_segments_transcripts_and_the_split(ok, tmp_path, monkeypa
     shutil.rmtree(tmp_path / "corpus")
     assert heard(prepared) == original and [text for _, text in original] == [corpora.TEXTS[0], None, ""]
     assert inputs(prepared).fingerprint() == before.fingerprint()
+
+
+def test_stored_segments_still_open(tmp_path):
+    with tarfile.open(Path(__file__).parent / "stored" / "segments-1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    write_audio(tmp_path / "talk.wav", 0)
+    listed = write_lines(tmp_path / "a.csv", ["path,start,end,text", "talk.wav,0.5,0.625,Ça va?", "talk.wav,2,2.125,"])
+    stored, now = (sources.index(str(source)).recordings for source in (tmp_path / "prepared", listed))
+    assert heard(stored) == heard(now)
+    for key in ("name", "identity", "whole_identity", "offset"):
+        assert [getattr(item, key) for item in stored] == [getattr(item, key) for item in now]
+
+
+@pytest.mark.slow
+def test_a_kaldi_folder_is_trained_on_resumed_tokenized_and_scored(ok, recipe):
+    corpora.kaldi(Path("data"))
+    assert "validating on" in (started := ok("train", recipe, "--data", "data", "--out", "run", "train.steps=2"))
+    assert "2 segments (3 s)" in started and "1 segment (1 s)" in started
+    assert "Warning" not in ok("train", "run", "train.steps=3")
+    assert "3 recordings coded" in ok("tokenize", "data", "tokens", "-m", "run")
+    rows = [json.loads(line) for line in Path("tokens/index.jsonl").read_text().splitlines()]
+    assert sorted((row["name"], row["length"]) for row in rows) == [("u0", 12000), ("u1", 14000), ("u2", 9000)]
+    assert "Means over 3 clips" in ok("eval", "data", "-m", "run")
 
 
 def write_overlap(folder):

@@ -133,6 +133,7 @@ def test_an_audio_feature_reads_at_the_right_scale(catalogue, name):
     recordings = sources.index(f"tfds:as_{name}").recordings
     assert [(item.sample_rate, item.frames) for item in recordings] == [(22050, 400)] * 2
     np.testing.assert_array_equal(whole(recordings[1], 7), (np.hstack([ramp, -ramp]) if "stereo" in name else ramp)[7:])
+    assert [item.text for item in recordings] == ["a ramp"] * 2
     assert len(sources.index(f"{catalogue}/as_{name}@test").recordings) == 1
 
 

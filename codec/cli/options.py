@@ -15,7 +15,7 @@ Bandwidth = Annotated[
 ]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Overwrite the output.")]
 Rescale = Annotated[bool, typer.Option("--rescale", "-r", help="Lower the volume of audio output that would clip.")]
-Source = Annotated[str, typer.Argument(help="An audio file, a folder, a file list, or a TFDS dataset (tfds:NAME).")]
+Source = Annotated[str, typer.Argument(help="An audio file, a folder, a list or manifest, a shard, or tfds:NAME.")]
 Valid = Annotated[str | None, typer.Option(metavar="SOURCE", help="Audio to validate on.")]
 Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")]
 NumProcesses = Annotated[int | None, typer.Option(metavar="N", help="How many processes work together.")]
