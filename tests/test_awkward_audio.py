@@ -6,7 +6,9 @@ import tarfile
 import warnings
 import zipfile
 
+import av
 import numpy as np
+import psutil
 import pytest
 import soundfile
 
@@ -61,6 +63,24 @@ def test_a_part_is_aligned_with_the_whole_and_an_open_file_reads_like_a_path(tmp
 def test_parts_are_aligned_where_timestamps_are_rounded_or_absent(tmp_path, container, encoder):
     data = by_ffmpeg(container, encoder, SWEEP, 44100, "stereo")
     assert_parts_are_those_of_the_whole(saved(tmp_path, "a.mka", data))
+
+
+@pytest.mark.parametrize(
+    ("container", "encoder", "shift"), [("ogg", "libopus", 3.34), ("ogg", "vorbis", -0.3), ("webm", "libopus", 0.03)]
+)
+def test_a_stream_may_start_at_any_time(tmp_path, container, encoder, shift):
+    source = io.BytesIO(by_ffmpeg(container, encoder, sweep(4), RATE, "stereo"))
+    with av.open(source) as original, av.open(str(path := tmp_path / f"a.{container}"), "w") as copy:
+        stream = copy.add_stream_from_template(original.streams[0])
+        for packet in filter(lambda packet: packet.size, original.demux()):
+            packet.pts = packet.dts = packet.pts + round(shift / packet.time_base)
+            packet.stream = stream
+            copy.mux(packet)
+    assert len(assert_parts_are_those_of_the_whole(path)) > 3.6 * RATE
+
+
+def test_a_vorbis_stream_can_be_entered_in_its_last_page(tmp_path):
+    assert_parts_are_those_of_the_whole(saved(tmp_path, "a.ogg", encoded("ogg", sweep(3.333))))
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "ogg", "opus", "aac", "flac"])
@@ -118,6 +138,23 @@ def test_a_length_that_the_bitrate_misleads_about_is_counted(tmp_path, suffix):
         data = data[data.index(data[:2], 100) :]
     path = saved(tmp_path, f"a.{suffix}", data)
     assert indexed(path).frames == len(decoded(path)[0]) == pytest.approx(len(audio), abs=2400)
+
+
+def test_an_mp3_may_have_zeros_after_its_tag_or_count_its_own_header_frame(tmp_path):
+    data = encoded("mp3", SWEEP)
+    assert len(assert_parts_are_those_of_the_whole(saved(tmp_path, "a.mp3", ID3V2 + bytes(900) + data))) == len(SWEEP)
+    place = data.index(b"Xing") + 8
+    one_more = (int.from_bytes(data[place : place + 4]) + 1).to_bytes(4)
+    audio, complaints = decoded(saved(tmp_path, "b.mp3", data[:place] + one_more + data[place + 4 :]))
+    assert len(audio) >= len(SWEEP) and not complaints
+
+
+def test_no_descriptor_is_left_open(tmp_path):
+    paths = [saved(tmp_path, f"a.{suffix}", encoded(suffix, SWEEP[:9000])) for suffix in ("wav", "m4a")]
+    before = psutil.Process().num_fds()
+    for path in 10 * paths:
+        decoded(path)
+    assert psutil.Process().num_fds() < before + 10
 
 
 def test_an_ordinary_mp3_is_indexed_from_its_header(tmp_path, monkeypatch):

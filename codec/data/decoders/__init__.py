@@ -16,7 +16,7 @@ from typing import BinaryIO
 from codec.data import damage
 from codec.data.decoders import chunks, flac, mpeg_frames, ogg, sndfile
 from codec.data.decoders.chain import Chain, Part
-from codec.data.decoders.channels import masked_stereo_mix, usual_stereo_mix
+from codec.data.decoders.channels import usual_stereo_mix
 from codec.data.decoders.content import Content
 from codec.data.decoders.ffmpeg import open_ffmpeg
 from codec.data.decoders.interface import AUDIO_SUFFIXES, BLOCK, SAMPLE_RATES, Decoder, check_rate, is_audio_name
@@ -36,7 +36,6 @@ __all__ = [
 ]
 
 _Opening = AbstractContextManager[Decoder]
-_UNKNOWN_LENGTH = 1 << 60
 _ARCHIVES = (b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!", b"\x1f\x8b\x08", b"!<arch>", b"07070", b"PAR1", b"\x28\xb5\x2f\xfd")
 """How zip, 7z, RAR, gzip, ar, cpio, Parquet and Zstandard files start. FFmpeg would play the MP3s in them as one."""
 
@@ -99,18 +98,14 @@ def _is_tar(head: bytes) -> bool:
 
 
 @contextmanager
-def _open_with_a_library(content: Content) -> Iterator[Decoder]:
+def _open_with_a_library(content: Content, last_page: int = 0) -> Iterator[Decoder]:
     samples = chunks.find_samples(content)
     # libsndfile's MP3 decoder prints its complaints, so it is kept from anything that may be an MP3.
     may_be_mp3 = samples.is_mp3 if samples else content.read(content.after_id3(), 1) in (b"\xff", b"")
     if not may_be_mp3 and (file := sndfile.open_file(content, samples)) is not None:
         with file:
-            # FFmpeg knows the speakers of the other formats.
-            knows_speakers = file.channels <= 2 or (samples and content.read(8, 4) == b"WAVE")
-            if 0 < file.frames < _UNKNOWN_LENGTH and knows_speakers and "MPEG" not in file.subtype:
-                mask = samples.channel_mask if samples else 0
-                mix = masked_stereo_mix(file.channels, mask) if file.channels > 2 else None
-                yield sndfile.SoundFileDecoder(content, file, mix)
+            if sndfile.reads_correctly(file):
+                yield sndfile.SoundFileDecoder(content, file, samples, last_page)
                 return
     with open_ffmpeg(content) as decoder:
         is_bare_mpeg = decoder.format in ("mp3", "aac") and content.surveyed(mpeg_frames.survey).runs
@@ -129,12 +124,14 @@ def _open_flac(content: Content) -> _Opening:
 def _open_ogg(content: Content) -> _Opening:
     links = content.surveyed(ogg.links)
     content.problems.extend([link.problem for link in links if link.problem][:1])
-    # The length in a damaged stream's last page is not that of the audio which is left.
-    openers = [
-        partial(open_ffmpeg if link.problem else _open_with_a_library, content.part(link.begin, link.end))
-        for link in links
-    ]
+    openers = [partial(_open_link, content, link) for link in links]
     return openers[0]() if len(openers) == 1 else _joined(content, openers)
+
+
+def _open_link(content: Content, link: ogg.Link) -> _Opening:
+    part = content.part(link.begin, link.end)
+    # The length in a damaged stream's last page, which libsndfile goes by, is not that of the audio which is left.
+    return open_ffmpeg(part) if link.problem else _open_with_a_library(part, link.last_page_ticks)
 
 
 def _joined(content: Content, openers: Sequence[Callable[[], _Opening]]) -> _Opening:

@@ -27,6 +27,7 @@ _FORMATS_WITH_LENGTH = ("aiff", "ape", "caf", "flac", "matroska", "mov", "w64", 
 _LEADING_PACKETS = 8
 """The encoder's delay is cut from the first packets, so they are always decoded."""
 _MAX_GAP_SECONDS = 600
+_LATE_SECONDS = 0.1
 _END = 1 << 62
 _Placed = Iterator[tuple[int, np.ndarray]]
 """Blocks, each with the position of its first sample."""
@@ -71,6 +72,11 @@ class FFmpegDecoder:
         # The length of a Matroska file is that of its longest stream.
         is_alone = len(container.streams) == 1
         self._is_length_stated = self.format in _FORMATS_WITH_LENGTH and (is_alone or self.format != "matroska")
+        if self.format == "matroska" and 0 < (late := (stream.start_time or 0) * stream.time_base) < _LATE_SECONDS:
+            # The length is the time of the end, and a copy that was cut out of a longer file starts a little late.
+            self.declared_frames = max(0, self.declared_frames - round(late * self.sample_rate))
+        opus_header = stream.codec_context.extradata if self._codec == "opus" else None
+        self._stated_delay = int.from_bytes(opus_header[10:12], "little") if opus_header else None
         self._is_timed = self._has_exact_timestamps(stream)
         if self.format == "ogg" and content.read(0, 4) != b"OggS":
             content.problems.append("does not start as an Ogg file should, so audio may be missing")
@@ -103,9 +109,10 @@ class FFmpegDecoder:
         for position, block in self._by_timestamp(start) if self._is_timed else self._by_count(start):
             yield position, block
             end, size = position + len(block), max(size, len(block))
-        # Some lengths include the encoder's delay.
-        slack = {"flac": 0, "opus": 0.015 * self.sample_rate}.get(self._codec, size + 0.002 * self.sample_rate)
-        if self._is_length_stated and end and end < self.declared_frames - (0 if self._is_timed else slack):
+        # A length may be rounded, and may include the encoder's delay, which is about a frame unless the file says.
+        delay = size if self._stated_delay is None else self._stated_delay
+        slack = 0 if self._is_timed else delay + 0.003 * self.sample_rate
+        if self._is_length_stated and end and end < self.declared_frames - slack:
             self._content.problems.append(
                 f"is cut short or damaged: it holds {end / self.sample_rate:.2f} s of the "
                 f"{self.declared_frames / self.sample_rate:.2f} s in its header"

@@ -106,7 +106,10 @@ def survey(content: Content) -> Survey:
                 run.marks.append(offset)
             run.count += 1
     problems = []
-    if missing := sum(max(0, r.summary.frames - r.count) * r.form.samples / r.form.sample_rate for r in runs):
+    missing = sum(max(0, run.summary.frames - run.count) * run.form.samples / run.form.sample_rate for run in runs)
+    if len(runs) == 1 and runs[0].summary.frames == runs[0].count + 1 and not stray and declared_run(content):
+        missing = 0  # No byte is missing, so the encoder has counted the frame that holds the summary.
+    if missing:
         problems.append(f"is cut short or damaged: {missing:.2f} s of the audio that its header gives are missing")
     elif _header(content.read(end, 8).ljust(8, b"\x01"), 0):
         problems.append("is cut short in the middle of a frame")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from codec.data.decoders.content import Content
 
-_HEADER = struct.Struct("<4sxB8xIIIB")
+_HEADER = struct.Struct("<4sxBqIIIB")
 _MAX_PAGE = _HEADER.size + 255 + 255 * 255
 _READ_BYTES = 1 << 20
 _FIRST, _LAST = 2, 4
@@ -24,13 +24,15 @@ class Link:
     begin: int
     end: int
     problem: str | None = None
+    last_page_ticks: int = 0
+    """How far the last page moves the stream's clock on. For Vorbis, those are its samples."""
 
 
 def links(content: Content) -> list[Link]:
     found: list[Link] = []
     expected: dict[int, int] = {}  # The next page number of each stream that has not ended.
-    previous_flags = 0
-    for begin, end, flags, serial, number in _pages(content):
+    previous_flags = previous_time = 0
+    for begin, end, flags, time, serial, number in _pages(content):
         if not found or (flags & _FIRST and not previous_flags & _FIRST):
             _close(found, bool(expected), content, begin)
             found.append(Link(begin, begin))
@@ -41,6 +43,8 @@ def links(content: Content) -> list[Link]:
         expected[serial] = number + 1
         if flags & _LAST:
             del expected[serial]
+        if time >= 0:  # A page in which no packet ends has no time.
+            link.last_page_ticks, previous_time = max(0, time - previous_time), time
         link.end, previous_flags = end, flags
     _close(found, bool(expected), content, content.size)
     return found
@@ -57,17 +61,17 @@ def _close(found: list[Link], unfinished: bool, content: Content, next_begin: in
         link.problem = f"has {next_begin - link.end:,} bytes at byte {link.end:,} that are not audio"
 
 
-def _pages(content: Content) -> Iterator[tuple[int, int, int, int, int]]:
-    """The start, end, flags, stream and number of each page whose checksum is right."""
+def _pages(content: Content) -> Iterator[tuple[int, int, int, int, int, int]]:
+    """The start, end, flags, time, stream and number of each page whose checksum is right."""
     base = 0
     while data := content.read(base, _READ_BYTES + _MAX_PAGE):
         place = 0
         while 0 <= (begin := data.find(b"OggS", place)) < min(_READ_BYTES, len(data) - _HEADER.size + 1):
-            _, flags, serial, number, checksum, segments = _HEADER.unpack_from(data, begin)
+            _, flags, time, serial, number, checksum, segments = _HEADER.unpack_from(data, begin)
             body = begin + _HEADER.size + segments
             end = body + sum(data[body - segments : body])
             if _checksum(data[begin : begin + 22] + bytes(4) + data[begin + 26 : end]) == checksum:
-                yield base + begin, base + end, flags, serial, number
+                yield base + begin, base + end, flags, time, serial, number
                 place = end
             else:
                 place = begin + 1

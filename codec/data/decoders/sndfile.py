@@ -11,6 +11,7 @@ import soundfile
 
 from codec.data.decoders import flac
 from codec.data.decoders.chain import between
+from codec.data.decoders.channels import masked_stereo_mix
 from codec.data.decoders.chunks import Samples
 from codec.data.decoders.content import Content, Reader
 from codec.data.decoders.ffmpeg import BAD_PACKETS, open_ffmpeg, silence
@@ -20,6 +21,8 @@ from codec.errors import CodecError
 _HEADERLESS = ("PCM_S8", "PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW")
 _MAX_PEAK = 100
 """Floating point audio may overshoot full scale, but not by this much."""
+_UNKNOWN_LENGTH = 1 << 60
+_VORBIS_BLOCK = 8192
 _SIZE_COMPLAINT = re.compile(r"^ *(?:data|Data Size|riff) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
 
 
@@ -43,11 +46,24 @@ def open_file(content: Content, samples: Samples | None) -> soundfile.SoundFile 
     return file
 
 
+def reads_correctly(file: soundfile.SoundFile) -> bool:
+    """Whether libsndfile can be left to decode a file that it has opened."""
+    # FFmpeg knows the speakers of the other formats.
+    knows_speakers = file.channels <= 2 or file.format in ("WAV", "WAVEX", "RF64", "RAW")
+    # In a Vorbis stream that was cut from a longer one, and starts before time zero, every seek goes wrong.
+    starts_early = file.subtype == "VORBIS" and "nonsensical" in file.extra_info
+    return 0 < file.frames < _UNKNOWN_LENGTH and "MPEG" not in file.subtype and knows_speakers and not starts_early
+
+
 class SoundFileDecoder:
-    def __init__(self, content: Content, file: soundfile.SoundFile, mix: np.ndarray | None) -> None:
-        """`mix` is the [channels, 2] downmix of a file that has more than two channels."""
+    def __init__(self, content: Content, file: soundfile.SoundFile, samples: Samples | None, last_page: int) -> None:
+        """`last_page` is the number of samples in the last page of an Ogg file."""
         check_rate(file.samplerate, content.name)
-        self._content, self._file, self._mix = content, file, mix
+        self._content, self._file = content, file
+        mask = samples.channel_mask if samples else 0
+        self._mix = masked_stereo_mix(file.channels, mask) if file.channels > 2 else None
+        # A seek into the last page of a Vorbis stream lands late, by the padding that is cut from its end.
+        self._last_seek = max(0, file.frames - last_page - _VORBIS_BLOCK) if file.subtype == "VORBIS" else file.frames
         self.sample_rate = file.samplerate
         self.frames = self.declared_frames = file.frames
         self._peak, self._peak_problem = float(_MAX_PEAK), ""
@@ -70,11 +86,10 @@ class SoundFileDecoder:
             self._content.problems.append("is several FLAC files that were joined, and only the first was read")
 
     def _seek(self, start: int) -> None:
-        if not self._file.seekable():
-            for skipped in range(0, start, BLOCK):
-                self._file.read(min(BLOCK, start - skipped))
-        elif start != self._file.tell():
-            self._file.seek(start)
+        # Even zero is sought: until then libsndfile misplaces an Opus stream that starts after time zero.
+        reached = self._file.seek(min(start, self._last_seek)) if self._file.seekable() else 0
+        for skipped in range(reached, start, BLOCK):
+            self._file.read(min(BLOCK, start - skipped), "float32")
 
     def _rest(self, start: int) -> Iterator[np.ndarray]:
         """libsndfile gives up at the first damaged frame of a FLAC file, whereas FFmpeg goes on after it."""
