@@ -181,6 +181,20 @@ def test_a_folder_stands_for_its_manifest_only_if_no_audio_is_lost(tmp_path):
         assert heard(tmp_path) == expected(*((number, 0, 4, None) for number in range(3)))
 
 
+def test_one_bad_file_does_not_turn_a_folders_segments_into_whole_files(tmp_path):
+    layout = corpora.nemo(tmp_path)
+    (tmp_path / "audio/talk 1.wav").write_bytes(b"")
+    found = index(tmp_path)
+    assert heard(found.recordings) == layout.expected()[:2] and "talk 1.wav is empty" in found.left_out[0]
+
+
+def test_audio_in_a_kaldi_folder_that_it_does_not_list_is_named(tmp_path):
+    layout = corpora.kaldi(tmp_path)
+    corpora.write_audio(tmp_path / "unlisted.wav", 2)
+    with pytest.warns(CodecWarning, match=r"passes over 1 of its audio files, such as .*unlisted\.wav"):
+        assert heard(tmp_path) == layout.expected()
+
+
 def test_a_folder_of_common_voice_keeps_the_clips_that_no_list_names(tmp_path):
     corpora.common_voice(tmp_path / "en"), corpora.write_audio(tmp_path / "en/clips/3.wav", 3)
     found = index(tmp_path).recordings

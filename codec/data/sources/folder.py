@@ -55,6 +55,14 @@ def is_shard_name(name: str) -> bool:
     return name.lower().endswith(webdataset.SUFFIXES + parquet.SUFFIXES)
 
 
+def audio_missed_by(found: Corpus, path: Path, progress: Progress) -> list[str]:
+    """The audio files below `path` that a list's recordings do not come from, unless its faults account for them."""
+    used = set(map(os.path.realpath, {item.path for item in found.recordings}))
+    audio = filter(is_audio_name, files_in(path, progress=progress))
+    missed = sorted(file for file in audio if os.path.realpath(file) not in used)
+    return missed if len(missed) > len(found.left_out) else []
+
+
 def holds_audio(path: Path) -> bool:
     """Whether there is an audio file at any depth. The search ends at the first."""
     return any(map(is_audio_name, files_in(path)))

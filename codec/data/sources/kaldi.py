@@ -11,6 +11,7 @@ from codec.data.lists import cells
 from codec.data.lists.entries import Entry, to_corpus, warn
 from codec.data.lists.paths import child, roots_of
 from codec.data.lists.text import lines_of
+from codec.data.sources import folder
 from codec.errors import CodecError
 
 _TO_THE_END = -1
@@ -30,15 +31,20 @@ def recognises(path: Path) -> bool:
 
 
 def index(path: Path, progress: Progress) -> Corpus:
-    folder = path if path.is_dir() else path.parent
-    scp, segments, text = (child(folder, *_spellings(name)) for name in ("wav.scp", "segments", "text"))
+    data = path if path.is_dir() else path.parent
+    scp, segments, text = (child(data, *_spellings(name)) for name in ("wav.scp", "segments", "text"))
     if scp is None or (path.is_file() and path not in (scp, segments, text)):
         scp, segments, text = path, None, None  # Another `.scp` file is a list of its own.
     files = _files(scp)
     listed = _segments(segments, files) if segments else iter(files.values())
     if text and text.is_file():
         listed = _with_transcripts(listed, text)
-    return to_corpus(segments or scp, listed, roots_of(scp), progress)
+    found = to_corpus(segments or scp, listed, roots_of(scp), progress)
+    if path.is_dir() and (missed := folder.audio_missed_by(found, path, progress)):
+        warn(
+            f"{path} is read by its wav.scp, which passes over {len(missed):,} of its audio files, such as {missed[0]}."
+        )
+    return found
 
 
 def _table(path: Path) -> Iterator[tuple[int, str, str]]:

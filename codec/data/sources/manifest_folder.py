@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from codec.data.corpus import Corpus
-from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
 from codec.data.lists.entries import warn
 from codec.data.sources import folder, json_list, lhotse
@@ -23,17 +22,17 @@ def recognises(path: Path) -> bool:
 def index(path: Path, progress: Progress) -> Corpus:
     """The manifest's recordings. If the folder has audio that no single manifest lists, it is read as any folder."""
     manifests = _manifests(path)
-    audio = set(map(os.path.realpath, filter(is_audio_name, folder.files_in(path, progress=progress))))
+    has_audio = folder.holds_audio(path)
     names = ", ".join(manifest.name for manifest in manifests)
-    if not audio and len(manifests) > 1:
+    if not has_audio and len(manifests) > 1:
         raise CodecError(f"{path} holds several manifests: {names}. Name one.")
     if len(manifests) == 1:
         kind = lhotse if lhotse.recognises(manifests[0]) else json_list
-        if not audio:
+        if not has_audio:
             return kind.index(manifests[0], progress)
         with suppress(CodecError):
             found = kind.index(manifests[0], progress)
-            if audio <= set(map(os.path.realpath, {item.path for item in found.recordings})):
+            if not folder.audio_missed_by(found, path, progress):
                 return found
     warn(
         f"The audio files in {path} are read whole, and not by {names}. For segments and transcripts, name a manifest."
