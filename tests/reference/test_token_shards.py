@@ -26,6 +26,6 @@ def test_datasets_opens_the_shards(ok, tmp_path, monkeypatch):
         rows = datasets.load_dataset(
             "parquet", data_files="t/data/*.parquet", split="train", cache_dir="cache", streaming=streaming
         )
-        assert [row["text"] for row in rows] == ["007", "né 好", "null"]
+        assert {row["name"]: row["text"] for row in rows} == {"a": "007", "b": "né 好", "c": "null"}
         for row, item in zip(rows, codec.Tokens("t"), strict=True):
             np.testing.assert_equal({key: row[key] for key in vars(item)}, vars(item))

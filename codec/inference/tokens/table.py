@@ -125,6 +125,6 @@ def temporary_table(alive: Callable[[], None]) -> Iterator[Table]:
             yield Table(database, alive)
     except sqlite3.OperationalError as error:
         raise CodecError(
-            f"Could not keep the token index in a temporary file: {error}. Set TMPDIR to a folder with 1 GB free for "
+            f"Could not keep the token index in a temporary file: {error}. Set TMPDIR to a folder with 2 GB free for "
             "each million recordings."
         ) from None
