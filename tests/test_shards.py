@@ -38,6 +38,8 @@ WRITERS = {
 def own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(unpacking, "UNPACKER", unpacking.Unpacker())
+    yield
+    unpacking.UNPACKER.close()
 
 
 @pytest.fixture
@@ -321,6 +323,22 @@ def test_damage_gives_the_right_audio_or_is_reported(name, trials, tmp_path):
         reported += bool(found.left_out or said)
         assert found.left_out or said or audio == expected, trial
     assert reported > trials // 3
+
+
+def test_damage_to_a_parquet_footer_never_aborts_the_process(tmp_path):
+    content = parquet_of(tmp_path / "a.parquet", [0], compression="none").read_bytes()
+    footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    refused = 0
+    # The footer starts with the schema. A bit there can change a column's type, or whether it may be null.
+    for place in range(footer, footer + 60):
+        (tmp_path / "a.parquet").write_bytes(content[:place] + bytes([content[place] ^ 2]) + content[place + 1 :])
+        try:
+            scan = parquet.scan(str(tmp_path / "a.parquet"), lambda: None)
+        except CodecError:
+            refused += 1
+        else:
+            assert scan.left_out or scan.files or [member.frames for member in scan.members] == [len(samples(0))]
+    assert refused
 
 
 @pytest.mark.slow

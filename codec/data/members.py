@@ -20,6 +20,8 @@ TEXT_KEYS = (
     "normalized_text", "text_normalized", "txt", "caption",
 )  # fmt: skip
 """The columns and JSON keys that hold a transcript, in order of preference."""
+_READ_AT_ONCE_BYTES = 1 << 20
+"""Up to this size, one read costs less than the many small ones that a decoder makes."""
 _SLOW_BYTES = 1 << 21
 """Unpacking this much takes about as long as decoding a few clips."""
 
@@ -60,6 +62,9 @@ def probe(content: BinaryIO, name: str) -> tuple[int, int, str]:
 
 def window(file: BinaryIO, offset: int, size: int) -> BinaryIO:
     """`size` bytes of `file` from `offset`, as a seekable file of their own."""
+    if size <= _READ_AT_ONCE_BYTES:
+        file.seek(offset)
+        return io.BytesIO(file.read(size))
     return cast(BinaryIO, _Window(file, offset, size))
 
 

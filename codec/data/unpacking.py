@@ -4,8 +4,9 @@ A gzipped tar, or a column of a parquet row group, can only be unpacked from its
 A pack is unpacked whole and kept for a while, and the stream stays open behind it, so that reading in order is linear.
 """
 
-import threading
+import atexit
 from collections.abc import Callable, Generator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 STRETCH_BYTES = 1 << 26
@@ -32,10 +33,11 @@ class Pack:
 
 
 class Unpacker:
-    """Keeps the packs that were read last. All threads share one, and take turns, so memory does not grow with them."""
+    """Keeps the packs that were read last. All threads share one, so memory does not grow with their number."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        # A lock would do for safety, but allocators keep freed memory for each thread that has used it.
+        self._worker = ThreadPoolExecutor(1, "unpacker")
         self._kept: dict[Pack, dict[int, bytes]] = {}
         self._kept_bytes = 0
         self._open: dict[Stream, tuple[int, Contents]] = {}
@@ -43,16 +45,24 @@ class Unpacker:
 
     def read(self, pack: Pack, place: int) -> bytes:
         """The recording at `place`. It is empty if the stream no longer holds one there."""
-        with self._lock:
-            contents = self._kept.pop(pack, None)
-            if contents is None:
-                contents = self._unpack(pack)
-                self._kept_bytes += sum(map(len, contents.values()))
-            while self._kept and self._kept_bytes > KEPT_BYTES:
-                oldest = self._kept.pop(next(iter(self._kept)))
-                self._kept_bytes -= sum(map(len, oldest.values()))
-            self._kept[pack] = contents
-            return contents.get(place, b"")
+        return self._worker.submit(self._read, pack, place).result()
+
+    def close(self) -> None:
+        """Finish what is being read, and close the streams that are open."""
+        self._worker.shutdown()
+        while self._open:
+            self._open.popitem()[1][1].close()
+
+    def _read(self, pack: Pack, place: int) -> bytes:
+        contents = self._kept.pop(pack, None)
+        if contents is None:
+            contents = self._unpack(pack)
+            self._kept_bytes += sum(map(len, contents.values()))
+        while self._kept and self._kept_bytes > KEPT_BYTES:
+            oldest = self._kept.pop(next(iter(self._kept)))
+            self._kept_bytes -= sum(map(len, oldest.values()))
+        self._kept[pack] = contents
+        return contents.get(place, b"")
 
     def _unpack(self, pack: Pack) -> dict[int, bytes]:
         position, stream = self._open.pop(pack.stream, (0, None))
@@ -74,3 +84,4 @@ class Unpacker:
 
 
 UNPACKER = Unpacker()
+atexit.register(UNPACKER.close)

@@ -162,7 +162,7 @@ def _scan_column(
 ) -> Scan:
     """One column of one row group. `rows` are its numbers in the shard, and `prefix` goes before each name."""
     found = Scan([], [], [], [])
-    locator = _Locator(file, table.metadata.row_group(group), column)
+    locator = None
     count = 0
     for place, row in enumerate(_rows(table, group, column)):
         described = f"Row {rows.start + place:,} of {path}"
@@ -170,6 +170,9 @@ def _scan_column(
         stated = _first(_fields(row[column]), ["path"], str) or _first(row, [column], str)
         try:
             if (content := _content(row, column, described)) is not None:
+                # pyarrow aborts the process when it is asked about a damaged column, but raises when it reads one.
+                # So the locator, which asks, is made only after a row has been read.
+                locator = locator or _Locator(file, table, group, column)
                 offset = locator.find(content)
                 stream, position = (f"{group} {column}", place) if offset is None else (None, offset)
                 name = _name(stated or _first(row, _NAME_COLUMNS, (str, int)), rows.start + place)
@@ -262,14 +265,16 @@ class _Locator:
     Parquet's readers do not tell. But values are stored in their order, so each is looked for just after the last.
     """
 
-    def __init__(self, file: BinaryIO, row_group: Any, column: str) -> None:
+    def __init__(self, file: BinaryIO, table: Any, group: int, column: str) -> None:
         self._file = file
         self._position: int | None = None
         self._offsets: dict[int, int] = {}
         """Where each value so far was found, by its hash. A dictionary page stores a repeated value once."""
-        for chunk in map(row_group.column, range(row_group.num_columns)):
-            if chunk.path_in_schema in (column, f"{column}.bytes") and chunk.compression == "UNCOMPRESSED":
-                self._position = max(0, chunk.dictionary_page_offset or chunk.data_page_offset)
+        for number, leaf in enumerate(table.schema):
+            if leaf.path in (column, f"{column}.bytes"):
+                chunk = table.metadata.row_group(group).column(number)
+                if chunk.compression == "UNCOMPRESSED":
+                    self._position = max(0, chunk.dictionary_page_offset or chunk.data_page_offset)
 
     def find(self, content: bytes) -> int | None:
         """The offset of the column's next value, or None if it is not in the file as it is."""
