@@ -68,6 +68,13 @@ def test_the_audio_after_a_damaged_middle_is_read(tmp_path, suffix):
     assert last_pitch == pytest.approx(2490, abs=20)
 
 
+def test_an_mp3_whose_last_frame_became_zeros_is_not_taken_for_a_padded_one(tmp_path):
+    data = encoded("mp3", sweep(1))
+    last = data.rindex(data[:2])
+    (path := tmp_path / "a.mp3").write_bytes(data[:last].ljust(len(data), b"\0"))
+    assert "0.02 s of the audio that its header gives are missing" in decoded(path)[1][0]
+
+
 def cut_short_corpus(folder, count, suffix="wav", rate=8000):
     data = encoded(suffix, sweep(2, rate), rate)
     for number in range(count):

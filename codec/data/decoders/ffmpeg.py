@@ -22,7 +22,7 @@ from codec.errors import CodecError
 BAD_PACKETS = "has damaged frames, which could not be decoded"
 _RUN_UP_SECONDS = 0.5
 """A lossy decoder needs some audio before the first sample that is wanted."""
-_FIXED_FRAME_CODECS = ("aac", "ac3", "alac", "eac3", "flac", "mp2", "mp3", "opus")
+_FIXED_FRAME_CODECS = ("aac", "ac3", "alac", "eac3", "flac", "mp2", "mp3float", "opus")
 _FORMATS_WITH_LENGTH = ("aiff", "ape", "caf", "flac", "matroska", "mov", "w64", "wv")
 _LEADING_PACKETS = 8
 """The encoder's delay is cut from the first packets, so they are always decoded."""
@@ -62,7 +62,7 @@ def open_ffmpeg(content: Content) -> Iterator["FFmpegDecoder"]:
 class FFmpegDecoder:
     def __init__(self, content: Content, container: Any, stream: Any) -> None:
         self._content, self._unread = content, [(container, stream)]
-        self.format, self._codec = container.format.name.partition(",")[0], stream.codec_context.codec.canonical_name
+        self.format, self._codec = container.format.name.partition(",")[0], stream.codec_context.name
         self.sample_rate = stream.codec_context.sample_rate
         check_rate(self.sample_rate, content.name)
         self._channels = min(2, stream.codec_context.channels) or 2

@@ -107,7 +107,8 @@ def survey(content: Content) -> Survey:
             run.count += 1
     problems = []
     missing = sum(max(0, run.summary.frames - run.count) * run.form.samples / run.form.sample_rate for run in runs)
-    if len(runs) == 1 and runs[0].summary.frames == runs[0].count + 1 and not stray and declared_run(content):
+    is_all_frames = not stray and content.read(end, 3) in (b"", b"TAG")
+    if len(runs) == 1 and runs[0].summary.frames == runs[0].count + 1 and is_all_frames and declared_run(content):
         missing = 0  # No byte is missing, so the encoder has counted the frame that holds the summary.
     if missing:
         problems.append(f"is cut short or damaged: {missing:.2f} s of the audio that its header gives are missing")
