@@ -88,6 +88,15 @@ class LossConfig(Section):
         return self
 
 
+class DistillationConfig(Section):
+    teacher: str | None = Field(default=None, min_length=1)
+    """The hub id or folder of a wav2vec2, HuBERT or WavLM model, whose hidden state the first codebook learns."""
+    layer: Count | None = None
+    """The teacher's layer whose output is learnt, counted from 1; by default the middle one."""
+    weight: NonNegativeFloat = 1.0
+    """Plain weight of the cosine distance to the teacher, which is outside the balancer."""
+
+
 class OptimizerConfig(BaseOptimizerConfig):
     discriminator_learning_rate: PositiveFloat = 3e-4
     """The discriminator's peak rate. Its optimiser is always Adam."""
@@ -114,6 +123,7 @@ class Config(RunConfig):
     quantizer: QuantizerConfig = QuantizerConfig()
     discriminator: DiscriminatorConfig = DiscriminatorConfig()
     loss: LossConfig = LossConfig()
+    distillation: DistillationConfig = DistillationConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
 

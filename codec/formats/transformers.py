@@ -14,7 +14,7 @@ from codec.families.identity import OWN_NAME, meta_name
 from codec.formats import tensors
 from codec.formats.folders import Folder
 from codec.formats.imported import NORMS, PADDINGS, Imported, count_codebooks, their_kbps, translate
-from codec.formats.weights import open_weights, state_dict, write_safetensors
+from codec.formats.weights import read_folder, write_safetensors
 from codec.inference.model import Model
 
 _SAME = {
@@ -46,9 +46,7 @@ def read(folder: Folder, settings: dict[str, Any]) -> Imported:
             _HOSTS[host],
             settings[host],
         )
-    stored: tensors.Tensors = {}
-    for file in map(open_weights, _weight_files(folder, prefix)):
-        stored |= file.read(state_dict(file, file.content, prefix))
+    stored = read_folder(folder, prefix)
     stages = count_codebooks(name.replace("quantizer.", "quantizer.vq.") for name in stored)
     config = _config_from(settings, max(1, stages), folder)
     expected = tensors.expected_shapes(config)
@@ -57,18 +55,6 @@ def read(folder: Folder, settings: dict[str, Any]) -> Imported:
     tensors.check(their_shapes, stored, folder)
     variables = tensors.from_torch(config, {name: stored[_their_name(name)] for name in expected}, folder)
     return Imported(kind, Model(config, variables, str(settings.get(_NAME_KEY) or meta_name(config) or OWN_NAME)))
-
-
-def _weight_files(folder: Folder, prefix: str) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if path := folder.find(name):
-            return [path]
-        if isinstance(shards := (folder.json(f"{name}.index.json") or {}).get("weight_map"), dict):
-            return [
-                folder.need(Path(shard).name)
-                for shard in {str(v) for key, v in shards.items() if key.startswith(prefix)}
-            ]
-    raise CodecError(f"{folder} has a config.json but neither model.safetensors nor pytorch_model.bin.")
 
 
 def _their_name(name: str) -> str:

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from codec import files
 from codec.errors import CodecError
+from codec.formats.folders import Folder
 from codec.formats.tensors import Tensors
 from codec.formats.torch_file import Tensor, TorchFile, check_total
 
@@ -68,6 +69,24 @@ def state_dict(file: WeightsFile, entries: Any, prefix: str = "") -> dict[str, A
     items = entries.items() if isinstance(entries, dict) else ()
     named = {_WRAPPERS.sub("", key): value for key, value in items if isinstance(key, str) and isinstance(value, kind)}
     return {_respell(name.removeprefix(prefix)): value for name, value in named.items() if name.startswith(prefix)}
+
+
+def read_folder(folder: Folder, prefix: str = "") -> Tensors:
+    """The tensors of a transformers folder, in one file or in shards, that start with `prefix`, without it."""
+    stored: Tensors = {}
+    for file in map(open_weights, _weight_files(folder, prefix)):
+        stored |= file.read(state_dict(file, file.content, prefix))
+    return stored
+
+
+def _weight_files(folder: Folder, prefix: str) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if path := folder.find(name):
+            return [path]
+        if isinstance(shards := (folder.json(f"{name}.index.json") or {}).get("weight_map"), dict):
+            wanted = {str(shard) for key, shard in shards.items() if key.startswith(prefix)}
+            return [folder.need(Path(shard).name) for shard in wanted]
+    raise CodecError(f"{folder} has a config.json but neither model.safetensors nor pytorch_model.bin.")
 
 
 def _respell(name: str) -> str:

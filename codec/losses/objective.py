@@ -20,7 +20,7 @@ OwnLosses = Mapping[str, tuple[LossFunction, float]]
 """The functions that a caller of `codec.train` gives, by name, each with its weight."""
 
 ADVERSARIAL = ("adversarial", "feature")
-RESERVED = (*ADVERSARIAL, "discriminator", "commitment")
+RESERVED = (*ADVERSARIAL, "discriminator", "commitment", "distillation")
 """The names under which other parts of the step log their losses."""
 
 

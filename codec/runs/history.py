@@ -1,5 +1,6 @@
 """What a later command may change in a run, and the log of what it did change."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -31,13 +32,17 @@ class Command:
 
 
 def with_absolute_sources(config: Any) -> Any:
-    """The config with absolute paths for its sources, so that the run finds its audio from any working folder."""
+    """The config with absolute paths for its sources and teacher, so that any working folder will do."""
     data = config.data
     places = {
         "sources": tuple(map(sources.absolute, data.sources)),
         "valid": data.valid and sources.absolute(data.valid),
     }
-    return config.model_copy(update={"data": data.model_copy(update=places)})
+    sections = {"data": data.model_copy(update=places)}
+    distillation = getattr(config, "distillation", None)
+    if distillation and distillation.teacher and os.path.isdir(folder := os.path.expanduser(distillation.teacher)):
+        sections["distillation"] = distillation.model_copy(update={"teacher": os.path.abspath(folder)})
+    return config.model_copy(update=sections)
 
 
 def check(run: Run, config: RunConfig, fixed_keys: tuple[str, ...]) -> RunConfig | None:

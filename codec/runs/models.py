@@ -193,7 +193,8 @@ def averaged(config: ModelConfig, weights: Variables, codebook: Variables, quant
     """The model that a training state's averaged weights, averaged codebook and quantizer's state make."""
     if codebook:
         quantizer = config.build_quantizer().with_codebook(quantizer, codebook)
-    variables = with_quantizer_variables({"params": weights}, quantizer)
+    params = {network: own for network, own in weights.items() if network != "distillation"}
+    variables = with_quantizer_variables({"params": params}, quantizer)
     return Model(config, jax.tree.map(lambda x: np.asarray(x, np.float32), variables))
 
 

@@ -22,7 +22,9 @@ from codec.losses.objective import ADVERSARIAL, Objective, objective_of
 from codec.nn.interface import Layer, Variables
 from codec.nn.layers import widen
 from codec.quantizers.interface import TrainingStep
+from codec.training import distillation
 from codec.training.phases import Phase
+from codec.wav2vec2.network import Wav2Vec2
 from parallel import Backward, Block, Context, Output, block
 
 Gradients = dict[str, Array]
@@ -47,6 +49,8 @@ class Shared(NamedTuple):
     update_discriminator: Array
     multipliers: dict[str, Array]
     """What the gradient of each loss in use is multiplied by."""
+    teacher: Wav2Vec2 | None = None
+    """The frozen model that the first codebook learns from, if there is one."""
 
 
 def build(config: Config, phase: Phase, objective: Objective | None = None) -> list[Block]:
@@ -60,6 +64,7 @@ def build(config: Config, phase: Phase, objective: Objective | None = None) -> l
         block("normalise", partial(_normalise, config)),
         *(block(f"encoder/{layer.name}", partial(encoder_layer, layer)) for layer in model.encoder_layers()),
         block("quantizer", partial(_quantize, config)),
+        *([block("distillation/head", partial(_distil, config))] if config.distillation.teacher else []),
         *(block(f"decoder/{layer.name}", partial(_layer, layer)) for layer in model.decoder_layers()),
         block("rescale", partial(_rescale, config)),
         _loss_block("balancer", _join_gradients),
@@ -130,14 +135,27 @@ def _quantize(config: Config, params: Any, latents: Array, context: Context) -> 
         params = jax.lax.stop_gradient(params)
     keys = jax.random.wrap_key_data(shared.quantizer_keys)
     step = TrainingStep(keys, positions, config.train.batch_size, shared.active.max())
-    result: Any = config.model.build_quantizer().apply(
-        {"params": params or {}, **shared.quantizer}, widen(latents), shared.active[positions], step, method="quantize"
-    )
+    variables = {"params": params or {}, **shared.quantizer}
+    quantize: Any = partial(config.model.build_quantizer().apply, variables, widen(latents), method="quantize")
+    active = shared.active[positions]
+    result = quantize(active, step)
     loss = jnp.zeros((), jnp.float32)
     for name, value in result.losses.items():
         loss += config.loss.commitment * value if name == "commitment" else value
-    report = {"statistics": result.statistics, "losses": dict(result.losses)}
-    return Output(result.values.astype(latents.dtype), loss, report)
+    values = result.values.astype(latents.dtype)
+    if distillation.is_active(config):
+        values = values, quantize(jnp.ones_like(active)).values
+    return Output(values, loss, {"statistics": result.statistics, "losses": dict(result.losses)})
+
+
+def _distil(config: Config, head: Any, quantized: Any, context: Context) -> Any:
+    """Take what all codebooks and what the first alone give. Pass on the former, and compare the latter."""
+    if not distillation.is_active(config):
+        return quantized
+    values, first = quantized
+    target = distillation.targets(config, context.shared.teacher, context.batch.audio)
+    distance = distillation.loss(head, first, jax.lax.stop_gradient(target))
+    return Output(values, config.distillation.weight * distance, {"losses": {"distillation": distance}})
 
 
 def _loss_block(name: str, backward: Callable[[Any, Array, Context, Gradients], Backward]) -> Block:

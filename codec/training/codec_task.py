@@ -12,7 +12,7 @@ from codec.errors import CodecError
 from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
-from codec.training import contracts, layout, memory, validation
+from codec.training import contracts, distillation, layout, memory, validation
 from codec.training import state as states
 from codec.training.display import Display
 from codec.training.health import CodecHealth
@@ -31,7 +31,14 @@ class CodecTask:
     start: Start | None = None
     losses: OwnLosses = field(default_factory=dict)
     _best: validation.Best = field(default_factory=validation.Best, init=False, compare=False)
-    fixed_keys = ("model.", "discriminator.windows", "discriminator.filters", "discriminator.extra", "optimizer.name")
+    fixed_keys = (
+        "model.",
+        "discriminator.windows",
+        "discriminator.filters",
+        "discriminator.extra",
+        "optimizer.name",
+        "distillation.teacher",
+    )
 
     def __post_init__(self) -> None:
         objective_of(self.config, self.losses)  # A loss that cannot work is refused before anything is written.
@@ -55,6 +62,8 @@ class CodecTask:
         codes = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().average.codebook))
         display.say(f"Audio: {model.describe_audio()}, at {model.describe_bandwidths()} kbps.")
         display.say(f"Model: {weights:,} parameters and {codes:,} codebook values ({(weights + codes) / 25e4:.1f} MB).")
+        if teacher := distillation.teacher(self.config):
+            display.say(f"The first codebook learns layer {teacher.layers} of {self.config.distillation.teacher}.")
         if (used := model.codebooks_at(model.bandwidths[-1])) < model.codebooks:
             display.warn(
                 f"the highest bandwidth uses {used} of the {model.codebooks} codebooks, so the others are never "

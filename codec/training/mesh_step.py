@@ -31,7 +31,7 @@ class MeshStep(ABC):
             (config.train.batch_size, config.clip_samples, config.model.channels), jnp.float32
         )
         self._constants: tuple[Any, ...] = ()
-        """Further arguments of `advance`: arrays on every device, which no step changes."""
+        """Further arguments of `advance`: arrays that no step changes, of which every device gets a copy."""
 
     @property
     @abstractmethod
@@ -74,7 +74,11 @@ class MeshStep(ABC):
         """The `signal` metric is the highest that any process gave, so that all can stop at the same step."""
         number = put(np.int32(step), replicated(self.mesh))
         signals = put(np.full(self.mesh.size, signal, np.int32), by_device(self.mesh))
-        return self.compiled(state, audio, number, signals, self._constants)
+        return self.compiled(state, audio, number, signals, self._placed_constants)
+
+    @cached_property
+    def _placed_constants(self) -> tuple[Any, ...]:
+        return put(self._constants, replicated(self.mesh))
 
     def place(self, state: State) -> State:
         return put(state, self.shardings)

@@ -20,7 +20,7 @@ from codec.losses.objective import objective_of
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 from codec.runs import models
-from codec.training import optimizers
+from codec.training import distillation, optimizers
 from parallel.mesh import to_host
 
 Names = tuple[str, ...]
@@ -47,7 +47,7 @@ class Start(NamedTuple):
 
 class TrainState(NamedTuple):
     generator: Variables
-    """The parameters of the encoder, the decoder and, if it has any, the quantizer."""
+    """The parameters of the encoder, the decoder and, if they have any, the quantizer and the distillation."""
     quantizer: Variables
     """The quantizer's state, by collection."""
     discriminator: Variables
@@ -62,7 +62,9 @@ class TrainState(NamedTuple):
 
 def assemble(config: Config, variables: Variables, discriminator: Variables, own_losses: Names = ()) -> TrainState:
     """The state before step 1, in float32 or, for comparing layouts, float64."""
-    params = variables["params"]
+    params = dict(variables["params"])
+    if head := distillation.initial_head(config):
+        params["distillation"] = head
     quantizer = {name: part for name, part in quantizer_variables(variables).items() if name != "params"}
     state = TrainState(
         params,

@@ -11,12 +11,13 @@ from jaxtyping import Array
 from codec.config import Config
 from codec.losses import balancer
 from codec.losses.objective import OwnLosses, objective_of
-from codec.training import chain
+from codec.training import chain, distillation
 from codec.training.chain import Batch, Shared
 from codec.training.mesh_step import MeshStep, Metrics
 from codec.training.phases import Phase
 from codec.training.state import TrainState, float_dtype, shapes
 from codec.training.update import Measured, update
+from codec.wav2vec2.network import Wav2Vec2
 from parallel import Pipeline
 
 
@@ -27,13 +28,16 @@ class Step(MeshStep):
         self.config, self.phase, self._objective = config, phase, objective_of(config, losses)
         super().__init__(config, mesh, shapes(config, tuple(losses or ())))
         self._weights = self._objective.in_use(phase is Phase.ADVERSARIAL)
+        self._constants = (distillation.teacher(config),)
 
     @cached_property
     def pipeline(self) -> Pipeline:
         config, state = self.config, self._shapes
-        examples = jax.eval_shape(
-            lambda state, audio: (*self._inputs(state, audio), self.draw(state, 1)), state, self.audio_shape
-        )
+
+        def arguments(state: TrainState, audio: Array, teacher: Wav2Vec2 | None) -> tuple[Any, ...]:
+            return *self._inputs(state, audio), self.draw(state, 1)._replace(teacher=teacher)
+
+        examples = jax.eval_shape(arguments, state, self.audio_shape, *self._constants)
         settings: dict[str, Any] = {"microbatches": config.mesh.microbatches, "schedule": config.mesh.schedule}
         blocks = chain.build(config, self.phase, self._objective)
         return Pipeline(blocks, self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings)
@@ -81,6 +85,6 @@ class Step(MeshStep):
         discriminator = grads.pop("discriminator", None)
         return Measured(grads, discriminator, losses, reports["balancer"]["norms"], reports["quantizer"]["statistics"])
 
-    def advance(self, state: TrainState, audio: Array, step: Array, *_: Any) -> tuple[TrainState, Metrics]:
-        shared = self.draw(state, step)
+    def advance(self, state: TrainState, audio: Array, step: Array, *constants: Any) -> tuple[TrainState, Metrics]:
+        shared = self.draw(state, step)._replace(teacher=constants[0])
         return update(self.config, state, self.measure(state, audio, shared), shared, step)

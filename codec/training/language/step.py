@@ -16,7 +16,6 @@ from codec.training import optimizers
 from codec.training.language.state import LanguageState, networks, shapes
 from codec.training.mesh_step import MeshStep, Metrics
 from parallel import Block, Context, Output, Pipeline, block
-from parallel.mesh import put, replicated
 
 
 class Batch(NamedTuple):
@@ -61,7 +60,7 @@ class LanguageStep(MeshStep):
         encoder = for_coding(config.model, codec) | {
             "params": {name: own for name, own in codec["params"].items() if name != "decoder"}
         }
-        self._constants = (put(encoder, replicated(mesh)),)
+        self._constants = (encoder,)
 
     @cached_property
     def pipeline(self) -> Pipeline:
