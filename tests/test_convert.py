@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 import codec
 from codec.families.encodec import EncodecConfig
-from codec.formats import native, tensors, transformers
+from codec.formats import encodec_tensors, native, transformers
 from codec.formats.torch_file import TorchFile
 from tests import torch_files
 from tests.cases import ARCHITECTURES, SPEECH, assert_close, assert_identical, random_model
@@ -35,7 +35,7 @@ AUDIOCRAFT = {
 
 @pytest.fixture
 def weights():
-    return tensors.to_torch(CONFIG, random_model(CONFIG).variables)
+    return encodec_tensors.to_torch(CONFIG, random_model(CONFIG).variables)
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_weights_whose_weight_norm_was_removed_are_the_same_weights(tmp_path, we
         weights["encoder.model.0.conv.conv.weight_g"] = np.float32([0, 1]).reshape(2, 1, 1)  # A pruned filter.
         plain = remove_weight_norm(weights)
         torch_files.save(path, plain if source == "meta" else {"best_state": plain, "xp.cfg": AUDIOCRAFT})
-    loaded = tensors.to_torch(CONFIG, codec.load(path, preset if source == "meta" else None).variables)
+    loaded = encodec_tensors.to_torch(CONFIG, codec.load(path, preset if source == "meta" else None).variables)
     assert_close(remove_weight_norm(loaded), remove_weight_norm(weights), 1e-6)
 
 
@@ -114,7 +114,7 @@ def test_weights_whose_weight_norm_was_removed_are_the_same_weights(tmp_path, we
 @pytest.mark.parametrize("save", [torch_files.save, lambda path, content: save_file(content, path)])
 def test_other_float_types(tmp_path, weights, preset, dtype, save):
     save(tmp_path / "weights", {name: value.astype(dtype) for name, value in weights.items()})
-    loaded = tensors.to_torch(CONFIG, codec.load(tmp_path / "weights", preset).variables)
+    loaded = encodec_tensors.to_torch(CONFIG, codec.load(tmp_path / "weights", preset).variables)
     np.testing.assert_array_equal(loaded[BIAS], weights[BIAS].astype(dtype).astype(np.float32))
 
 
@@ -218,7 +218,9 @@ def test_a_preset_is_said_to_fit_weights_whose_weight_norm_was_removed(tmp_path,
 
 
 def test_what_shapes_cannot_tell_is_asked_for_or_taken_from_a_released_name(run, tmp_path):
-    zeros = {name: np.zeros(shape, np.float16) for name, shape in tensors.expected_shapes(EncodecConfig()).items()}
+    zeros = {
+        name: np.zeros(shape, np.float16) for name, shape in encodec_tensors.expected_shapes(EncodecConfig()).items()
+    }
     path = torch_files.save(tmp_path / "weights.th", zeros)
     status, output = run("convert", path, tmp_path / "dest")
     assert status == 1 and "--preset" in output and "fit its shapes: encodec_24khz, encodec_pytorch." in output

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 import codec
 from codec.config import dump
 from codec.files import read_rows
-from codec.formats import native, tensors
+from codec.formats import encodec_tensors, native
 from codec.runs.checkpoints import Checkpoints
 from codec.training import finetune, state
 from codec.training.phases import Phase
@@ -43,10 +43,12 @@ def preset(tmp_path):
 def test_the_first_update_moves_an_imported_codebook_no_more_than_later_ones(
     tmp_path, model, preset, source_batch_frames
 ):
-    weights = tensors.to_torch(model.config, model.variables)
+    weights = encodec_tensors.to_torch(model.config, model.variables)
     for name in weights:
         if name.endswith(("cluster_size", "embed_avg")):
-            weights[name] = weights[name] * source_batch_frames / weights[tensors.CODEBOOK.format(0, "embed")].shape[0]
+            weights[name] = (
+                weights[name] * source_batch_frames / weights[encodec_tensors.CODEBOOK.format(0, "embed")].shape[0]
+            )
             weights[name][:3] = 0
     config, begin = finetune.configure(str(torch_files.save(tmp_path / "w.th", weights)), preset, "tiny", [], {})
     step, moves = step_for(config_for()), []
@@ -100,11 +102,12 @@ def test_a_run_gives_its_recipe_and_its_discriminator(tmp_path, trained, model):
 def test_encodec_pytorchs_discriminator_is_found_beside_its_checkpoint(tmp_path, trained, model, preset):
     values = flatten_dict(trained.discriminator)
     stored = {
-        slot.name: slot.to_torch(values[slot.path]) for slot in tensors.discriminator_slots(trained.discriminator)
+        slot.name: slot.to_torch(values[slot.path])
+        for slot in encodec_tensors.discriminator_slots(trained.discriminator)
     }
     stored |= {f"discriminators.{scale}.spec_transform.window": np.ones(size) for scale, size in enumerate((128, 64))}
     path = torch_files.save(
-        tmp_path / "bs8_epoch3_lr0.1.pt", {"model_state_dict": tensors.to_torch(model.config, model.variables)}
+        tmp_path / "bs8_epoch3_lr0.1.pt", {"model_state_dict": encodec_tensors.to_torch(model.config, model.variables)}
     )
 
     config, begin = finetune.configure(str(path), preset, None, [], {})

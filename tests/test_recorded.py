@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import codec
 from codec.discriminators.ensemble import Ensemble
-from codec.formats import tensors
+from codec.formats import encodec_tensors
 from codec.losses import balancer
 from codec.losses.objective import objective_of
 from codec.training import chain, state
@@ -25,7 +25,7 @@ def under(prefix, recorded):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_latents_codes_and_audio_are_the_references(name, length):
     config, recorded = ARCHITECTURES[name], load_file(RECORDED / f"{name}.safetensors")
-    model = codec.Model(config, tensors.from_torch(config, under("weights/", recorded)))
+    model = codec.Model(config, encodec_tensors.from_torch(config, under("weights/", recorded)))
     audio = recorded[f"{length}audio"]
 
     def parts(module, audio):
@@ -48,7 +48,9 @@ def test_latents_codes_and_audio_are_the_references(name, length):
 @pytest.fixture(scope="module")
 def judges():
     recorded = load_file(RECORDED / "judges.safetensors")
-    return recorded, tensors.discriminator_from_torch(state.shapes(JUDGED).discriminator, under("weights/", recorded))
+    return recorded, encodec_tensors.discriminator_from_torch(
+        state.shapes(JUDGED).discriminator, under("weights/", recorded)
+    )
 
 
 def test_discriminator_is_audiocrafts(judges):
@@ -80,5 +82,5 @@ def test_losses_and_balanced_gradient_are_audiocrafts(judges):
     )
     assert_close(chain.total_losses(result.report), under("loss/", recorded), 1e-4, floor=0)
     assert relative_error(result.cotangent.mT, recorded["balanced"]) < 1e-4
-    expected = tensors.discriminator_from_torch(params, under("gradient/", recorded))
+    expected = encodec_tensors.discriminator_from_torch(params, under("gradient/", recorded))
     assert_close(chain.by_network(result.grads)["discriminator"], expected, 1e-4, floor=1e-2)

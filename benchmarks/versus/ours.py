@@ -38,7 +38,7 @@ def train(folder: Path, shape: str, precision: str) -> Call:
     from safetensors.numpy import load_file
 
     from codec.config import resolve
-    from codec.formats import tensors
+    from codec.formats import encodec_tensors
     from codec.training import layout, state
     from codec.training.phases import Phase
     from codec.training.step import Step
@@ -49,7 +49,7 @@ def train(folder: Path, shape: str, precision: str) -> Call:
     # The step is the same in any number of pieces. On a CPU, one clip's activations are quicker to reach.
     settings.append(f"mesh.microbatches={len(audio) if jax.default_backend() == 'cpu' else 1}")
     config = resolve("encodec_24khz", [*settings, "model.bandwidths=[6]", f"train.precision={precision}"])
-    judge = tensors.discriminator_from_torch(state.shapes(config).discriminator, load_file(folder / "judge"))
+    judge = encodec_tensors.discriminator_from_torch(state.shapes(config).discriminator, load_file(folder / "judge"))
     step = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)
     current = step.place(
         jax.jit(state.assemble, static_argnums=0)(config, codec.load(folder / "native").variables, judge)

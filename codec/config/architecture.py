@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, SerializeAsAny, model_serializer, model_validator
@@ -51,6 +51,9 @@ class ModelConfig(Section):
     """The share of a segment that the next one overlaps."""
     quantizer: SerializeAsAny[QuantizerChoice] = Field(default_factory=lambda: QuantizerChoice.model_validate({}))
     """The quantizer, as `{kind: rvq}` or `{kind: fsq}` with that kind's own keys."""
+
+    default_quantizer: ClassVar[str] = "rvq"
+    """The kind of quantizer that the family has unless a config names another."""
 
     # A family implements these three.
 
@@ -103,10 +106,19 @@ class ModelConfig(Section):
         family = cls.for_values(values)
         return validate(values) if family is cls else family.model_validate(values)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_default_quantizer(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and isinstance(quantizer := values.get("quantizer", {}), Mapping):
+            return {**values, "quantizer": {"kind": cls.for_values(values).default_quantizer, **quantizer}}
+        return values
+
     @model_serializer(mode="wrap")
     def _without_the_usual_choices(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """An EnCodec's files lack these two keys, so that they are the same in all releases."""
-        usual = {"family": "encodec", "quantizer": {"kind": "rvq"}}
+        usual: dict[str, Any] = {"family": "encodec"}
+        if self.default_quantizer == "rvq":
+            usual["quantizer"] = {"kind": "rvq"}
         return {key: value for key, value in serialize(self).items() if key not in usual or value != usual[key]}
 
     def build_quantizer(self) -> "Quantizer":

@@ -7,7 +7,7 @@ from typing import Any
 from codec.config import validate, yaml_text
 from codec.errors import CodecError
 from codec.families.encodec import EncodecConfig
-from codec.formats import tensors
+from codec.formats import encodec_tensors
 from codec.formats.imported import NORMS, PADDINGS, Imported, ImportedDiscriminator, translate
 from codec.formats.torch_file import Inert, TorchFile
 from codec.formats.weights import state_dict
@@ -70,7 +70,7 @@ class Settings:
 def read(file: TorchFile, entries: dict[str, Any]) -> Imported:
     settings = Settings(file)
     config = _config_from(settings)
-    model = Model(config, tensors.from_torch(config, file.read(entries), file.path))
+    model = Model(config, encodec_tensors.from_torch(config, file.read(entries), file.path))
     kind = "AudioCraft training checkpoint" if "model" in file.content else "AudioCraft exported checkpoint"
     return Imported(kind, model, partial(_discriminator, file, settings))
 

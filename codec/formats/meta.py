@@ -14,7 +14,7 @@ from codec.config import ModelConfig, preset_names, resolve_model
 from codec.errors import CodecError, CodecWarning
 from codec.families.encodec import EncodecConfig
 from codec.families.identity import OWN_NAME, meta_name
-from codec.formats import native, tensors
+from codec.formats import encodec_tensors, native, tensors
 from codec.formats.imported import Imported, ImportedDiscriminator
 from codec.formats.weights import (
     SafetensorsFile,
@@ -40,7 +40,9 @@ class NeedsPreset(CodecError):
         self.kind, self.values = kind, sum(tensor.size for tensor in stored.values())
         mismatches, distances = {}, {}
         for name in _presets():
-            expected = tensors.expected_shapes(preset_config(name))
+            if preset_config(name).family != "encodec":
+                continue
+            expected = encodec_tensors.expected_shapes(preset_config(name))
             restored = tensors.restore_weight_norm(stored, expected)
             mismatches[name] = tensors.mismatch(expected, restored)
             distances[name] = len(expected.items() ^ {(key, tensor.shape) for key, tensor in restored.items()})
@@ -80,6 +82,8 @@ def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Impo
     )
     if config is None:
         raise NeedsPreset(file.path, kind, stored)
+    if config.family != "encodec":
+        raise CodecError(f"{file.path} holds an EnCodec, and {preset} is of the family {config.family}.")
     if preset == "encodec_32khz" and not header:
         warnings.warn(
             "the preset encodec_32khz pads with zeros, as AudioCraft does, and facebook/encodec_32khz in transformers "
@@ -89,7 +93,7 @@ def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Impo
             stacklevel=2,
         )
     name = str(header.get("name") or (not from_trainer and meta_name(config)) or OWN_NAME)
-    model = Model(config, tensors.from_torch(config, stored, file.path), name)
+    model = Model(config, encodec_tensors.from_torch(config, stored, file.path), name)
     return Imported(kind, model, partial(_sibling_discriminator, file.path)) if from_trainer else Imported(kind, model)
 
 
@@ -125,10 +129,10 @@ def _sibling_discriminator(path: Path) -> ImportedDiscriminator | None:
 
 
 def write(model: Model, path: Path) -> None:
-    config = tensors.as_encodec(model.config)
+    config = encodec_tensors.as_encodec(model.config)
     if config.segment_seconds and (config.plain_outer_blocks or config.decoder_network.plain_outer_blocks):
         raise CodecError(
             "No PyTorch tool can express this model: `encodec` has no plain_outer_blocks, and AudioCraft no segments."
         )
     metadata = {"format": "pt", native.FORMAT: json.dumps(native.header_of(model))}
-    write_safetensors(path, tensors.to_torch(config, model.variables), metadata)
+    write_safetensors(path, encodec_tensors.to_torch(config, model.variables), metadata)

@@ -8,7 +8,7 @@ from codec import loading
 from codec.config import Config, differences, resolve, validate
 from codec.config.schema import DiscriminatorConfig
 from codec.errors import CodecError
-from codec.formats import tensors
+from codec.formats import encodec_tensors
 from codec.formats.imported import Imported
 from codec.nn.interface import Variables
 from codec.runs.checkpoints import Checkpoints, Damaged
@@ -73,4 +73,6 @@ def _from_checkpoint(imported: Imported, config: Config) -> _Discriminator | Non
     shaped = config.model_copy(
         update={"discriminator": validate(DiscriminatorConfig, settings, "The imported discriminator")}
     )
-    return _Discriminator(settings, tensors.discriminator_from_torch(state.shapes(shaped).discriminator, found.tensors))
+    return _Discriminator(
+        settings, encodec_tensors.discriminator_from_torch(state.shapes(shaped).discriminator, found.tensors)
+    )

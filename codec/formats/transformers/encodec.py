@@ -1,20 +1,16 @@
-"""The folders of Hugging Face transformers' `EncodecModel`, in and out."""
+"""transformers' `EncodecModel`, in and out."""
 
-import json
 import math
 import re
-from pathlib import Path
 from typing import Any
 
-from codec import files
 from codec.config import validate
 from codec.errors import CodecError
 from codec.families.encodec import EncodecConfig, SEANetConfig
 from codec.families.identity import OWN_NAME, meta_name
-from codec.formats import tensors
+from codec.formats import encodec_tensors, tensors
 from codec.formats.folders import Folder
-from codec.formats.imported import NORMS, PADDINGS, Imported, count_codebooks, their_kbps, translate
-from codec.formats.weights import read_folder, write_safetensors
+from codec.formats.imported import NORMS, PADDINGS, count_codebooks, their_kbps, translate
 from codec.inference.model import Model
 
 _SAME = {
@@ -31,30 +27,17 @@ _TRANSLATED: dict[str, tuple[str, dict[Any, str]]] = {
     "use_conv_shortcut": ("shortcut", {True: "conv", False: "identity"}),
 }
 _NAME_KEY = "ecdc_model_name"
-_HOSTS = {"audio_encoder": "audio_encoder.", "codec_config": "codec_model."}
-"""Where MusicGen and Bark keep the codec's config, and its tensors."""
 
 
-def read(folder: Folder, settings: dict[str, Any]) -> Imported:
-    kind, prefix = "transformers model", ""
-    if settings.get("model_type") != "encodec":
-        host = next((key for key in _HOSTS if isinstance(settings.get(key), dict)), None)
-        if host is None or settings[host].get("model_type", "encodec") != "encodec":
-            raise CodecError(f"{folder} holds a model of type {settings.get('model_type')!r}, with no EnCodec in it.")
-        kind, prefix, settings = (
-            f"codec inside a transformers {settings.get('model_type')} model",
-            _HOSTS[host],
-            settings[host],
-        )
-    stored = read_folder(folder, prefix)
+def read(settings: dict[str, Any], stored: tensors.Tensors, folder: Folder) -> Model:
     stages = count_codebooks(name.replace("quantizer.", "quantizer.vq.") for name in stored)
     config = _config_from(settings, max(1, stages), folder)
-    expected = tensors.expected_shapes(config)
+    expected = encodec_tensors.expected_shapes(config)
     their_shapes = {_their_name(name): shape for name, shape in expected.items()}
     stored = tensors.restore_weight_norm(stored, their_shapes)
     tensors.check(their_shapes, stored, folder)
-    variables = tensors.from_torch(config, {name: stored[_their_name(name)] for name in expected}, folder)
-    return Imported(kind, Model(config, variables, str(settings.get(_NAME_KEY) or meta_name(config) or OWN_NAME)))
+    variables = encodec_tensors.from_torch(config, {name: stored[_their_name(name)] for name in expected}, folder)
+    return Model(config, variables, str(settings.get(_NAME_KEY) or meta_name(config) or OWN_NAME))
 
 
 def _their_name(name: str) -> str:
@@ -84,8 +67,8 @@ def _config_from(settings: dict[str, Any], codebooks: int, origin: object) -> En
     return config.with_codebook_counts([math.floor(kbps / unit + 1e-9) for kbps in offered] or [codebooks])
 
 
-def write(model: Model, folder: Path) -> None:
-    config = tensors.as_encodec(model.config)
+def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensors]:
+    config = encodec_tensors.as_encodec(model.config)
     if reasons := _inexpressible(config):
         raise CodecError(
             f"transformers cannot express a model {' or '.join(reasons)}. Use --to encodec or --to native."
@@ -109,11 +92,8 @@ def write(model: Model, folder: Path) -> None:
         "feature_size": config.channels,
         "sampling_rate": config.sample_rate,
     }
-    stored = {_their_name(name): value for name, value in tensors.to_torch(config, model.variables).items()}
-    with files.new_folder(folder) as draft:
-        (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
-        (draft / "preprocessor_config.json").write_text(json.dumps(extractor | segments, indent=2) + "\n")
-        write_safetensors(draft / "model.safetensors", stored, {"format": "pt"})
+    stored = {_their_name(name): value for name, value in encodec_tensors.to_torch(config, model.variables).items()}
+    return settings, extractor | segments, stored
 
 
 def _bandwidth_for(config: EncodecConfig, count: int) -> float:

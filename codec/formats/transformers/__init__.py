@@ -1,0 +1,47 @@
+"""The folders of Hugging Face transformers' codecs, in and out.
+
+Each family has a module here, named as its `model_type` is, with two functions. `read(settings, tensors, folder)` gives
+the model. `export(model)` gives its config, its feature extractor's config and its tensors.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from codec import files
+from codec.errors import CodecError
+from codec.formats.folders import Folder
+from codec.formats.imported import Imported
+from codec.formats.transformers import encodec
+from codec.formats.weights import read_folder, write_safetensors
+from codec.inference.model import Model
+
+_FAMILIES = {
+    "encodec": encodec,
+}
+_HOSTS = {"audio_encoder": "audio_encoder.", "audio_encoder_config": "audio_encoder.", "codec_config": "codec_model."}
+"""Where larger models, such as MusicGen, Moshi and Bark, keep their codec's config, and its tensors."""
+
+
+def read(folder: Folder, settings: dict[str, Any]) -> Imported:
+    kind, prefix, model_type = "transformers model", "", str(settings.get("model_type"))
+    if model_type not in _FAMILIES:
+        host = next((key for key in _HOSTS if isinstance(settings.get(key), dict)), None)
+        if host is None or str(settings[host].get("model_type", "encodec")) not in _FAMILIES:
+            raise CodecError(
+                f"{folder} holds a model of type {settings.get('model_type')!r}, with no codec in it of a type that "
+                f"can be read ({', '.join(_FAMILIES)})."
+            )
+        kind, prefix, settings = f"codec inside a transformers {model_type} model", _HOSTS[host], settings[host]
+    family = _FAMILIES[settings.get("model_type", "encodec")]
+    return Imported(kind, family.read(settings, read_folder(folder, prefix), folder))
+
+
+def write(model: Model, folder: Path) -> None:
+    if model.config.family not in _FAMILIES:
+        raise CodecError(f"transformers cannot express a model of the family {model.config.family}. Use --to native.")
+    settings, extractor, stored = _FAMILIES[model.config.family].export(model)
+    with files.new_folder(folder) as draft:
+        (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        (draft / "preprocessor_config.json").write_text(json.dumps(extractor, indent=2) + "\n")
+        write_safetensors(draft / "model.safetensors", stored, {"format": "pt"})
