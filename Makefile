@@ -27,19 +27,19 @@ test: install
 test-slow: install
 	$(BIN)/python $(PYTEST) --dist worksteal -m slow $(TESTS)
 
-# The PyTorch packages get an environment of their own. Three of them pin old versions of things that the
+# The PyTorch packages get an environment of their own. Several of them pin old versions of things that the
 # comparisons never use, and the compiled part of torchaudio does not load beside this torch.
 REFERENCE ?= .venv-reference
 $(REFERENCE)/.ready: pyproject.toml tests/reference/requirements.txt
 	$(MAKE) install VENV=$(REFERENCE) EXTRA=
 	$(REFERENCE)/bin/pip install --quiet --requirement tests/reference/requirements.txt
-	$(REFERENCE)/bin/pip install --quiet --no-deps encodec audiocraft flashy torchaudio
+	$(REFERENCE)/bin/pip install --quiet --no-deps encodec audiocraft flashy torchaudio descript-audio-codec descript-audiotools moshi
 	rm -f $(REFERENCE)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 
-# With XLA's flags as users have them, where the other suites compile for less time.
+# With XLA's flags as users have them, where the other suites compile for less time. FULL=1 adds the largest models.
 test-reference: $(REFERENCE)/.ready
-	XLA_FLAGS= $(REFERENCE)/bin/python $(PYTEST) -m reference -rs tests/reference
+	XLA_FLAGS= $(REFERENCE)/bin/python $(PYTEST) -m "reference$(if $(FULL),, and not full_size)" -rs tests/reference
 
 # With READY=1 these two install nothing, and run in the environment of $(PYTHON) as it is.
 OURS = $(if $(READY),$(PYTHON),$(BIN)/python)

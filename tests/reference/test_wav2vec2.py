@@ -26,6 +26,7 @@ KINDS = {
 }
 
 
+@pytest.mark.full_size
 @torch.no_grad()
 def test_the_released_recogniser_gives_the_hidden_states_and_logits_of_transformers():
     try:
