@@ -176,6 +176,7 @@ def test_an_unfinished_folder_says_so_and_a_full_disk_is_one_message(tokenize, r
     assert "is not from codec" in refused("tokenize", "a", "mine", "-m", "model", "--format", "parquet")
 
 
+@pytest.mark.slow
 @both_formats
 def test_damage_gives_one_error_or_the_right_codes(tokenize, layout):
     tokenize(write_corpus(Path("a"), NAMES[:3]), layout)
@@ -192,6 +193,7 @@ def test_damage_gives_one_error_or_the_right_codes(tokenize, layout):
     assert errors > 10
 
 
+@pytest.mark.slow
 def test_an_open_folder_outlasts_a_new_index_and_a_copy_notices_it(tokenize):
     tokenize(write_corpus(Path("a"), NAMES[1:3]), "npy")
     tokens = codec.Tokens("t")
@@ -201,6 +203,7 @@ def test_an_open_folder_outlasts_a_new_index_and_a_copy_notices_it(tokenize):
         pickle.loads(pickle.dumps(tokens))[0]
 
 
+@pytest.mark.slow
 def test_grain_shuffles_tokens(tokenize):
     import grain
 
