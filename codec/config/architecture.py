@@ -80,6 +80,10 @@ class ModelConfig(Section):
         """About how many values a wide layer of the encoder or the decoder holds for each sample of audio."""
         return max(1, self.latent_dim // self.hop)
 
+    def usual_codebook_counts(self) -> Iterable[int]:
+        """The numbers of codebooks on offer when `bandwidths` is empty."""
+        return [self.codebooks]
+
     def default_recipe(self) -> str:
         """The preset that fine-tunes a model of this family, if the user names none."""
         return "encodec_24khz"
@@ -128,7 +132,7 @@ class ModelConfig(Section):
     def _check_model(self) -> Self:
         self.build_quantizer().check()
         if not self.bandwidths:
-            object.__setattr__(self, "bandwidths", (self.kbps(self.codebooks),))
+            object.__setattr__(self, "bandwidths", tuple(map(self.kbps, self.usual_codebook_counts())))
         counts = [self._fitting(bandwidth) for bandwidth in self.bandwidths]
         if counts != sorted(set(counts)) or counts[0] < 1 or counts[-1] > self.codebooks:
             step = self.kbps(1)
@@ -172,7 +176,7 @@ class ModelConfig(Section):
         return codebooks * self.bits * self.frame_rate / 1000
 
     def codebooks_at(self, bandwidth: float | None) -> int:
-        """The number of codebooks at one of the model's bandwidths; by default the one nearest to 6 kbps.
+        """The number of codebooks at one of the model's bandwidths; by default at `default_bandwidth`.
 
         A bandwidth may also be given as the true rate that `describe_bandwidth` shows for it.
         """

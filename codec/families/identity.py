@@ -33,7 +33,7 @@ def fingerprint(config: ModelConfig, variables: Variables) -> Fingerprint:
         # Without the defaults, so that a class can gain a key and keep its models' fingerprints.
         keys = json.dumps(config.quantizer.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
         codebooks.update(f"{config.codebook_size} {keys}".encode())
-    read = {name: part for name, part in quantizer_variables(variables).items() if name in ("params", "codebook")}
+    read = config.build_quantizer().fingerprinted(quantizer_variables(variables))
     for _, array in sorted(flatten_dict(read).items()):
         codebooks.update(np.ascontiguousarray(array, "<f4").data)
     weights = hashlib.sha256()

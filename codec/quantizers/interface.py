@@ -63,7 +63,7 @@ class Quantizer(nn.Module):
 
     The optimiser trains the `params` collection. All other collections are the quantizer's state, which only `start`
     and `update` change. Of the state, coding may read only the `codebook` collection, which is averaged over the steps
-    as the weights are. A model's fingerprint covers the fields, `params` and `codebook`.
+    as the weights are. A model's fingerprint covers the fields and, by default, `params` and `codebook`.
     """
 
     codebooks: int
@@ -121,6 +121,11 @@ class Quantizer(nn.Module):
     def metrics(self, state: Variables, statistics: Any, used: int) -> Mapping[str, Array]:
         """Scalars to log as `codebook/NAME`. Training uses only the first `used` codebooks."""
         return {}
+
+    @nn.nowrap
+    def fingerprinted(self, variables: Variables) -> Variables:
+        """The variables that decide what codes mean. Files hold their hash, so the choice must never change."""
+        return {name: part for name, part in variables.items() if name in ("params", "codebook")}
 
     @nn.nowrap
     def with_codebook(self, state: Variables, codebook: Variables) -> Variables:

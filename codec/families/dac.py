@@ -1,0 +1,118 @@
+"""The Descript Audio Codec (Kumar et al., arXiv 2306.06546): centred convolutions with Snake, and no recurrence."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Self
+
+import jax.numpy as jnp
+from pydantic import Field, model_validator
+
+from codec.config.architecture import ModelConfig
+from codec.config.registry import FAMILIES
+from codec.nn.frames import WholeFrames
+from codec.nn.interface import Layer
+from codec.nn.snake import SnakeConv, SnakeResidual, SnakeUpsample
+
+Strides = Annotated[tuple[Annotated[int, Field(ge=2, le=64)], ...], Field(min_length=1, max_length=8)]
+DILATIONS = (1, 3, 9)
+"""The dilations of the residual units at each resolution."""
+_TAPS = 7
+_RECIPES = {16000: "dac_16khz", 24000: "dac_24khz", 44100: "dac_44khz"}
+
+
+@FAMILIES.register("dac")
+class DacConfig(ModelConfig):
+    """The defaults are Descript's 44.1 kHz model."""
+
+    sample_rate: int = Field(default=44100, ge=1000, le=384000)
+    """The audio's sample rate in Hz."""
+    latent_dim: int = Field(default=1024, ge=1, le=8192)
+    """Size of a frame's vector."""
+    codebooks: int = Field(default=9, ge=1, le=256)
+    """Codes in each frame at the highest bandwidth."""
+    bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = ()
+    """The bitrates on offer, in kbps. Empty means that of each number of codebooks."""
+    filters: int = Field(default=64, ge=1, le=1024)
+    """The encoder's channels at the sample rate. They double at each stride."""
+    strides: Strides = (2, 4, 8, 8)
+    """The encoder's downsampling factors, in its order."""
+    decoder_width: int = Field(default=1536, ge=2, le=16384)
+    """The decoder's channels at the frame rate. They halve at each stride."""
+    decoder_strides: Strides | None = None
+    """The decoder's upsampling factors, in its order. By default they are the encoder's in reverse."""
+
+    default_quantizer = "factorized"
+
+    @model_validator(mode="after")
+    def _check_decoder(self) -> Self:
+        if (hop := math.prod(self.upsampling)) != self.hop:
+            raise ValueError(f"the decoder's strides multiply to {hop}, the encoder's to {self.hop}")
+        if self.decoder_width < (least := 1 << len(self.upsampling)):
+            raise ValueError(f"decoder_width={self.decoder_width} halves at each stride. Use at least {least}")
+        return self
+
+    @property
+    def hop(self) -> int:
+        return math.prod(self.strides)
+
+    @property
+    def upsampling(self) -> tuple[int, ...]:
+        """The decoder's strides, in its order."""
+        return self.decoder_strides or self.strides[::-1]
+
+    def encoder_layers(self) -> list[Layer]:
+        layers: list[Layer] = [
+            WholeFrames(self.hop, name="whole_frames"),
+            SnakeConv(self.filters, _TAPS, activate=False, name="input"),
+        ]
+        for level, stride in enumerate(self.strides):
+            layers += _residuals(level, ignored=0)
+            layers.append(SnakeConv(self.filters << (level + 1), 2 * stride, stride, name=f"down_{level}"))
+        return [*layers, SnakeConv(self.latent_dim, 3, name="output")]
+
+    def decoder_layers(self) -> list[Layer]:
+        """Descript's decoder loses its last step at each odd stride, and its later layers pad with zeros from there.
+
+        Ours keeps those steps, so that the audio has its whole length, but its convolutions ignore them. All the
+        samples that Descript's decoder gives are therefore the same here.
+        """
+        width, lost = self.decoder_width, 0
+        layers: list[Layer] = [SnakeConv(width, _TAPS, activate=False, name="input")]
+        for index, stride in enumerate(self.upsampling):
+            level, width = len(self.upsampling) - 1 - index, width // 2
+            layers.append(SnakeUpsample(width, stride, ignored=lost, name=f"up_{level}"))
+            lost = lost * stride + stride % 2
+            layers += _residuals(level, ignored=lost)
+        return [*layers, SnakeConv(self.channels, _TAPS, ignored=lost, name="output")]
+
+    def finish(self, audio: Any) -> Any:
+        return jnp.tanh(audio)
+
+    def sample_width(self, encoding: bool) -> int:
+        return self.filters if encoding else self.decoder_width >> len(self.upsampling)
+
+    def usual_codebook_counts(self) -> Iterable[int]:
+        return range(1, self.codebooks + 1)
+
+    @property
+    def default_bandwidth(self) -> float:
+        """All codebooks, which is what the models that use DAC's tokens expect."""
+        return self.bandwidths[-1]
+
+    def default_recipe(self) -> str:
+        return _RECIPES[min(_RECIPES, key=lambda rate: abs(rate - self.sample_rate))]
+
+    def traits(self) -> list[str]:
+        return [
+            "DAC",
+            "non-causal",
+            f"{self.filters} filters",
+            f"strides {list(self.strides)}",
+            f"decoder width {self.decoder_width}",
+            *([f"decoder strides {list(self.decoder_strides)}"] if self.decoder_strides else []),
+        ]
+
+
+def _residuals(level: int, ignored: int) -> Iterator[Layer]:
+    for index, dilation in enumerate(DILATIONS):
+        yield SnakeResidual(_TAPS, dilation, ignored, name=f"residual_{level}_{index}")

@@ -1,0 +1,31 @@
+# DAC at a size for tests and for trying a layout. It does not sound good.
+#   codec train dac_tiny
+model:
+  family: dac
+  sample_rate: 8000
+  filters: 4
+  strides: [4, 5]
+  decoder_width: 16
+  latent_dim: 16
+  codebooks: 4
+  codebook_size: 32
+  quantizer:
+    codebook_dim: 4
+data:
+  clip_seconds: 0.1
+  valid_clips: 4
+  valid_clip_seconds: 0.5
+  threads: 1
+discriminator:
+  windows: [128, 64]
+  filters: 4
+loss:
+  mel_windows: [64, 256]
+optimizer:
+  learning_rate: 2.0e-3
+train:
+  steps: 300
+  batch_size: 8
+  log_every: 10
+  checkpoint_every: 100
+  validate_every: 100
