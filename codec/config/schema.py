@@ -22,6 +22,8 @@ class QuantizerConfig(Section):
     """Train each step at a random one of `model.bandwidths`, not always the highest."""
     dropout_by_example: bool = False
     """With `bandwidth_dropout`, draw a bandwidth for each clip, and not one for the whole batch."""
+    skip_share: float = Field(default=0.0, ge=0, lt=1)
+    """The chance that a clip reaches the decoder unquantized (rvq and split only). The codebooks still learn it."""
 
 
 class DiscriminatorChoice(Choice):
@@ -134,5 +136,14 @@ class Config(RunConfig):
             raise ValueError(
                 f"data.clip_seconds={self.data.clip_seconds} gives {self.clip_samples} samples, fewer than the "
                 f"longest window in loss.mel_windows or discriminator.windows ({max(windows)}). Use longer clips"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_skipping(self) -> Self:
+        if self.quantizer.skip_share and not self.model.build_quantizer().can_skip:
+            raise ValueError(
+                f"the quantizer {self.model.quantizer.kind} cannot be skipped, so quantizer.skip_share="
+                f"{self.quantizer.skip_share:g} would do nothing. Set it to 0"
             )
         return self

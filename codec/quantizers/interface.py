@@ -40,10 +40,16 @@ class TrainingStep(NamedTuple):
     """Examples in the global batch."""
     most_active: Array
     """The highest number of codebooks that any example of the global batch uses."""
+    skip_share: float = 0.0
+    """The chance that an example passes a quantizer unchanged. It is 0 unless the quantizer has `can_skip`."""
 
     def example_keys(self) -> Array:
         """A random key for each example, which does not depend on how the batch is divided."""
         return jax.vmap(jax.random.fold_in, (None, 0))(self.keys[0], self.positions)
+
+    def skipped(self) -> Array:
+        """For each example, whether it skips quantization in this step."""
+        return jax.vmap(lambda key: jax.random.uniform(key, dtype=jnp.float32))(self.example_keys()) < self.skip_share
 
 
 class Update(NamedTuple):
@@ -72,6 +78,8 @@ class Quantizer(nn.Module):
 
     unread_collections: ClassVar[tuple[str, ...]] = ()
     """State that `setup` can do without, and that inference therefore need not copy to the device."""
+    can_skip: ClassVar[bool] = False
+    """Whether `quantize` leaves the examples of `step.skipped()` unquantized, which `quantizer.skip_share` needs."""
 
     def quantize(
         self, latents: Float[Array, "batch frames dim"], active: Int[Array, "batch"], step: TrainingStep | None = None

@@ -45,6 +45,16 @@ class Statistics(NamedTuple):
     """[codebooks, codes, dim]: a random frame's residual for each code, which replaces the code if it is dead."""
 
 
+class QuantizedExamples(NamedTuple):
+    values: Array
+    """[batch, frames, dim]; zero for an example that uses no stage."""
+    codes: Array
+    """[batch, frames, codebooks]; 0 in the stages that an example dropped."""
+    summed_errors: Array
+    """[batch]: the mean squared error left after each stage, summed over the stages that the example uses."""
+    statistics: Statistics | None
+
+
 @QUANTIZERS.register("rvq")
 class ResidualQuantizer(Quantizer):
     """Each stage codes what the ones before it left over.
@@ -55,6 +65,7 @@ class ResidualQuantizer(Quantizer):
     """
 
     unread_collections = ("ema",)
+    can_skip = True
 
     decay: float = field(default=0.99, metadata={"config_key": False})
     """The moving averages' decay when the module is called on its own. A codec's training has `quantizer.decay`."""
@@ -96,6 +107,13 @@ class ResidualQuantizer(Quantizer):
     def quantize(
         self, latents: Float[Array, "batch frames dim"], active: Int[Array, "batch"], step: TrainingStep | None = None
     ) -> Quantization:
+        values, codes, summed_errors, statistics = self.quantize_examples(latents, active, step)
+        return Quantization(values, codes, {"commitment": jnp.mean(summed_errors / active)}, statistics)
+
+    def quantize_examples(
+        self, latents: Float[Array, "batch frames dim"], active: Int[Array, "batch"], step: TrainingStep | None
+    ) -> QuantizedExamples:
+        """Like `quantize`, for a quantizer of which this one is a part. Here an example may use no stage at all."""
         if step is None and self.is_mutable_collection("ema") and not self.is_initializing():
             self(latents, active.max())  # A caller who makes `ema` mutable expects the update.
         frames, stages = widen(latents), jnp.arange(self.codebooks)
@@ -105,13 +123,14 @@ class ResidualQuantizer(Quantizer):
         given, errors, codes = (x.reshape(self.codebooks, *frames.shape[:2], *x.shape[2:]) for x in results)
         on = stages[:, None] < active
         left = errors[active - 1, jnp.arange(len(frames))]
+        if step is not None and step.skip_share:
+            left = jnp.where(step.skipped()[:, None, None], 0, left)
         # `frames - fixed` is zero, and gives the error of every stage a gradient of one to the input.
         squared_errors = jnp.mean(jnp.square(errors + (frames - fixed)), (2, 3))
-        commitment = jnp.mean(jnp.sum(on * squared_errors, 0) / active)
-        return Quantization(
-            (frames - left).astype(latents.dtype),
+        return QuantizedExamples(
+            jnp.where(active[:, None, None] > 0, frames - left, 0).astype(latents.dtype),
             jnp.moveaxis(jnp.where(on[..., None], codes, 0), 0, -1),
-            {"commitment": commitment},
+            jnp.sum(on * squared_errors, 0),
             self._statistics(given, codes, on, step) if step else None,
         )
 
