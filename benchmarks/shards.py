@@ -23,7 +23,7 @@ import numpy as np
 import soundfile
 
 from codec.config import resolve
-from codec.data import SAMPLE, corpus, members, sources
+from codec.data import SAMPLE, members, sources
 from codec.data.audio import read_audio
 from codec.data.clips import ClipSampler
 
@@ -68,9 +68,8 @@ def measure(source: Path) -> float:
     indexing = time.perf_counter() - started
 
     started = time.perf_counter()
-    for stretch in corpus.in_reading_order(recordings):
-        for item in sorted(stretch, key=lambda item: item.identity):
-            item.checksum()
+    for item in sorted(recordings, key=lambda item: (item.reading_order, item.identity)):
+        item.checksum()
     in_order = time.perf_counter() - started
 
     import grain  # noqa: F401  (The loader imports it on first use, which is not to be timed.)

@@ -55,7 +55,7 @@ def test_a_batch_of_unequal_clips_gets_the_cpus_codes_and_audio(config):
 
 @slow
 def test_tokenize_sends_large_batches(ok, tmp_path, monkeypatch):
-    model, names, rows = random_model(ARCHITECTURES["causal"]), [f"{number}.wav" for number in range(20)], set()
+    model, names, rows = random_model(ARCHITECTURES["causal"]), [f"{number}.wav" for number in range(40)], set()
     native.save(model, tmp_path / "model")
     whole = whole_pass._whole
     monkeypatch.setattr(whole_pass, "_whole", lambda *given: rows.add(len(given[4])) or whole(*given))

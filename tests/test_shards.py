@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from codec.config import resolve
-from codec.data import corpus, members, sources, unpacking
+from codec.data import members, sources, unpacking
 from codec.data.sources import parquet, webdataset
 from codec.errors import CodecError, CodecWarning
 from codec.files import read_rows
@@ -265,11 +265,10 @@ def test_reading_in_order_unpacks_a_shard_once_and_keeps_little(kind, tmp_path, 
     monkeypatch.setattr(kind, "unpack", lambda *given: (unpacked.append(1) or pair for pair in unpack(*given)))
     seeds = range(30)
     shard = parquet_of(tmp_path / "a.parquet", seeds) if kind is parquet else tar_of(tmp_path / "a.tgz", seeds, "w:gz")
-    stretches = corpus.in_reading_order(recordings(shard)[::-1])
-    assert len(stretches) > 5
-    for stretch in stretches:
-        for item in sorted(stretch, key=lambda item: -item.seconds):
-            heard(item)
+    ordered = sorted(recordings(shard), key=lambda item: (item.reading_order, item.identity))
+    assert len({item.reading_order for item in ordered}) > 5
+    for item in ordered:
+        heard(item)
     assert len(unpacked) == 30
     assert sum(len(data) for pack in unpacking.UNPACKER._kept.values() for data in pack.values()) <= 12000
 

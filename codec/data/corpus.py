@@ -1,7 +1,6 @@
 """Recordings, and what identifies them."""
 
 import hashlib
-import itertools
 import os
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
@@ -111,12 +110,6 @@ def noun_of(recordings: Sequence[Recording]) -> str:
     """What a message calls one of these recordings."""
     nouns = {recording.noun for recording in recordings} or {Recording.noun}
     return nouns.pop() if len(nouns) == 1 else "recording"
-
-
-def in_reading_order(recordings: Sequence[Recording]) -> list[list[Recording]]:
-    """The recordings as stretches to be read one after another. Within a stretch, any order is cheap."""
-    ordered = sorted(recordings, key=lambda item: item.reading_order)
-    return [list(stretch) for _, stretch in itertools.groupby(ordered, lambda item: item.reading_order)]
 
 
 def amount(recordings: Sequence[Recording]) -> str:

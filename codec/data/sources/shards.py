@@ -70,7 +70,8 @@ def index(path: Path, progress: Progress) -> Corpus:
         root, shards = path.parent, [str(path)]
     # Taken before the shards are read, so that one that changes meanwhile is not trusted.
     modified = {shard: os.stat(shard).st_mtime_ns if os.path.exists(shard) else 0 for shard in shards}
-    scans = index_cache.probe_all(path / _CACHE_NAME / split, shards, partial(_scan, lambda: progress(0, 0)), progress)
+    probe = partial(_scan, lambda: progress(0, 0))
+    scans = index_cache.probe_all(path / _CACHE_NAME / split, shards, probe, progress)
     recordings: list[Recording] = []
     named_files: dict[str, str | None] = {}
     remarks: list[str] = []
