@@ -73,7 +73,7 @@ def random_model(config, seed=0):
         elif path[-1] == "usage":
             values[path] = np.full_like(draw, 1 / config.codebook_size)
         else:
-            values[path] = 0.02 * draw + {"gain": 1.5, "norm_scale": 1}.get(path[-1], 0)
+            values[path] = 0.02 * draw + (1.5 if path[-1] == "gain" else path[-1].endswith("scale"))
     if config.quantizer.kind == "rvq":
         values["ema", "quantizer", "sums"] = values["codebook", "quantizer", "centroids"] / config.codebook_size
     return codec.Model(config, unflatten_dict(values))

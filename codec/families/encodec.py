@@ -1,69 +1,18 @@
 """EnCodec: a SEANet encoder and decoder, each of strided convolutions, residual units and an LSTM."""
 
 import math
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from pydantic import Field, model_validator
 
 from codec.config.architecture import ModelConfig
 from codec.config.registry import FAMILIES
-from codec.config.section import Section
+from codec.families import seanet
+from codec.families.seanet import SEANetConfig
 from codec.nn.interface import Layer
-from codec.nn.layers import Conv, Norm, Residual, Upsample
-from codec.nn.lstm import LSTM
 
-Kernel = Annotated[int, Field(ge=1, le=255)]
 _RECIPES = {16000: "speech_16khz", 32000: "encodec_32khz", 48000: "encodec_48khz"}
-
-
-class SEANetConfig(Section):
-    """The keys that the decoder may set differently from the encoder."""
-
-    causal: bool = True
-    """No output depends on later input, so the model can stream."""
-    norm: Norm = "weight"
-    """Normalisation of the convolutions. `group` spans the whole input."""
-    padding: Literal["reflect", "zero"] = "reflect"
-    """What convolutions see beyond the ends of the signal."""
-    shortcut: Literal["conv", "identity"] = "conv"
-    """The path around a residual branch."""
-    filters: int = Field(default=32, ge=1, le=1024)
-    """Channels at the sample rate. They double at each stride."""
-    strides: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(2, 4, 5, 8), min_length=1, max_length=8)
-    """The downsampling factors in the encoder's order, which is the reverse of the PyTorch tools' `ratios`."""
-    residual_layers: int = Field(default=1, ge=0, le=8)
-    """Residual units at each resolution."""
-    dilation_base: int = Field(default=2, ge=1, le=8)
-    """Residual unit `j` has dilation `dilation_base ** j`."""
-    compress: int = Field(default=2, ge=1)
-    """A residual branch is this many times narrower than its input."""
-    kernel_size: Kernel = 7
-    """The kernel size of the first convolution."""
-    last_kernel_size: Kernel = 7
-    """The kernel size of the last convolution."""
-    residual_kernel_size: Kernel = 3
-    """The kernel size of the first convolution in a residual branch."""
-    lstm_layers: int = Field(default=2, ge=0, le=8)
-    """LSTM layers at the frame rate; 0 for none."""
-    plain_outer_blocks: int = Field(default=0, ge=0)
-    """Blocks without a norm, counted from the audio (AudioCraft's `disable_norm_outer_blocks`)."""
-
-    @property
-    def hop(self) -> int:
-        """Samples a frame."""
-        return math.prod(self.strides)
-
-    @model_validator(mode="after")
-    def _check_network(self) -> Self:
-        if self.causal and self.norm == "group":
-            raise ValueError("norm=group looks at the whole input, so it needs causal=false")
-        if self.compress > self.filters:
-            raise ValueError(f"compress={self.compress} leaves no channel of filters={self.filters}")
-        if self.plain_outer_blocks > len(self.strides) + 2:
-            raise ValueError(f"plain_outer_blocks={self.plain_outer_blocks} exceeds the {len(self.strides) + 2} blocks")
-        return self
 
 
 @FAMILIES.register("encodec")
@@ -102,28 +51,10 @@ class EncodecConfig(ModelConfig, SEANetConfig):
         return self.decoder or self
 
     def encoder_layers(self) -> list[Layer]:
-        levels = len(self.strides)
-        layers: list[Layer] = [_conv(self, 0, self.filters, self.kernel_size, activate=False, name="input")]
-        for level, stride in enumerate(self.strides):
-            layers += _residuals(self, level)
-            width = self.filters << (level + 1)
-            layers.append(_conv(self, level + 1, width, 2 * stride, stride=stride, name=f"down_{level}"))
-        if self.lstm_layers:
-            layers.append(LSTM(self.lstm_layers, name="lstm"))
-        return [*layers, _conv(self, levels + 1, self.latent_dim, self.last_kernel_size, name="output")]
+        return seanet.encoder_layers(self, self.latent_dim)
 
     def decoder_layers(self) -> list[Layer]:
-        network = self.decoder_network
-        levels = len(network.strides)
-        width = network.filters << levels
-        layers: list[Layer] = [_conv(network, levels + 1, width, network.kernel_size, activate=False, name="input")]
-        if network.lstm_layers:
-            layers.append(LSTM(network.lstm_layers, name="lstm"))
-        for level, stride in reversed(list(enumerate(network.strides))):
-            width, norm = network.filters << level, _norm(network, level + 1)
-            layers.append(Upsample(width, stride, norm, network.causal, self.trim_right, name=f"up_{level}"))
-            layers += _residuals(network, level)
-        return [*layers, _conv(network, 0, self.channels, network.last_kernel_size, name="output")]
+        return seanet.decoder_layers(self.decoder_network, self.channels, self.trim_right)
 
     def finish(self, audio: Any) -> Any:
         return jnp.tanh(audio) if self.output_tanh else audio
@@ -148,28 +79,3 @@ class EncodecConfig(ModelConfig, SEANetConfig):
 
     def framing(self) -> tuple[Any, ...]:
         return self.causal, self.padding
-
-
-def _norm(network: SEANetConfig, depth: int) -> Norm:
-    """`depth` counts blocks from the audio: the outermost convolution, each stride, the innermost convolution."""
-    return "none" if depth < network.plain_outer_blocks else network.norm
-
-
-def _style(network: SEANetConfig, depth: int) -> dict[str, Any]:
-    return {"norm": _norm(network, depth), "causal": network.causal, "reflect": network.padding == "reflect"}
-
-
-def _conv(network: SEANetConfig, depth: int, features: int, taps: int, **options: Any) -> Conv:
-    return Conv(features, taps, **_style(network, depth), **options)
-
-
-def _residuals(network: SEANetConfig, level: int) -> Iterator[Layer]:
-    for index in range(network.residual_layers):
-        yield Residual(
-            narrow_features=(network.filters << level) // network.compress,
-            taps=network.residual_kernel_size,
-            dilation=network.dilation_base**index,
-            convolve_shortcut=network.shortcut == "conv",
-            name=f"residual_{level}_{index}",
-            **_style(network, level + 1),
-        )

@@ -15,7 +15,7 @@ from codec.errors import CodecError
 from codec.families.module import apply_quantizer, for_coding
 from codec.inference import streams
 from codec.inference.network import Network
-from codec.inference.passes import ROWS, FrameRateLayers, Pass, SampleRateLayers, SplitPass
+from codec.inference.passes import ROWS, InnerLayers, OuterLayers, Pass, SplitPass
 from codec.inference.whole_pass import WholePass, rows_for
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
@@ -39,7 +39,7 @@ class Engine:
         self.accelerated = (platforms.forced() or device.platform) != "cpu"
         self.rows = rows_for(config, device) if self.accelerated else ROWS
         """How many clips it codes at a time."""
-        self._encoder_at_sample_rate = SampleRateLayers(self._encoder, self._variables)
+        self._outer_encoder = OuterLayers(self._encoder, self._variables)
 
     def encoder(self, codebooks: int | None) -> Pass:
         """From audio to codes, or to latents if `codebooks` is None."""
@@ -49,14 +49,14 @@ class Engine:
     def _encoder_pass(self, codebooks: int | None) -> Pass:
         if self.accelerated:
             return WholePass(self._encoder, self._variables, self.rows, codebooks)
-        return SplitPass(self._encoder_at_sample_rate, FrameRateLayers(self._encoder, self._variables, codebooks))
+        return SplitPass(self._outer_encoder, InnerLayers(self._encoder, self._variables, codebooks))
 
     @cached_property
     def decoder(self) -> Pass:
         network, variables = self._decoder, self._variables
         if self.accelerated:
             return WholePass(network, variables, self.rows)
-        return SplitPass(FrameRateLayers(network, variables), SampleRateLayers(network, variables))
+        return SplitPass(InnerLayers(network, variables), OuterLayers(network, variables))
 
     def encoder_stream(self, codebooks: int) -> streams.Stream:
         return streams.EncoderStream(self._encoder, self._variables, self.encoder(codebooks), codebooks)

@@ -3,11 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from codec.config import ModelConfig
 from codec.errors import CodecError
 from codec.nn.interface import Layer, Variables
+
+
+def output_length(layers: Sequence[Layer], length: int) -> int:
+    """The steps that consecutive layers give for `length` steps."""
+    for layer in layers:
+        length = int(layer.output_length(length))
+    return length
 
 
 @dataclass(frozen=True)
@@ -43,20 +51,26 @@ class Network:
         return any(layer.spans_input for layer in self.layers)
 
     @cached_property
-    def frame_rate_layers(self) -> list[Layer]:
-        """The layers beside the quantizer, whose input and output are both at the frame rate."""
-        count = 0
-        for steps in (self.steps[::-1] if self.encoding else self.steps)[1:]:
-            if steps != 1:
-                break
+    def inner_layers(self) -> list[Layer]:
+        """The layers beside the quantizer: every recurrent one, and the next ones that run at no higher a rate."""
+        rates = [max(pair) for pair in pairwise(self.steps)]
+        outwards = list(zip(self.layers, rates, strict=True))[:: -1 if self.encoding else 1]
+        count = max((index + 1 for index, (layer, _) in enumerate(outwards) if layer.recurrent), default=0)
+        highest = max((rate for _, rate in outwards[:count]), default=1)
+        while count < len(outwards) and outwards[count][1] <= highest:
             count += 1
         return self.layers[len(self.layers) - count :] if self.encoding else self.layers[:count]
 
     @property
-    def sample_rate_layers(self) -> list[Layer]:
-        """The other layers, between the audio and the frame rate."""
-        count = len(self.frame_rate_layers)
+    def outer_layers(self) -> list[Layer]:
+        """The other layers, which lie beside the audio and have no state."""
+        count = len(self.inner_layers)
         return self.layers[: len(self.layers) - count] if self.encoding else self.layers[count:]
+
+    @property
+    def steps_between(self) -> int:
+        """Steps in each frame where the inner and the outer layers meet."""
+        return self.steps[len(self.outer_layers if self.encoding else self.inner_layers)]
 
     def check(self) -> None:
         """Refuse a list of layers that would be coded wrongly in windows."""
@@ -65,33 +79,35 @@ class Network:
             raise CodecError(f"{whose} needs a different name=... for each layer, not {names}.")
         hop = self.config.hop
         for frames in (1, 7):
-            length = frames * self.steps_in
-            for layer in self.layers:
-                length = int(layer.output_length(length))
-            if length != frames * (1 if self.encoding else hop):
+            if output_length(self.layers, frames * self.steps_in) != frames * (1 if self.encoding else hop):
                 raise CodecError(f"{whose} has layers whose output_length does not add up to a hop of {hop} samples.")
-        recurrent = [layer.name for layer in self.layers if layer.recurrent]
-        if recurrent[1:] or not {*recurrent} <= {layer.name for layer in self.frame_rate_layers}:
-            raise CodecError(f"{whose} may have one recurrent layer, at the frame rate, and it has {recurrent}.")
 
     def folded(self, params: Variables) -> Variables:
         """This network's parameters, made ready for many calls."""
         return {str(layer.name): layer.folded(params.get(str(layer.name), {})) for layer in self.layers}
 
     def initial_carry(self, variables: Variables, rows: int) -> Variables:
-        """The recurrent layer's state at the start of `rows` recordings."""
-        for layer in self.layers:
-            if layer.recurrent:
-                return layer.initial_carry(variables["params"][self.name][layer.name], rows)
-        return {}
+        """Each recurrent layer's state at the start of `rows` recordings, by the layer's name."""
+        params = variables["params"][self.name]
+        return {
+            str(layer.name): layer.initial_carry(params[layer.name], rows) for layer in self.layers if layer.recurrent
+        }
 
     def run(
-        self, layers: Sequence[Layer], variables: Variables, x: Any, lengths: Any, state: Variables
+        self, layers: Sequence[Layer], variables: Variables, x: Any, lengths: Any, carry: Variables, spans: Any
     ) -> tuple[Any, Variables]:
-        """Apply consecutive layers to a window. `state` is for the recurrent one, whose new carry is returned too."""
-        carry = {}
+        """Apply consecutive layers to a window, and return the output and the next window's carry.
+
+        `spans` has a row for each recurrent layer among them.
+        """
+        next_carry: Variables = {}
         for layer in layers:
-            own = {"params": variables["params"][self.name][layer.name], **(state if layer.recurrent else {})}
+            name = str(layer.name)
+            own = {"params": variables["params"][self.name][name]}
+            if layer.recurrent:
+                own |= {"carry": carry[name], "window": {"span": spans[len(next_carry)]}}
             x, changed = layer.apply(own, x, lengths, mutable=["carry"])
-            lengths, carry = layer.output_length(lengths), changed.get("carry", carry)
-        return x, carry
+            if layer.recurrent:
+                next_carry[name] = changed["carry"]
+            lengths = layer.output_length(lengths)
+        return x, next_carry

@@ -18,7 +18,7 @@ import numpy as np
 
 from codec.data.audio import fit
 from codec.families.module import apply_quantizer
-from codec.inference.network import Network
+from codec.inference.network import Network, output_length
 from codec.inference.windows import Window, Windows
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
@@ -45,13 +45,15 @@ def _pool(device: Any) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_THREADS, "codec")
 
 
-class SampleRateLayers:
+class OuterLayers:
     def __init__(self, network: Network, variables: Variables) -> None:
         config = network.config
         large = _SAMPLE_RATE_WINDOWS[1] * config.hop * config.sample_width(network.encoding) > _CACHED_VALUES
         frames = _SAMPLE_RATE_WINDOWS[0] if large else _SAMPLE_RATE_WINDOWS[1]
-        self._windows = Windows(network, network.sample_rate_layers, network.steps_in, frames)
-        self._function, self._compiled = partial(_at_sample_rate, network, variables), set[int]()
+        steps = network.steps_in if network.encoding else network.steps_between
+        self._layers = network.outer_layers
+        self._windows = Windows(network, self._layers, steps, frames)
+        self._function, self._compiled = partial(_outer, network, variables), set[int]()
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return self._ahead(self._windows.over(chunk[None] for chunk in chunks))
@@ -67,7 +69,9 @@ class SampleRateLayers:
 
         def work(window: Window) -> np.ndarray:
             with jax.default_device(device):
-                return np.asarray(self._function(window.x, window.lengths))[0, window.kept]
+                y = np.asarray(self._function(window.x, window.lengths))[0]
+            # The inner layers pad a partial last frame in their own way, so they must see where it ends.
+            return y[: output_length(self._layers, int(window.lengths[0]))][window.kept]
 
         for window in windows:
             pending.append(_pool(device).submit(work, window))
@@ -81,13 +85,14 @@ class SampleRateLayers:
             yield pending.popleft().result()
 
 
-class FrameRateLayers:
-    """The layers at the frame rate, and the quantizer. An encoder gives latents if `codebooks` is None."""
+class InnerLayers:
+    """The inner layers and the quantizer. An encoder gives latents if `codebooks` is None."""
 
     def __init__(self, network: Network, variables: Variables, codebooks: int | None = None) -> None:
         self._initial_carry = partial(network.initial_carry, variables)
-        self._windows = Windows(network, network.frame_rate_layers, 1, _FRAME_RATE_WINDOW)
-        self._function: Callable = partial(_at_frame_rate, network, codebooks, variables)
+        steps = network.steps_between if network.encoding else network.steps_in
+        self._windows = Windows(network, network.inner_layers, steps, _FRAME_RATE_WINDOW)
+        self._function: Callable = partial(_inner, network, codebooks, variables)
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return (y[0] for y in self._in_turn(self._windows.over(chunk[None] for chunk in chunks), 1))
@@ -97,12 +102,15 @@ class FrameRateLayers:
         lengths = np.array([len(clip) for clip in clips] + [1] * (ROWS - len(clips)))
         x = fit(np.stack([fit(clip, lengths.max()) for clip in clips]), ROWS)
         y = np.concatenate(list(self._in_turn(self._windows.over([x], lengths), ROWS)), axis=1)
-        return [row[: len(clip)] for row, clip in zip(y, clips, strict=False)]
+        return [
+            row[: self._windows.frames(len(clip)) * self._windows.steps_out]
+            for row, clip in zip(y, clips, strict=False)
+        ]
 
     def _in_turn(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
         carry = self._initial_carry(rows)
         for window in windows:
-            y, carry = self._function(window.x, window.lengths, {"carry": carry, "window": {"span": window.span}})
+            y, carry = self._function(window.x, window.lengths, carry, window.spans)
             yield np.asarray(y)[:, window.kept]
 
 
@@ -125,19 +133,19 @@ class SplitPass:
 
 @partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
-def _at_sample_rate(network: Network, variables: Variables, x: Any, lengths: Any) -> Any:
+def _outer(network: Network, variables: Variables, x: Any, lengths: Any) -> Any:
     with platforms.forcing("cpu"):  # Tracing the other platforms' forms would only slow the start.
-        y, _ = network.run(network.sample_rate_layers, variables, x, lengths, {})
+        y, _ = network.run(network.outer_layers, variables, x, lengths, {}, None)
     return y if network.encoding else network.config.finish(y)
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
-def _at_frame_rate(
-    network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any
+def _inner(
+    network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, carry: Any, spans: Any
 ) -> Any:
     quantizer = partial(apply_quantizer, network.config, variables)
     with platforms.forcing("cpu"):
         x = x if network.encoding else quantizer("decode", x)
-        y, carry = network.run(network.frame_rate_layers, variables, x, lengths, state)
+        y, carry = network.run(network.inner_layers, variables, x, lengths, carry, spans)
         return y if codebooks is None else quantizer("encode", y, codebooks), carry

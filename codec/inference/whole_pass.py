@@ -1,6 +1,6 @@
 """The encoder or the decoder on an accelerator: one program for the whole network, and many rows at a time.
 
-Only the input and the output cross to and from the host. A recurrent state stays on the device, and a window is sent
+Only the input and the output cross to and from the host. Recurrent states stay on the device, and a window is sent
 while earlier ones are still running.
 """
 
@@ -84,7 +84,7 @@ class WholePass:
     def _outputs(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
         carry, running = self._initial_carry(rows), deque[tuple[jax.Array, slice]]()
         for window in windows:
-            y, carry = self._function(window.x, window.lengths, {"carry": carry, "window": {"span": window.span}})
+            y, carry = self._function(window.x, window.lengths, carry, window.spans)
             y.copy_to_host_async()
             running.append((y, window.kept))
             if len(running) > _WINDOWS_AHEAD:
@@ -95,10 +95,12 @@ class WholePass:
 
 @partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
-def _whole(network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, state: Any) -> Any:
+def _whole(
+    network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, carry: Any, spans: Any
+) -> Any:
     quantizer = partial(apply_quantizer, network.config, variables)
     if network.encoding:
-        y, carry = network.run(network.layers, variables, x, lengths, state)
+        y, carry = network.run(network.layers, variables, x, lengths, carry, spans)
         return y if codebooks is None else quantizer("encode", y, codebooks), carry
-    y, carry = network.run(network.layers, variables, quantizer("decode", x), lengths, state)
+    y, carry = network.run(network.layers, variables, quantizer("decode", x), lengths, carry, spans)
     return network.config.finish(y), carry

@@ -1,7 +1,7 @@
 """Consecutive layers over any length, in bounded memory and with two compiled lengths.
 
 Long input goes through in overlapping windows. Convolutions reach only a few frames, so a window's middle is
-exact, and the recurrent state is handed from one window to the next. The result is that of a single pass.
+exact, and each recurrent layer hands its state from one window to the next. The result is that of a single pass.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from codec.errors import CodecError
-from codec.inference.network import Network
+from codec.inference.network import Network, output_length
 from codec.nn.interface import Layer
 
 SHORT_FRAMES = 48
@@ -24,8 +24,8 @@ class Window(NamedTuple):
     x: np.ndarray
     """[rows, steps, features]"""
     lengths: np.ndarray
-    span: np.ndarray
-    """The frame at which the recurrent state applies, and the one before which the next window's is taken."""
+    spans: np.ndarray
+    """[recurrent layers, 2]: the step at which a layer's state applies, and the one before which the next is taken."""
     kept: slice
     """The output steps that are exact, and new."""
 
@@ -35,12 +35,9 @@ class Windows:
 
     def __init__(self, network: Network, layers: Sequence[Layer], steps: int, long_frames: int) -> None:
         config = network.config
-        self._config, self._in, self.steps_out = config, steps, steps
-        for layer in layers:
-            self.steps_out = int(layer.output_length(self.steps_out))
-        split = next((index for index, layer in enumerate(layers) if layer.recurrent), len(layers))
-        before, after = _reach(layers[:split], steps), _reach(layers[split + 1 :], 1)
-        self._before_recurrence, self._left, self._right = before[0], before[0] + after[0], before[1] + after[1]
+        self._config, self._in, self.steps_out = config, steps, output_length(layers, steps)
+        self._left, self._right = _reach(layers, steps)
+        self._recurrent = _first_exact_steps(layers, steps)
         self._whole = network.spans_input or config.segment_length is not None
         self.unbounded = self._whole and config.segment_length is None
         stretch = max(1, math.ceil(2 * (self._left + self._right) / SHORT_FRAMES))
@@ -65,10 +62,10 @@ class Windows:
                 )
         frames, segment = self.frames(steps), config.segment_length
         size = config.frames(segment) if segment else max(64, 1 << (frames - 1).bit_length())
-        yield self._window(np.concatenate(held, axis=1), lengths, size, (0, 1), (0, frames))
+        yield self._window(np.concatenate(held, axis=1), lengths, size, self._spans(size, True), (0, frames))
 
     def _overlapping(self, chunks: Iterator[np.ndarray], lengths: np.ndarray | None) -> Iterator[Window]:
-        x, skip, resume = next(chunks), 0, 0
+        x, first = next(chunks), True
         while True:
             held, steps = [x], x.shape[1]
             while self.frames(steps) <= self._long and (chunk := next(chunks, None)) is not None:
@@ -78,25 +75,42 @@ class Windows:
             frames = self.frames(steps)
             size = self._long if frames > 0.6 * self._long else self._short
             advance, end = size - self._left - self._right, frames if frames <= size else size - self._right
-            yield self._window(x, lengths, size, (resume, advance + self._before_recurrence), (skip, end))
+            yield self._window(x, lengths, size, self._spans(advance, first), (0 if first else self._left, end))
             if frames <= size:
                 return
-            x, skip, resume = x[:, advance * self._in :], self._left, self._before_recurrence
+            x, first = x[:, advance * self._in :], False
             lengths = None if lengths is None else lengths - advance * self._in
 
+    def _spans(self, advance: int, first: bool) -> np.ndarray:
+        """A state is taken where the next window's input becomes exact. The first window is exact from its start."""
+        spans = [(0 if first else exact, advance * steps + exact) for exact, steps in self._recurrent]
+        return np.array(spans, np.int32).reshape(-1, 2)
+
     def _window(
-        self, x: np.ndarray, lengths: np.ndarray | None, size: int, span: tuple[int, int], kept: tuple[int, int]
+        self, x: np.ndarray, lengths: np.ndarray | None, size: int, spans: np.ndarray, kept: tuple[int, int]
     ) -> Window:
         steps = size * self._in
         lengths = np.clip(np.full(len(x), x.shape[1]) if lengths is None else lengths, 1, steps).astype(np.int32)
         x = x[:, :steps] if x.shape[1] >= steps else np.pad(x, ((0, 0), (0, steps - x.shape[1]), (0, 0)))
-        return Window(x, lengths, np.array(span, np.int32), slice(*(frame * self.steps_out for frame in kept)))
+        return Window(x, lengths, spans, slice(*(frame * self.steps_out for frame in kept)))
 
 
 def _reach(layers: Sequence[Layer], steps: int) -> tuple[int, int]:
     """Frames at each end of a window that its padding can affect. One more covers a reflected end."""
-    left = right = Fraction(bool(layers))
+    left = right = Fraction(any(layer.startup_steps for layer in layers))
     for layer in layers:
         left, right = left + Fraction(layer.reach[0], steps), right + Fraction(layer.reach[1], steps)
+        # A state applies from the start of a frame.
+        left = Fraction(math.ceil(left)) if layer.recurrent else left
         steps = int(layer.output_length(steps))
     return math.ceil(left), math.ceil(right)
+
+
+def _first_exact_steps(layers: Sequence[Layer], steps_in: int) -> list[tuple[int, int]]:
+    """For each recurrent layer, the first step of a window that padding cannot affect, and its steps in a frame."""
+    found, steps = [], steps_in
+    for index, layer in enumerate(layers):
+        if layer.recurrent:
+            found.append((_reach(layers[: index + 1], steps_in)[0] * steps, steps))
+        steps = int(layer.output_length(steps))
+    return found

@@ -6,8 +6,9 @@ from typing import Any
 
 from codec.config import validate
 from codec.errors import CodecError
-from codec.families.encodec import EncodecConfig, SEANetConfig
+from codec.families.encodec import EncodecConfig
 from codec.families.identity import OWN_NAME, meta_name
+from codec.families.seanet import SEANetConfig
 from codec.formats import encodec_tensors, tensors
 from codec.formats.folders import Folder
 from codec.formats.imported import NORMS, PADDINGS, count_codebooks, their_kbps, translate
