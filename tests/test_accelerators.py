@@ -16,7 +16,7 @@ from codec.cli import runtime
 from codec.config import resolve
 from codec.config.language import resolve_language
 from codec.errors import CodecWarning
-from codec.formats import encodec_tensors, meta
+from codec.formats import encodec_tensors, presets
 from codec.training import layout
 from codec.training.language.step import Batch, chain
 from codec.training.phases import Phase
@@ -178,7 +178,7 @@ def test_training_needs_no_constriction_and_a_missing_library_is_named(recipe, o
 
 def test_a_bare_32khz_state_dict_gets_a_word_on_padding(tmp_path, monkeypatch):
     model = random_model(LIKE_24KHZ)
-    monkeypatch.setattr(meta, "preset_config", lambda _: LIKE_24KHZ)
+    monkeypatch.setattr(presets, "resolve_model", lambda _: LIKE_24KHZ)
     path = torch_files.save(tmp_path / "w.th", encodec_tensors.to_torch(LIKE_24KHZ, model.variables))
     with pytest.warns(CodecWarning, match="pads by reflection"):
         codec.load(path, "encodec_32khz")

@@ -23,7 +23,7 @@ def info(
 
 def _facts(path: str, preset: str | None) -> dict[str, str]:
     from codec import loading
-    from codec.formats import meta
+    from codec.formats.presets import NeedsPreset
     from codec.inference.tokens.folder import is_token_folder
     from codec.runs import models
 
@@ -39,7 +39,7 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
         return {"kind": "run", "steps": "none yet; a model appears at its first checkpoint"}
     try:
         imported = loading.read(path, preset)
-    except meta.NeedsPreset as unknown:
+    except NeedsPreset as unknown:
         fitting = ", ".join(unknown.fitting) or "none"
         return {
             "kind": unknown.kind,
@@ -124,10 +124,11 @@ def _token_facts(path: Path) -> dict[str, str]:
 def _model_facts(model: "Model") -> dict[str, str]:
     import jax
 
-    config, kind = model.config, model.config.quantizer.kind
+    config, kind, code_dim = model.config, model.config.quantizer.kind, model.config.build_quantizer().code_dim
     weights, codes = (
         sum(leaf.size for leaf in jax.tree.leaves(model.variables.get(name))) for name in ("params", "codebook")
     )
+    values = f"{weights:,} parameters" + (f" and {codes:,} codebook values" if codes else "")
     traits = [
         *config.traits(),
         *(["loudness scale"] if config.loudness_scale else []),
@@ -136,8 +137,8 @@ def _model_facts(model: "Model") -> dict[str, str]:
     return {
         "audio": config.describe_audio(),
         "architecture": ", ".join(traits),
-        "quantizer": f"{config.codebooks} codebooks of {config.codebook_size} x {config.latent_dim} ({kind})",
+        "quantizer": f"{config.codebooks} codebooks of {config.codebook_size} x {code_dim} ({kind})",
         "bandwidths": f"{config.describe_bandwidths()} kbps",
         "fingerprint": str(model.fingerprint),
-        "size": f"{weights:,} parameters and {codes:,} codebook values ({4 * (weights + codes) / 1e6:.1f} MB)",
+        "size": f"{values} ({4 * (weights + codes) / 1e6:.1f} MB)",
     }

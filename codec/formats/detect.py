@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from codec.errors import CodecError
-from codec.formats import audiocraft, folders, meta, native, transformers
+from codec.formats import audiocraft, folders, meta, moshi, native, transformers
 from codec.formats.imported import Imported
+from codec.formats.presets import preset_config
 from codec.formats.torch_file import TorchFile
 from codec.formats.weights import WeightsFile, open_weights, state_dict
 from codec.inference.model import Model
 
 _FILE_SUFFIXES = (".th", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".json")
-_AUDIOCRAFT_FILES = ("compression_state_dict.bin", "checkpoint.th")
+_KNOWN_FILES = ("compression_state_dict.bin", "checkpoint.th", moshi.RELEASED_FILE)
+"""What a folder without a config.json may hold."""
 _PLACES = (("best_state", "model"), ("best_state",), ("model_state_dict",), ("model",), ("state_dict",), ())
 """Where a checkpoint may keep its weights. AudioCraft's averaged ones come before its raw ones."""
 _NOT_CODECS = {
@@ -33,7 +35,7 @@ def read(source: str, preset: str | None = None) -> Imported:
     elif (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES
     ):
-        imported = _read_folder(folders.hub(source, ("config.json", *_AUDIOCRAFT_FILES)), preset)
+        imported = _read_folder(folders.hub(source, ("config.json", *_KNOWN_FILES)), preset)
     else:
         raise CodecError(f"{source} does not exist. A model is a run, a folder, a checkpoint or a hub id (owner/name).")
     check_preset(source, preset, imported.model)
@@ -41,7 +43,7 @@ def read(source: str, preset: str | None = None) -> Imported:
 
 
 def check_preset(source: str, preset: str | None, model: Model) -> None:
-    if preset and meta.preset_config(preset) != model.config:
+    if preset and preset_config(preset) != model.config:
         raise CodecError(f"{source} states its own architecture, which is not that of {preset}. Leave the preset out.")
 
 
@@ -56,11 +58,13 @@ def _read_folder(folder: folders.Folder, preset: str | None) -> Imported:
     if (settings := folder.json("config.json")) is not None:
         if settings.get("format") == native.FORMAT:
             return Imported("native model", native.read(settings, folder))
+        if "mimi_name" in settings:
+            return _read_file(moshi.file_in(folder, settings, preset), preset)
         return transformers.read(folder, settings)
-    for name in _AUDIOCRAFT_FILES:
+    for name in _KNOWN_FILES:
         if path := folder.find(name):
             return _read_file(path, preset)
-    raise CodecError(f"{folder} holds no model: it has no config.json, compression_state_dict.bin or checkpoint.th.")
+    raise CodecError(f"{folder} holds no model: it has none of config.json, {', '.join(_KNOWN_FILES)}.")
 
 
 def _read_file(path: Path, preset: str | None) -> Imported:
@@ -71,11 +75,13 @@ def _read_file(path: Path, preset: str | None) -> Imported:
     from_audiocraft = isinstance(file, TorchFile) and isinstance(file.content, dict) and "xp.cfg" in file.content
     if not from_audiocraft:
         entries = _without_wrapper(path, entries)
+    if moshi.holds_mimi(entries):
+        return moshi.read(file, entries, preset)
     if any(name.startswith(("encoder.model.", "decoder.model.")) for name in entries):
         if isinstance(file, TorchFile) and from_audiocraft:
             return audiocraft.read(file, entries)
         return meta.read(file, entries, preset)
-    if any(name.startswith("params/") or "encoder.layers.0.conv" in name for name in entries):
+    if any(name.startswith("params/") or re.search(r"encoder(_seanet)?\.layers\.0\.conv", name) for name in entries):
         if path.name in ("model.safetensors", "pytorch_model.bin") and path.with_name("config.json").is_file():
             return _read_folder(folders.local(path.parent), preset)
         raise CodecError(

@@ -39,7 +39,7 @@ def _conv_slots(
             yield Slot((*path, ours), f"{name}.{theirs}", (0,), shapes[ours].shape + ones)
 
 
-def _network_slots(network: str, layers: list[Layer], shapes: Mapping[str, Any]) -> Iterator[Slot]:
+def seanet_slots(network: str, layers: list[Layer], shapes: Mapping[str, Any]) -> Iterator[Slot]:
     index = -1
     for layer in layers:
         # PyTorch counts an activation as a layer.
@@ -66,8 +66,8 @@ def _network_slots(network: str, layers: list[Layer], shapes: Mapping[str, Any])
 def _slots(config: ModelConfig) -> list[Slot]:
     shapes = variable_shapes(config)["params"]
     return [
-        *_network_slots("encoder", config.encoder_layers(), shapes["encoder"]),
-        *_network_slots("decoder", config.decoder_layers(), shapes["decoder"]),
+        *seanet_slots("encoder", config.encoder_layers(), shapes["encoder"]),
+        *seanet_slots("decoder", config.decoder_layers(), shapes["decoder"]),
     ]
 
 

@@ -10,78 +10,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from codec.config import ModelConfig, preset_names, resolve_model
+from codec.config import ModelConfig
 from codec.errors import CodecError, CodecWarning
-from codec.families.encodec import EncodecConfig
 from codec.families.identity import OWN_NAME, meta_name
-from codec.formats import encodec_tensors, native, tensors
+from codec.formats import encodec_tensors, native
 from codec.formats.imported import Imported, ImportedDiscriminator
-from codec.formats.weights import (
-    SafetensorsFile,
-    WeightsFile,
-    open_weights,
-    state_dict,
-    write_safetensors,
-)
+from codec.formats.presets import NeedsPreset, Shapes, preset_config
+from codec.formats.weights import WeightsFile, open_weights, state_dict, write_safetensors
 from codec.inference.model import Model
 
 _RELEASED = {"d7cc33bc": "encodec_24khz", "7e698e3e": "encodec_48khz"}
 """By the start of the file's SHA-256, which is also in its name."""
-_GROUP_NORM = {"loudness_scale": True, "causal": False, "norm": "group"}
-_ENCODEC_PYTORCH: dict[str, dict[str, Any]] = {
-    "encodec_pytorch": {"loudness_scale": True},
-    "encodec_pytorch_group": _GROUP_NORM,
-    "encodec_pytorch_segmented": _GROUP_NORM | {"segment_seconds": 1.0},
-}
-
-
-class NeedsPreset(CodecError):
-    def __init__(self, path: Path, kind: str, stored: tensors.Tensors) -> None:
-        self.kind, self.values = kind, sum(tensor.size for tensor in stored.values())
-        mismatches, distances = {}, {}
-        for name in _presets():
-            if preset_config(name).family != "encodec":
-                continue
-            expected = encodec_tensors.expected_shapes(preset_config(name))
-            restored = tensors.restore_weight_norm(stored, expected)
-            mismatches[name] = tensors.mismatch(expected, restored)
-            distances[name] = len(expected.items() ^ {(key, tensor.shape) for key, tensor in restored.items()})
-        self.fitting = [name for name, mismatch in mismatches.items() if not mismatch]
-        closest = min(distances, key=distances.__getitem__)
-        advice = (
-            f"These presets fit its shapes: {', '.join(self.fitting)}."
-            if self.fitting
-            else f"No preset fits its shapes (the nearest is {closest}: {mismatches[closest]}), "
-            "so describe it in a YAML file with a `model:` section, and give that as the preset."
-        )
-        super().__init__(
-            f"{path} does not say its architecture. Name it with `codec convert {path} DEST --preset NAME`, or "
-            f"`preset=` in Python. {advice}"
-        )
-
-
-def _presets() -> list[str]:
-    return [*preset_names(), *_ENCODEC_PYTORCH]
-
-
-def preset_config(name: str) -> ModelConfig:
-    if name in _ENCODEC_PYTORCH:
-        return EncodecConfig(**_ENCODEC_PYTORCH[name])
-    if name not in preset_names() and not Path(name).expanduser().is_file():
-        raise CodecError(f"{name} is neither a YAML file nor a preset. The presets are {', '.join(_presets())}.")
-    return resolve_model(name)
 
 
 def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Imported:
     from_trainer = "model_state_dict" in file.content
     kind = "encodec-pytorch checkpoint" if from_trainer else "state dict under Meta's names"
     stored = file.read(entries)
-    header = _header(file)
+    header = native.header_in(file)
     config = (
         native.config_from(header, file.path) if header else preset_config(preset) if preset else _released(file.path)
     )
     if config is None:
-        raise NeedsPreset(file.path, kind, stored)
+        raise NeedsPreset(file.path, kind, stored, _expected_shapes)
     if config.family != "encodec":
         raise CodecError(f"{file.path} holds an EnCodec, and {preset} is of the family {config.family}.")
     if preset == "encodec_32khz" and not header:
@@ -97,12 +48,8 @@ def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Impo
     return Imported(kind, model, partial(_sibling_discriminator, file.path)) if from_trainer else Imported(kind, model)
 
 
-def _header(file: WeightsFile) -> dict[str, Any]:
-    """What our own export says about itself."""
-    try:
-        return dict(json.loads(file.metadata.get(native.FORMAT, "{}"))) if isinstance(file, SafetensorsFile) else {}
-    except (ValueError, TypeError):
-        raise CodecError(f"{file.path} is damaged: its config is not a JSON object.") from None
+def _expected_shapes(config: ModelConfig) -> Shapes | None:
+    return encodec_tensors.expected_shapes(config) if config.family == "encodec" else None
 
 
 def _released(path: Path) -> ModelConfig | None:

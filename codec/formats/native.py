@@ -10,12 +10,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from codec import files
 from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig, validate
-from codec.errors import LaterVersion
+from codec.errors import CodecError, LaterVersion
 from codec.families.identity import OWN_NAME
 from codec.families.module import variable_shapes
 from codec.formats import tensors
 from codec.formats.folders import Folder
-from codec.formats.weights import open_weights, state_dict, write_safetensors
+from codec.formats.weights import SafetensorsFile, WeightsFile, open_weights, state_dict, write_safetensors
 from codec.inference.model import Model
 
 FORMAT, VERSION = "encodec-jax", 1
@@ -23,6 +23,14 @@ FORMAT, VERSION = "encodec-jax", 1
 
 def header_of(model: Model) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "name": model.name, "model": model.config.model_dump(mode="json")}
+
+
+def header_in(file: WeightsFile) -> dict[str, Any]:
+    """What our own export for another tool says about itself in its metadata. It is empty for any other file."""
+    try:
+        return dict(json.loads(file.metadata.get(FORMAT, "{}"))) if isinstance(file, SafetensorsFile) else {}
+    except (ValueError, TypeError):
+        raise CodecError(f"{file.path} is damaged: its config is not a JSON object.") from None
 
 
 def config_from(header: dict[str, Any], origin: object) -> ModelConfig:

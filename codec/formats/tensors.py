@@ -28,6 +28,21 @@ class Slot(NamedTuple):
         return np.ascontiguousarray(value, np.float32)
 
 
+def fold_weight_norm(stored: Tensors) -> Tensors:
+    """Do what PyTorch's `remove_weight_norm` does: join each direction and its gain into a plain weight."""
+    folded = dict(stored)
+    for name, direction in stored.items():
+        weight = name.removesuffix("_v")
+        gain = stored.get(f"{weight}_g") if name.endswith(".weight_v") else None
+        if gain is None or gain.shape != (*direction.shape[:1], *(1,) * (direction.ndim - 1)):
+            continue
+        norm = np.sqrt(np.square(direction, dtype=np.float64).sum(tuple(range(1, direction.ndim)), keepdims=True))
+        del folded[name], folded[f"{weight}_g"]
+        with np.errstate(all="ignore"):  # NaN and infinity are reported when the tensors are checked.
+            folded[weight] = (direction * (gain / norm)).astype(np.float32)
+    return folded
+
+
 def restore_weight_norm(stored: Tensors, expected: Mapping[str, tuple[int, ...]]) -> Tensors:
     """Undo PyTorch's `remove_weight_norm`: split a plain weight wherever `expected` names a direction and a gain."""
     restored = dict(stored)

@@ -71,22 +71,26 @@ def state_dict(file: WeightsFile, entries: Any, prefix: str = "") -> dict[str, A
     return {_respell(name.removeprefix(prefix)): value for name, value in named.items() if name.startswith(prefix)}
 
 
-def read_folder(folder: Folder, prefix: str = "") -> Tensors:
-    """The tensors of a transformers folder, in one file or in shards, that start with `prefix`, without it."""
+def read_folder(folder: Folder, prefix: str = "", named: object = None) -> Tensors:
+    """The tensors of a transformers folder, in one file or in shards, that start with `prefix`, without it.
+
+    `named` is the config's `transformers_weights`, by which a folder can hold another tool's weights as well.
+    """
     stored: Tensors = {}
-    for file in map(open_weights, _weight_files(folder, prefix)):
+    for file in map(open_weights, _weight_files(folder, prefix, named)):
         stored |= file.read(state_dict(file, file.content, prefix))
     return stored
 
 
-def _weight_files(folder: Folder, prefix: str) -> list[Path]:
-    for name in ("model.safetensors", "pytorch_model.bin"):
+def _weight_files(folder: Folder, prefix: str, named: object) -> list[Path]:
+    names = [Path(str(named)).name.removesuffix(".index.json")] if named else ["model.safetensors", "pytorch_model.bin"]
+    for name in names:
         if path := folder.find(name):
             return [path]
         if isinstance(shards := (folder.json(f"{name}.index.json") or {}).get("weight_map"), dict):
             wanted = {str(shard) for key, shard in shards.items() if key.startswith(prefix)}
             return [folder.need(Path(shard).name) for shard in wanted]
-    raise CodecError(f"{folder} has a config.json but neither model.safetensors nor pytorch_model.bin.")
+    raise CodecError(f"{folder} has a config.json but {'no' if named else 'neither'} {' nor '.join(names)}.")
 
 
 def _respell(name: str) -> str:

@@ -142,6 +142,10 @@ class FactorizedQuantizer(Quantizer):
         flat = codes.reshape(self.codebooks, -1)
         return jax.vmap(lambda row: jnp.bincount(row, length=self.codebook_size))(flat) / flat.shape[1]
 
+    @property
+    def code_dim(self) -> int:
+        return self.codebook_dim
+
     @nn.nowrap
     def initial_usage(self) -> Float[Array, "codebooks codes"]:
         return jnp.full((self.codebooks, self.codebook_size), _UNSEEN, jnp.float32)

@@ -112,6 +112,11 @@ class Quantizer(nn.Module):
         """Raise ValueError, with the way out, if the fields do not fit together."""
 
     @property
+    def code_dim(self) -> int:
+        """The size of the vector that a code stands for, before any projection."""
+        return self.dim
+
+    @property
     def starts_from_data(self) -> bool:
         return type(self).start is not Quantizer.start
 

@@ -78,6 +78,10 @@ class SplitQuantizer(Quantizer):
     def embeddings(self) -> Float[Array, "codebooks codes dim"]:
         return jnp.concatenate([self.project_out[part](getattr(self, part).embeddings()) for part in PARTS])
 
+    @property
+    def code_dim(self) -> int:
+        return self.codebook_dim
+
     @nn.nowrap
     def check(self) -> None:
         if self.codebooks < 2:

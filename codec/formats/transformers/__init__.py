@@ -12,18 +12,20 @@ from codec import files
 from codec.errors import CodecError
 from codec.formats.folders import Folder
 from codec.formats.imported import Imported
-from codec.formats.transformers import encodec
+from codec.formats.transformers import encodec, mimi
 from codec.formats.weights import read_folder, write_safetensors
 from codec.inference.model import Model
 
 _FAMILIES = {
     "encodec": encodec,
+    "mimi": mimi,
 }
 _HOSTS = {"audio_encoder": "audio_encoder.", "audio_encoder_config": "audio_encoder.", "codec_config": "codec_model."}
-"""Where larger models, such as MusicGen, Moshi and Bark, keep their codec's config, and its tensors."""
+"""Where larger models, such as MusicGen, Bark, Moshi and CSM, keep their codec's config, and its tensors."""
 
 
 def read(folder: Folder, settings: dict[str, Any]) -> Imported:
+    weights = settings.get("transformers_weights")
     kind, prefix, model_type = "transformers model", "", str(settings.get("model_type"))
     if model_type not in _FAMILIES:
         host = next((key for key in _HOSTS if isinstance(settings.get(key), dict)), None)
@@ -34,7 +36,7 @@ def read(folder: Folder, settings: dict[str, Any]) -> Imported:
             )
         kind, prefix, settings = f"codec inside a transformers {model_type} model", _HOSTS[host], settings[host]
     family = _FAMILIES[settings.get("model_type", "encodec")]
-    return Imported(kind, family.read(settings, read_folder(folder, prefix), folder))
+    return Imported(kind, family.read(settings, read_folder(folder, prefix, weights), folder))
 
 
 def write(model: Model, folder: Path) -> None:
