@@ -11,6 +11,8 @@ import yaml
 
 import codec
 from codec.config import resolve
+from codec.data import SAMPLE, sources
+from codec.data.clips import ClipSampler
 from codec.families.mimi import MimiConfig
 from codec.formats import moshi, transformers
 from codec.training import finetune, layout, state
@@ -218,10 +220,11 @@ def test_the_first_update_moves_imported_codebooks_no_more_than_later_ones(fitte
     def centroids(current):
         return np.concatenate([part["centroids"] for part in current.quantizer["codebook"].values()])
 
-    current = state.initial(config, sampler(), begin)
+    clips = ClipSampler(sources.index(str(SAMPLE)).recordings, config)
+    current = state.initial(config, clips, begin)
     for number in range(1, 11):
         before = centroids(current)
-        current, metrics = take(step, current, number)
+        current, metrics = take(step, current, number, clips.batch(number, range(config.train.batch_size)))
         moves.append(np.linalg.norm(centroids(current) - before))
         assert metrics["codebook/replaced"] == 0
     assert 0 < moves[0] <= max(moves[1:]) and moves[0] < 1.5 * np.median(moves[1:])
