@@ -1,7 +1,7 @@
-# DAC at a size for tests and for trying a layout. It does not sound good.
+# DAC and its whole recipe at a size for tests and for trying a layout. It does not sound good.
 #   codec train dac_tiny
+extends: dac_44khz
 model:
-  family: dac
   sample_rate: 8000
   filters: 4
   strides: [4, 5]
@@ -13,16 +13,19 @@ model:
     codebook_dim: 4
 data:
   clip_seconds: 0.1
+  gain_db: [-12, 0]  # Validation clips keep their own level, which is mostly below -16 LUFS.
   valid_clips: 4
   valid_clip_seconds: 0.5
   threads: 1
 discriminator:
-  windows: [128, 64]
-  filters: 4
+  extra:
+    - {kind: period, period: 3, widths: [4, 8, 12, 16, 16]}
+    - {kind: banded, window: 128, filters: 4}
 loss:
-  mel_windows: [64, 256]
+  mel_windows: [32, 128, 512]
 optimizer:
   learning_rate: 2.0e-3
+  discriminator_learning_rate: 1.0e-3
 train:
   steps: 300
   batch_size: 8

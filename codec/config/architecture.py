@@ -54,6 +54,8 @@ class ModelConfig(Section):
 
     default_quantizer: ClassVar[str] = "rvq"
     """The kind of quantizer that the family has unless a config names another."""
+    size_keys: ClassVar[str] = "the widths under model"
+    """The keys that a run which does not fit in memory is told to lower."""
 
     # A family implements these three.
 

@@ -26,6 +26,10 @@ class DataConfig(Section):
     """Length of a validation clip."""
     clip_seconds: float = Field(default=1.0, gt=0, le=60)
     """Length of a training clip."""
+    loudness_lufs: float | None = Field(default=None, ge=-60, le=0)
+    """Bring each training clip to this loudness before its gain, and avoid quiet ones; null to leave them."""
+    rotate_phase: bool = False
+    """Turn the phase of all frequencies of each training clip by one random angle."""
     gain_db: tuple[Decibels, Decibels] = (0.0, 0.0)
     """Each clip gets a random gain in this range, lowered where it would clip."""
     mix: tuple[NonNegativeFloat, NonNegativeFloat] = (0.0, 0.0)
@@ -57,6 +61,8 @@ class BaseOptimizerConfig(Section):
     """Steps of linear warm-up, counted from each network's first."""
     final_share: float = Field(default=1.0, ge=0, le=1)
     """Cosine decay ends, at `train.steps`, on this share of the peak rate; 1 for no decay."""
+    rate_decay: float = Field(default=1.0, gt=0, le=1)
+    """Each step multiplies the rate by this; 1 for no exponential decay."""
 
 
 class BaseTrainConfig(Section):

@@ -22,6 +22,10 @@ class QuantizerConfig(Section):
     """Train each step at a random one of `model.bandwidths`, not always the highest."""
     dropout_by_example: bool = False
     """With `bandwidth_dropout`, draw a bandwidth for each clip, and not one for the whole batch."""
+    dropout_to: Literal["bandwidths", "any_count"] = "bandwidths"
+    """What `bandwidth_dropout` draws from: `model.bandwidths`, or each number of codebooks from 1 to the highest's."""
+    dropout_share: float = Field(default=1.0, ge=0, le=1)
+    """The share of the batch, rounded down, that `bandwidth_dropout` applies to. The rest use the most codebooks."""
     skip_share: float = Field(default=0.0, ge=0, lt=1)
     """The chance that a clip reaches the decoder unquantized (rvq and split only). The codebooks still learn it."""
 
@@ -74,6 +78,12 @@ class LossConfig(Section):
     """Plain weight of the commitment loss, which is outside the balancer."""
     mel_windows: tuple[Window, ...] = Field(default=(64, 128, 256, 512, 1024), min_length=1)
     """STFT sizes of the mel loss."""
+    mel_form: Literal["power", "log_magnitude"] = "power"
+    """EnCodec's mel loss, on power and its logarithm, or DAC's, on the logarithm of magnitudes."""
+    adversarial_form: Literal["hinge", "least_squares"] = "hinge"
+    """The loss of the discriminators, and the generator's that goes with it. DAC uses least squares."""
+    adversarial_reduction: Literal["mean", "sum"] = "mean"
+    """How losses are joined over the discriminators, and over each one's feature maps. DAC sums them."""
     extra: tuple[SerializeAsAny[LossChoice], ...] = Field(default=(), max_length=64)
     """Further losses on the decoded audio, each as `{kind: NAME, weight: 1}` with that kind's own keys."""
     balancer: bool = True
@@ -83,11 +93,10 @@ class LossConfig(Section):
     reference_batch: PositiveCount = 8
     """The balanced gradient has the size that AudioCraft's has with this batch on each device."""
 
-    @model_validator(mode="after")
-    def _check_reconstruction(self) -> Self:
-        if self.waveform + self.mel == 0 and not self.extra:
-            raise ValueError("waveform and mel are both 0, so nothing ties the output to the input")
-        return self
+    @property
+    def adversarial_only(self) -> bool:
+        """Whether the config has no loss that compares the audio without a discriminator."""
+        return self.waveform + self.mel == 0 and not self.extra
 
 
 class DistillationConfig(Section):
@@ -108,6 +117,8 @@ class OptimizerConfig(BaseOptimizerConfig):
     """Scale the discriminators' gradient down to this norm when it is larger; null for never."""
     weight_decay: NonNegativeFloat = 0.0
     """Each step shrinks every trained weight by this times the learning rate, as AdamW does."""
+    weight_decay_blocks: tuple[str, ...] = Field(default=("*",), max_length=256)
+    """The blocks whose weights decay, as `--dry-run` names them. `*` stands for any text."""
     average_decay: Decay = 0.99
     """The decay of the averaged weights, which are the ones validated and exported; 0 for the latest weights."""
 
@@ -128,6 +139,15 @@ class Config(RunConfig):
     distillation: DistillationConfig = DistillationConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
+
+    @model_validator(mode="after")
+    def _check_reconstruction(self) -> Self:
+        if self.loss.adversarial_only and (self.discriminator.start_step != 1 or not self.loss.feature):
+            raise ValueError(
+                "loss.waveform and loss.mel are both 0, so nothing ties the output to the input. Raise one of them, "
+                "or train with adversarial losses only: discriminator.start_step=1, and loss.feature above 0"
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_clip(self) -> Self:

@@ -8,12 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from codec.config.run import RunConfig
+from codec.data import augmentation
 from codec.data.audio import conform, fit
 from codec.data.corpus import Recording
 from codec.data.unreadable import Unreadable
 from codec.errors import CodecError
 
 MAX_DRAWS = 100
+QUIET_LUFS, QUIET_DRAWS = -40.0, 8
+"""Where clips are brought to one loudness, a quieter one is mostly noise, so up to this many are drawn to avoid it."""
 _MARGIN_SECONDS = 0.01
 """Read on both sides of a clip that is resampled, for the filter to settle in."""
 
@@ -53,7 +56,7 @@ class ClipSampler:
         return np.stack([self.clip(step, example) for example in examples])
 
     def clip(self, step: int, example: int) -> np.ndarray:
-        """One [samples, channels] clip, with the gain and the mixing that the config asks for."""
+        """One [samples, channels] clip, with the level, the phase and the mixing that the config asks for."""
         random = np.random.default_rng([self._config.train.seed, step, example])
         clip = self._with_gain(random)
         chance_of_two, chance_of_three = self._config.data.mix
@@ -65,9 +68,22 @@ class ClipSampler:
         return clip
 
     def _with_gain(self, random: np.random.Generator) -> np.ndarray:
-        clip = self._draw(random)
-        gain_db = random.uniform(*self._config.data.gain_db)
+        data = self._config.data
+        clip = self._draw(random) if data.loudness_lufs is None else self._at_loudness(random, data.loudness_lufs)
+        if data.rotate_phase:
+            clip = _amplify(augmentation.rotate_phase(clip, random.uniform(-math.pi, math.pi)), gain=1, least=0)
+        gain_db = random.uniform(*data.gain_db)
         return _amplify(clip, gain=10 ** (gain_db / 20), least=1)
+
+    def _at_loudness(self, random: np.random.Generator, target_lufs: float) -> np.ndarray:
+        """A clip at this loudness, or as near as its peak allows. Silence stays as it is."""
+        for _ in range(QUIET_DRAWS):
+            clip = self._draw(random)
+            if (loudness := augmentation.lufs(clip, self._config.model.sample_rate)) > QUIET_LUFS:
+                break
+        if loudness <= augmentation.SILENCE_LUFS:
+            return clip
+        return _amplify(clip, gain=10 ** ((target_lufs - loudness) / 20), least=0)
 
     def _draw(self, random: np.random.Generator) -> np.ndarray:
         """A random part of a random recording. One that cannot be read is noted, and another is drawn."""

@@ -26,6 +26,8 @@ class EncodecConfig(ModelConfig, SEANetConfig):
     decoder: SEANetConfig | None = None
     """Keys in which the decoder differs from the encoder."""
 
+    size_keys = "model.filters or model.lstm_layers"
+
     @model_validator(mode="before")
     @classmethod
     def _inherit_decoder(cls, data: Any) -> Any:

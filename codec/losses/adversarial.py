@@ -1,13 +1,31 @@
 """The losses that a discriminator gives. Each is a mean over examples, and is computed in at least float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from codec.config.schema import LossConfig
+from codec.discriminators.interface import DiscriminatorOutput
 from codec.losses.interface import Scalar
 from codec.losses.reconstruction import l1
 from codec.nn.layers import widen
+
+Term = Callable[[DiscriminatorOutput, DiscriminatorOutput], Scalar]
+"""A loss, from one discriminator's outputs for the decoded audio and for the original."""
+
+
+def terms(settings: LossConfig) -> dict[str, Term]:
+    """One discriminator's three losses by name, in the forms that the config chooses."""
+    squares = settings.adversarial_form == "least_squares"
+    for_generator = least_squares_generator if squares else generator
+    for_discriminator = least_squares if squares else hinge
+    summed = settings.adversarial_reduction == "sum"
+    return {
+        "adversarial": lambda fake, real: for_generator(fake[0]),
+        "feature": lambda fake, real: feature(fake[1], real[1]) * (len(fake[1]) if summed else 1),
+        "discriminator": lambda fake, real: for_discriminator(fake[0], real[0]),
+    }
 
 
 def generator(decoded_logits: Array) -> Scalar:
@@ -23,5 +41,15 @@ def feature(decoded_maps: Sequence[Array], original_maps: Sequence[Array]) -> Sc
 
 
 def hinge(decoded_logits: Array, original_logits: Array) -> Scalar:
-    """The loss that trains the discriminator."""
+    """The loss that trains EnCodec's discriminator."""
     return jnp.mean(jnp.maximum(1 + widen(decoded_logits), 0)) + jnp.mean(jnp.maximum(1 - widen(original_logits), 0))
+
+
+def least_squares_generator(decoded_logits: Array) -> Scalar:
+    """Falls as the discriminator's score for decoded audio nears 1, which is its target for original audio."""
+    return jnp.mean(jnp.square(1 - widen(decoded_logits)))
+
+
+def least_squares(decoded_logits: Array, original_logits: Array) -> Scalar:
+    """The loss that trains DAC's discriminators to score decoded audio 0 and original audio 1."""
+    return jnp.mean(jnp.square(widen(decoded_logits))) + jnp.mean(jnp.square(1 - widen(original_logits)))

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from codec.config import Config
 from codec.errors import CodecError
+from codec.losses.log_mel import LogMelLoss
 from codec.losses.reconstruction import MelLoss, WaveformLoss
 
 LossFunction = Callable[[Array, Array], Array]
@@ -40,9 +41,10 @@ class Objective:
 
 def objective_of(config: Config, own: OwnLosses | None = None) -> Objective:
     settings, rate = config.loss, config.model.sample_rate
+    mel = LogMelLoss if settings.mel_form == "log_magnitude" else MelLoss
     functions: dict[str, LossFunction] = {
         "waveform": WaveformLoss(sample_rate=rate),
-        "mel": MelLoss(sample_rate=rate, windows=settings.mel_windows),  # type: ignore[call-arg]
+        "mel": mel(sample_rate=rate, windows=settings.mel_windows),  # type: ignore[call-arg]
     }
     weights = {name: getattr(settings, name) for name in (*functions, *ADVERSARIAL)}
     for index, choice in enumerate(settings.extra):

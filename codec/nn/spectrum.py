@@ -7,15 +7,17 @@ import numpy as np
 from jaxtyping import Array, Complex, Float
 
 
-def stft(x: Float[Array, "*batch samples"], window: int) -> Complex[Array, "*batch frames bins"]:
-    """Whole frames only, with a hop of a quarter window and a periodic Hann window of unit energy."""
+def stft(
+    x: Float[Array, "*batch samples"], window: int, unit_energy: bool = True
+) -> Complex[Array, "*batch frames bins"]:
+    """Whole frames only, with a hop of a quarter window and a periodic Hann window of unit energy, or of height one."""
     hop = window // 4
     hops = x[..., : x.shape[-1] // hop * hop].reshape(*x.shape[:-1], -1, hop)
     count = hops.shape[-2] - 3
     # Slices, because a gather's gradient is a slow scatter.
     frames = jnp.concatenate([hops[..., start : start + count, :] for start in range(4)], axis=-1)
     hann = np.hanning(window + 1)[:-1]
-    return jnp.fft.rfft(frames * jnp.asarray(hann / np.linalg.norm(hann), x.dtype))
+    return jnp.fft.rfft(frames * jnp.asarray(hann / np.linalg.norm(hann) if unit_energy else hann, x.dtype))
 
 
 @cache
@@ -24,3 +26,17 @@ def mel_filters(sample_rate: int, window: int, bands: int, lowest_hz: float) -> 
     edges = np.geomspace(lowest_hz + 700, sample_rate // 2 + 700, bands + 2) - 700
     bins = np.linspace(0, sample_rate // 2, window // 2 + 1)
     return np.stack([np.interp(bins, edges[band : band + 3], [0, 1, 0]) for band in range(bands)], axis=1)
+
+
+@cache
+def slaney_mel_filters(sample_rate: int, window: int, bands: int) -> Float[np.ndarray, "bins bands"]:
+    """Triangles of area one up to half the sample rate, on Slaney's mel scale. They are librosa's default.
+
+    The scale is linear up to 1 kHz, which is 15 mels. Above that, each 27 mels multiply the frequency by 6.4.
+    """
+    top_khz, growth = sample_rate / 2000, np.log(6.4) / 27
+    mels = np.linspace(0, 15 * top_khz if top_khz < 1 else 15 + np.log(top_khz) / growth, bands + 2)
+    edges = 1000 * np.where(mels < 15, mels / 15, np.exp(growth * (mels - 15)))
+    bins = np.linspace(0, sample_rate / 2, window // 2 + 1)
+    triangles = np.stack([np.interp(bins, edges[band : band + 3], [0, 1, 0]) for band in range(bands)], axis=1)
+    return triangles * 2 / (edges[2:] - edges[:-2])

@@ -5,7 +5,7 @@ on unchanged, and do their work on the backward pass: each adds its gradient to 
 block named `balancer` then joins those totals into the one gradient that goes back through the codec.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from codec.config import Config
 from codec.discriminators import ensemble
-from codec.discriminators.interface import Discriminator, DiscriminatorOutput
+from codec.discriminators.interface import Discriminator
 from codec.families.module import normalise, rescale
 from codec.losses import adversarial, balancer
 from codec.losses.objective import ADVERSARIAL, Objective, objective_of
@@ -94,6 +94,11 @@ def by_block(networks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     return blocks
 
 
+def block_of(path: Sequence[str]) -> str:
+    """The name of the block that holds the parameter at this path, which begins with its network."""
+    return path[0] if path[0] == "quantizer" else f"{path[0]}/{path[1]}"
+
+
 def by_network(blocks: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The inverse of `by_block`."""
     networks: dict[str, dict[str, Any]] = {}
@@ -169,7 +174,8 @@ def _loss_block(name: str, backward: Callable[[Any, Array, Context, Gradients], 
 
 def _join_gradients(_: None, decoded: Array, context: Context, gradients: Gradients) -> Backward:
     multipliers = context.shared.multipliers
-    joined = sum(multiplier * gradients[name] for name, multiplier in multipliers.items())
+    weighted = (multiplier * gradients[name] for name, multiplier in multipliers.items())
+    joined = sum(weighted, jnp.zeros_like(decoded))
     norms = {name: balancer.example_norm(gradients[name]) for name in multipliers}
     return Backward(None, joined, report={"norms": norms})
 
@@ -184,9 +190,9 @@ def _reconstruction(objective: Objective, _: None, decoded: Array, context: Cont
 def _discriminate(
     config: Config, network: Discriminator, count: int, params: Any, decoded: Array, context: Context, later: Gradients
 ) -> Backward:
-    """One of `count` discriminators, whose losses are averaged.
+    """One of `count` discriminators, whose losses are averaged or summed.
 
-    One pass over each audio serves both sides: the hinge loss reaches the discriminator's weights, and the other two
+    One pass over each audio serves both sides: the discriminator's loss reaches its weights, and the other two
     losses reach the decoded audio.
     """
     shared = context.shared
@@ -196,24 +202,21 @@ def _discriminate(
 
     fake, pull_fake = jax.vjp(score, params, decoded)
     real, pull_real = jax.vjp(lambda params: score(params, context.batch.audio), params)
-    terms: dict[str, Callable[[DiscriminatorOutput, DiscriminatorOutput], Array]] = {
-        "adversarial": lambda fake, real: adversarial.generator(fake[0]),
-        "feature": lambda fake, real: adversarial.feature(fake[1], real[1]),
-        "discriminator": lambda fake, real: adversarial.hinge(fake[0], real[0]),
-    }
+    terms = adversarial.terms(config.loss)
+    divisor = count if config.loss.adversarial_reduction == "mean" else 1
     gradients = dict(later)
     for name in ADVERSARIAL:
         if name in shared.multipliers:
-            gradients[name] = later.get(name, 0) + pull_fake(jax.grad(terms[name])(fake, real))[1] / count
+            gradients[name] = later.get(name, 0) + pull_fake(jax.grad(terms[name])(fake, real))[1] / divisor
 
     def weight_gradients() -> Any:
         to_fake, to_real = jax.grad(terms["discriminator"], (0, 1))(fake, real)
-        return jax.tree.map(lambda a, b: (a + b) / count, pull_fake(to_fake)[0], pull_real(to_real)[0])
+        return jax.tree.map(lambda a, b: (a + b) / divisor, pull_fake(to_fake)[0], pull_real(to_real)[0])
 
     if config.discriminator.update_probability == 1:
         grads = weight_gradients()
     else:
         zeros = partial(jax.tree.map, jnp.zeros_like, params)
         grads = jax.lax.cond(shared.update_discriminator, weight_gradients, zeros)
-    losses = {name: term(fake, real) / count for name, term in terms.items()}
+    losses = {name: term(fake, real) / divisor for name, term in terms.items()}
     return Backward(grads, gradients, report={"losses": losses})

@@ -12,7 +12,7 @@ from codec.errors import CodecError
 from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
-from codec.training import contracts, distillation, layout, memory, validation
+from codec.training import contracts, distillation, layout, memory, optimizers, validation
 from codec.training import state as states
 from codec.training.display import Display
 from codec.training.health import CodecHealth
@@ -55,8 +55,13 @@ class CodecTask:
     def _fits_quantizer(self) -> bool:
         return self.config.quantizer.kmeans_frames > 0 and self.config.model.build_quantizer().starts_from_data
 
+    @property
+    def _adversarial_only(self) -> bool:
+        return not objective_of(self.config, self.losses).in_use(adversarial=False)
+
     def introduce(self, display: Display) -> None:
         contracts.check(self.config, objective_of(self.config, self.losses), display.warn)
+        optimizers.check_decayed_blocks(self.config, self.shapes().generator, self.shapes().discriminator)
         model, frames = self.config.model, self.config.quantizer.kmeans_frames
         weights = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().generator))
         codes = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().average.codebook))
@@ -64,6 +69,11 @@ class CodecTask:
         display.say(f"Model: {weights:,} parameters and {codes:,} codebook values ({(weights + codes) / 25e4:.1f} MB).")
         if teacher := distillation.teacher(self.config):
             display.say(f"The first codebook learns layer {teacher.layers} of {self.config.distillation.teacher}.")
+        if self._adversarial_only:
+            display.say(
+                "The losses are adversarial only, so validation's scores may worsen while the sound improves. "
+                "Choose a model by listening; train.keep_every keeps some."
+            )
         if (used := model.codebooks_at(model.bandwidths[-1])) < model.codebooks:
             display.warn(
                 f"the highest bandwidth uses {used} of the {model.codebooks} codebooks, so the others are never "
@@ -134,5 +144,6 @@ class CodecTask:
             display.say(f"Original:       {run / SAMPLES / '0_original.wav'}")
             display.say(f"Reconstruction: {run / SAMPLES / f'0_{model.bandwidths[-1]:g}kbps.wav'}")
         display.say(f'The model:      codec.load("{run}")')
-        if (best := models.best_step(run)) not in (None, *run.steps()[-1:]):
+        # `RUN@best` has the lowest mel distance, which is no reason to prefer it if no loss asks for that.
+        if (best := models.best_step(run)) not in (None, *run.steps()[-1:]) and not self._adversarial_only:
             display.say(f'The best:       codec.load("{run}@best"), which is step {best}')

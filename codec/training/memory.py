@@ -34,12 +34,20 @@ def of_state_and_batch(config: RunConfig, shapes: Any) -> list[Need]:
     whole = bytes_of(shapes)
     placed = whole - moments + moments // (shards if config.mesh.shard_optimizer else 1)
     batch = config.train.batch_size * config.clip_samples * config.model.channels * 4
-    network = "lm.width or lm.embedding" if hasattr(config, "lm") else "model.filters or model.lstm_layers"
     clips = f"a batch of {config.train.batch_size:,} clips"
     return [
-        Need("the weights with their optimiser's moments", network, whole, placed, devices),
+        Need("the weights with their optimiser's moments", _size_keys(config, shapes), whole, placed, devices),
         Need(clips, "train.batch_size", batch // jax.process_count(), batch // shards, devices),
     ]
+
+
+def _size_keys(config: RunConfig, shapes: Any) -> str:
+    """The keys that shrink the largest network of the run."""
+    if hasattr(config, "lm"):
+        return "lm.width or lm.embedding"
+    if bytes_of(shapes.discriminator) > bytes_of(shapes.generator):
+        return "discriminator.filters, or the sizes in discriminator.extra"
+    return config.model.size_keys
 
 
 def of_activations(config: RunConfig) -> Need:

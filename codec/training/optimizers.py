@@ -1,6 +1,8 @@
 """The optimisers and their learning rates."""
 
+import math
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -11,7 +13,9 @@ from jaxtyping import Array
 
 from codec.config import Config, ModelConfig
 from codec.config.run import RunConfig
-from codec.nn.interface import leading_input_axes
+from codec.errors import CodecError
+from codec.nn.interface import Variables, leading_input_axes
+from codec.training import chain
 
 InputAxes = Callable[[Sequence[str], int], int]
 """From a parameter's path and its number of axes to how many of those are a matrix's inputs."""
@@ -24,12 +28,12 @@ def for_generator(config: Config) -> optax.GradientTransformation:
     # Zero gradients would not be enough: a run may have had moments before it was frozen, and weights decay.
     freeze = optax.freeze(lambda params: {network: network in frozen for network in params})  # type: ignore[arg-type]
     optimizer = chosen(config, partial(_input_axes_in, config.model))
-    return _between([_clipping(settings.clip_norm)], optimizer, [_decay(settings.weight_decay), freeze])
+    return _between([_clipping(settings.clip_norm)], optimizer, [_decay(config), freeze])
 
 
 def for_discriminator(config: Config) -> optax.GradientTransformation:
     settings = config.optimizer
-    return _between([_clipping(settings.discriminator_clip_norm)], _adam(config), [_decay(settings.weight_decay)])
+    return _between([_clipping(settings.discriminator_clip_norm)], _adam(config), [_decay(config, "discriminator")])
 
 
 def chosen(config: RunConfig, input_axes: InputAxes | None = None) -> optax.GradientTransformation:
@@ -69,9 +73,29 @@ def _clipping(norm: float | None) -> optax.GradientTransformation:
     return optax.clip_by_global_norm(norm) if norm else optax.identity()
 
 
-def _decay(share: float) -> optax.GradientTransformation:
-    """It follows an optimiser whose updates already point downhill, so its sign is negative."""
-    return optax.add_decayed_weights(-share) if share else optax.identity()
+def _decay(config: Config, *network: str) -> optax.GradientTransformation:
+    """Weight decay of the chosen blocks. `network` begins their names if the parameters are those of one network."""
+    settings = config.optimizer
+
+    def decays(path: tuple, _: Array) -> bool:
+        block = chain.block_of([*network, *(entry.key for entry in path)])
+        return any(fnmatchcase(block, pattern) for pattern in settings.weight_decay_blocks)
+
+    if not settings.weight_decay:
+        return optax.identity()
+    # It follows an optimiser whose updates already point downhill, so its sign is negative.
+    return optax.add_decayed_weights(-settings.weight_decay, partial(jax.tree.map_with_path, decays))
+
+
+def check_decayed_blocks(config: Config, generator: Variables, discriminator: Variables) -> None:
+    """Refuse a pattern that matches no block with weights, since that would turn the decay off in silence."""
+    blocks = list(chain.by_block(generator | {"discriminator": discriminator}))
+    for pattern in config.optimizer.weight_decay_blocks if config.optimizer.weight_decay else ():
+        if not any(fnmatchcase(block, pattern) for block in blocks):
+            raise CodecError(
+                f"{pattern!r} in optimizer.weight_decay_blocks matches no block. Change it, or set "
+                f"optimizer.weight_decay=0. The blocks with weights are {', '.join(blocks)}."
+            )
 
 
 def _between(before: Sequence[Any], optimizer: Any, after: Sequence[Any]) -> optax.GradientTransformation:
@@ -94,6 +118,8 @@ def schedule(config: RunConfig, step: Array, first_step: int = 1) -> Array:
     """The share of its peak rate that a network which started at `first_step` has."""
     settings = config.optimizer
     warm = jnp.minimum((step - first_step + 1) / max(settings.warmup_steps, 1), 1)
+    if settings.rate_decay != 1:  # float32 would round a base this near to 1 by a large part of its distance.
+        warm *= jnp.exp(math.log(settings.rate_decay) * (step - 1))
     if settings.final_share == 1:  # The program then does not depend on train.steps, and stays in the cache.
         return warm
     return warm * optax.cosine_decay_schedule(1.0, config.train.steps, settings.final_share)(step - 1)

@@ -66,10 +66,12 @@ class Step(MeshStep):
     def _draw_codebook_counts(self, key: Array) -> Array:
         """The number of codebooks for each example of the global batch."""
         model, settings, batch = self.config.model, self.config.quantizer, self.config.train.batch_size
-        bandwidths = model.bandwidths if settings.bandwidth_dropout else model.bandwidths[-1:]
-        counts = jnp.array([model.codebooks_at(bandwidth) for bandwidth in bandwidths], jnp.int32)
+        offered = [model.codebooks_at(bandwidth) for bandwidth in model.bandwidths]
+        if not settings.bandwidth_dropout:
+            return jnp.full(batch, offered[-1], jnp.int32)
+        counts = jnp.array(offered if settings.dropout_to == "bandwidths" else range(1, offered[-1] + 1), jnp.int32)
         choice = jax.random.randint(key, (batch,) if settings.dropout_by_example else (), 0, len(counts), jnp.int32)
-        return jnp.broadcast_to(counts[choice], (batch,))
+        return jnp.where(jnp.arange(batch) < int(batch * settings.dropout_share), counts[choice], counts[-1])
 
     def _inputs(self, state: TrainState, audio: Array) -> tuple[dict[str, Any], Batch]:
         networks = dict(state.generator)

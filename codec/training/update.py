@@ -36,17 +36,21 @@ def update(
     gradient_norm = optax.tree.norm(measured.generator)
     finite = jnp.isfinite(gradient_norm + optax.tree.norm(measured._replace(generator={})))
     # An update from an empty norm would wreck Adam's moments for hundreds of steps, so that step only measures.
-    primed = jnp.stack([state.balancer[name].known for name in shared.multipliers]).all() | (not config.loss.balancer)
+    known = jnp.array([state.balancer[name].known for name in shared.multipliers], bool)
+    primed = known.all() | (not config.loss.balancer)
     rate = config.optimizer.learning_rate * optimizers.schedule(config, step)
     norms = balancer.update(state.balancer, measured.norms, config.loss.balancer_decay)
     quantizer = config.model.build_quantizer()
     update_quantizer = partial(quantizer.update, state.quantizer, measured.statistics, config.quantizer)
 
     def apply() -> tuple[TrainState, Metrics]:
-        new, change = _update_generator(config, state._replace(balancer=norms), measured.generator, rate)
+        new, change = state._replace(balancer=norms), jnp.zeros_like(gradient_norm)
+        # With adversarial losses only, the codec has nothing to learn from while the discriminator warms up.
+        if learns := bool(shared.multipliers):
+            new, change = _update_generator(config, new, measured.generator, rate)
         updated = update_quantizer()
         events = {f"codebook/{name}": value for name, value in updated.metrics.items()}
-        if config.train.freeze == "nothing":
+        if learns and config.train.freeze == "nothing":
             new, restarted = new._replace(quantizer=updated.state), updated.restarted
         else:
             events, restarted = jax.tree.map(jnp.zeros_like, events), None

@@ -16,6 +16,15 @@ from codec.training.display import Display
 from codec.training.logs import Logs
 
 SAMPLES = 2
+MAX_BANDWIDTHS = 8
+
+
+def bandwidths_of(model: ModelConfig) -> list[float]:
+    """The bandwidths to score. Each costs a decoding, so of many only the 1st, 2nd, 4th and so on, and the last."""
+    offered = list(model.bandwidths)
+    if len(offered) <= MAX_BANDWIDTHS:
+        return offered
+    return [offered[2**power - 1] for power in range((len(offered) - 1).bit_length())] + offered[-1:]
 
 
 def validate(model: Model, clips: Sequence[np.ndarray], logs: Logs | None = None, step: int = 0) -> float:
@@ -24,7 +33,7 @@ def validate(model: Model, clips: Sequence[np.ndarray], logs: Logs | None = None
     finest = model.encode(list(clips), model.bandwidths[-1])
     heard = np.unique(np.linspace(0, len(clips) - 1, SAMPLES).astype(int))
     samples = {f"{number}_original": clips[index] for number, index in enumerate(heard)}
-    for bandwidth in model.bandwidths:
+    for bandwidth in bandwidths_of(model.config):
         codebooks = model.config.codebooks_at(bandwidth)
         decoded = model.decode([replace(encoded, codes=encoded.codes[:codebooks]) for encoded in finest])
         pairs = list(zip(clips, decoded, strict=True))
@@ -78,7 +87,7 @@ def show(run: Run, model: ModelConfig, headings: Mapping[str, str], display: Dis
         display.say(f"Validation scores, step {rows[0]['step']} -> step {rows[-1]['step']}:")
         cells = (
             [model.describe_bandwidth(bandwidth), *(change(key(score, bandwidth)) for score in headings)]
-            for bandwidth in model.bandwidths
+            for bandwidth in bandwidths_of(model)
         )
         display.table(["kbps", *headings.values()], cells)
     return bool(rows)
