@@ -1,8 +1,7 @@
-# Mimi at a size for tests and for trying a layout. It does not sound good.
+# Mimi and its recipe, without the teacher, at a size for tests and for trying a layout. It does not sound good.
 #   codec train mimi_tiny
+extends: mimi
 model:
-  family: mimi
-  norm: weight
   sample_rate: 8000
   filters: 4
   strides: [8, 8]
@@ -28,6 +27,8 @@ discriminator:
   filters: 4
 loss:
   mel_windows: [64, 256]
+distillation:
+  teacher: null
 optimizer:
   learning_rate: 2.0e-3
 train:

@@ -66,7 +66,9 @@ class CodecTask:
         weights = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().generator))
         codes = sum(leaf.size for leaf in jax.tree.leaves(self.shapes().average.codebook))
         display.say(f"Audio: {model.describe_audio()}, at {model.describe_bandwidths()} kbps.")
-        display.say(f"Model: {weights:,} parameters and {codes:,} codebook values ({(weights + codes) / 25e4:.1f} MB).")
+        # Codebooks that the optimiser trains are among the parameters.
+        sizes = f"{weights:,} parameters" + (f" and {codes:,} codebook values" if codes else "")
+        display.say(f"Model: {sizes} ({(weights + codes) / 25e4:.1f} MB).")
         if teacher := distillation.teacher(self.config):
             display.say(f"The first codebook learns layer {teacher.layers} of {self.config.distillation.teacher}.")
         if self._adversarial_only:

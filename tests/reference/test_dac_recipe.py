@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from codec.config import resolve
-from codec.config.schema import DiscriminatorConfig
 from codec.data import augmentation
 from codec.discriminators.ensemble import Ensemble
 from codec.losses import adversarial
 from codec.losses.log_mel import LogMelLoss
-from tests.cases import assert_close, real_audio, relative_error
+from tests.cases import real_audio, relative_error
 from tests.reference import dac_peers
 from tests.reference.dac_peers import AudioSignal
 
