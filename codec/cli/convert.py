@@ -10,9 +10,9 @@ from codec.cli.options import Preset
 from codec.errors import CodecError
 
 _OTHER_FORMATS = frozenset({
-    ".bin", ".ckpt", ".ecdc", ".flac", ".ggml", ".gguf", ".gz", ".h5", ".jit", ".json", ".keras", ".mlmodel",
-    ".mlpackage", ".mp3", ".msgpack", ".nemo", ".npy", ".npz", ".onnx", ".ort", ".pb", ".pickle", ".pkl", ".pt", ".pte",
-    ".pth", ".tar", ".tflite", ".tgz", ".th", ".wav", ".yaml", ".yml", ".zip",
+    ".bin", ".ckpt", ".dac", ".ecdc", ".flac", ".ggml", ".gguf", ".gz", ".h5", ".jit", ".json", ".keras",
+    ".mlmodel", ".mlpackage", ".mp3", ".msgpack", ".nemo", ".npy", ".npz", ".onnx", ".ort", ".pb", ".pickle", ".pkl",
+    ".pt", ".pte", ".pth", ".tar", ".tflite", ".tgz", ".th", ".wav", ".yaml", ".yml", ".zip",
 })  # fmt: skip
 
 
@@ -20,49 +20,54 @@ class Target(enum.StrEnum):
     native = enum.auto()
     transformers = enum.auto()
     encodec = enum.auto()
+    dac = enum.auto()
     moshi = enum.auto()
 
 
-_SAFETENSORS = (Target.encodec, Target.moshi)
-"""The targets that are one safetensors file. The others are folders."""
+_FILES = {Target.encodec: (".safetensors",), Target.dac: (".pth", ".pt"), Target.moshi: (".safetensors",)}
+"""The suffixes of the targets that are one file. The others are folders."""
+_BY_SUFFIX = {".safetensors": Target.encodec, ".pth": Target.dac}
 
 
 def convert(
     source: Annotated[str, typer.Argument(help="A run, a model folder, a checkpoint or a hub id.")],
-    dest: Annotated[Path, typer.Argument(help="A new folder, or a new safetensors file for encodec or moshi.")],
-    to: Annotated[Target | None, typer.Option(help="Default: encodec or moshi for .safetensors, else native.")] = None,
+    dest: Annotated[Path, typer.Argument(help="A new folder, or a new file for --to encodec, dac or moshi.")],
+    to: Annotated[
+        Target | None, typer.Option(help="Default: encodec or moshi for .safetensors, dac for .pth, else native.")
+    ] = None,
     preset: Preset = None,
 ) -> None:
     """Convert a model from or to another tool."""
     from codec import loading, outputs
-    from codec.formats import meta, moshi, native, transformers
+    from codec.formats import descript, meta, moshi, native, transformers
 
-    chosen = to is not None
-    to = to or (Target.encodec if dest.suffix.lower() == ".safetensors" else Target.native)
-    _check_suffix(dest, to)
     writers = {
         Target.native: native.save,
         Target.transformers: transformers.write,
         Target.encodec: meta.write,
+        Target.dac: descript.write,
         Target.moshi: moshi.write,
     }
-    with outputs.published(dest, folder=to not in _SAFETENSORS) as place:
+    target = to or _BY_SUFFIX.get(dest.suffix.lower(), Target.native)
+    _check_suffix(dest, target)
+    with outputs.published(dest, folder=target not in _FILES) as place:
         imported = loading.read(source, preset)
-        if not chosen and to is Target.encodec and imported.model.config.family == "mimi":
-            to = Target.moshi
-        writers[to](imported.model, place)
-    print(f"Wrote {dest} ({to}) from {source} ({imported.kind}).")
-    if to is not Target.native and imported.model.language_models.paths():
+        if to is None and target is Target.encodec and imported.model.config.family == "mimi":
+            target = Target.moshi
+        writers[target](imported.model, place)
+    print(f"Wrote {dest} ({target}) from {source} ({imported.kind}).")
+    if target is not Target.native and imported.model.language_models.paths():
         print(f"Its language model was left out: only a native folder can hold one. Keep {source} for --lm files.")
 
 
-def _check_suffix(dest: Path, to: Target) -> None:
+def _check_suffix(dest: Path, target: Target) -> None:
     """A name must not promise a format that it does not hold."""
-    suffix = dest.suffix.lower()
-    if to in _SAFETENSORS and suffix in _OTHER_FORMATS:
-        raise CodecError(f"--to {to} writes safetensors, not {suffix}. Name it {dest.with_suffix('.safetensors')}.")
-    if to not in _SAFETENSORS and suffix in (*_OTHER_FORMATS, ".safetensors"):
-        raise CodecError(
-            f"{dest} names a {suffix} file, but a {to} model is a folder. Leave the suffix out. The only single file "
-            "that can be written is .safetensors, with --to encodec or --to moshi."
-        )
+    suffix, own = dest.suffix.lower(), _FILES.get(target, ())
+    if suffix in own or suffix not in (*_OTHER_FORMATS, ".safetensors"):
+        return
+    if own:
+        raise CodecError(f"--to {target} writes {own[0]}, not {suffix}. Name it {dest.with_suffix(own[0])}.")
+    raise CodecError(
+        f"{dest} names a {suffix} file, but a {target} model is a folder. Leave the suffix out. The only single files "
+        "that can be written are .safetensors, with --to encodec or --to moshi, and .pth, with --to dac."
+    )

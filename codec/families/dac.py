@@ -24,6 +24,7 @@ _RECIPES = {16000: "dac_16khz", 24000: "dac_24khz", 44100: "dac_44khz"}
 class DacConfig(ModelConfig):
     """The defaults are Descript's 44.1 kHz model."""
 
+    family: str = "dac"
     sample_rate: int = Field(default=44100, ge=1000, le=384000)
     """The audio's sample rate in Hz."""
     latent_dim: int = Field(default=1024, ge=1, le=8192)

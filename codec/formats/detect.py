@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from codec.errors import CodecError
-from codec.formats import audiocraft, folders, meta, moshi, native, transformers
+from codec.formats import audiocraft, descript, folders, meta, moshi, native, transformers
 from codec.formats.imported import Imported
 from codec.formats.presets import preset_config
 from codec.formats.torch_file import TorchFile
@@ -13,8 +13,12 @@ from codec.formats.weights import WeightsFile, open_weights, state_dict
 from codec.inference.model import Model
 
 _FILE_SUFFIXES = (".th", ".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".json")
-_KNOWN_FILES = ("compression_state_dict.bin", "checkpoint.th", moshi.RELEASED_FILE)
+_KNOWN_FILES = ("compression_state_dict.bin", "checkpoint.th", moshi.RELEASED_FILE, *descript.FILES)
 """What a folder without a config.json may hold."""
+_FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")
+"""The weights that a config.json beside them describes."""
+_NEEDS_CONFIG = re.compile(r"^params/|encoder(_seanet)?\.layers\.0\.conv|encoder\.block\.0\.res_unit1\.")
+"""Our own names of tensors, and transformers'."""
 _PLACES = (("best_state", "model"), ("best_state",), ("model_state_dict",), ("model",), ("state_dict",), ())
 """Where a checkpoint may keep its weights. AudioCraft's averaged ones come before its raw ones."""
 _NOT_CODECS = {
@@ -75,14 +79,18 @@ def _read_file(path: Path, preset: str | None) -> Imported:
     from_audiocraft = isinstance(file, TorchFile) and isinstance(file.content, dict) and "xp.cfg" in file.content
     if not from_audiocraft:
         entries = _without_wrapper(path, entries)
+    if descript.prefixes(entries):
+        if path.name in _FOLDER_FILES and path.with_name("config.json").is_file():
+            return _read_folder(folders.local(path.parent), preset)
+        return descript.read(file, entries, preset)
     if moshi.holds_mimi(entries):
         return moshi.read(file, entries, preset)
     if any(name.startswith(("encoder.model.", "decoder.model.")) for name in entries):
         if isinstance(file, TorchFile) and from_audiocraft:
             return audiocraft.read(file, entries)
         return meta.read(file, entries, preset)
-    if any(name.startswith("params/") or re.search(r"encoder(_seanet)?\.layers\.0\.conv", name) for name in entries):
-        if path.name in ("model.safetensors", "pytorch_model.bin") and path.with_name("config.json").is_file():
+    if any(map(_NEEDS_CONFIG.search, entries)):
+        if path.name in _FOLDER_FILES and path.with_name("config.json").is_file():
             return _read_folder(folders.local(path.parent), preset)
         raise CodecError(
             f"{path} holds only a model's weights. Give its folder, with config.json beside model.safetensors."
@@ -117,7 +125,7 @@ def _identify(file: WeightsFile, entries: dict[str, Any]) -> str:
         if any(name.startswith(prefix) for name in entries):
             return f"{what}, not a codec"
     return (
-        f"not an EnCodec: its tensors have names such as {next(iter(entries))}"
+        f"not a codec that can be read: its tensors have names such as {next(iter(entries))}"
         if entries
         else "not a model: it holds no named tensors"
     )

@@ -24,7 +24,9 @@ class Slot(NamedTuple):
         return np.ascontiguousarray(np.transpose(value, self.axes), np.float32).reshape(self.shape)
 
     def from_torch(self, tensor: np.ndarray) -> np.ndarray:
-        value = tensor.reshape(self.shape[: len(self.axes)]).transpose(np.argsort(self.axes))
+        """PyTorch's further axes have a size of 1. They come last, except that a vector may have them on both sides."""
+        shape = self.shape[: len(self.axes)] if len(self.axes) > 1 else (-1,)
+        value = tensor.reshape(shape).transpose(np.argsort(self.axes))
         return np.ascontiguousarray(value, np.float32)
 
 

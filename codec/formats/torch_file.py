@@ -22,7 +22,7 @@ from codec.errors import CodecError
 
 MAX_PICKLE_BYTES = 1 << 28
 MAX_ELEMENTS = 1 << 30
-"""Of all the tensors read from one file. The largest released EnCodec has a 17th of that."""
+"""Of all the tensors read from one file. The released codecs have less than a tenth of that."""
 
 _STORAGES = {
     "Float": np.float32, "Double": np.float64, "Half": np.float16, "BFloat16": ml_dtypes.bfloat16, "Long": np.int64,
@@ -112,6 +112,11 @@ class TorchFile:
         self.path = path
         with self._archive() as archive:
             pickles = [entry for entry in archive.infolist() if entry.filename.partition("/")[2] == "data.pkl"]
+            if any(name.endswith("/.data/extern_modules") for name in archive.namelist()):
+                raise CodecError(
+                    f"{path} is a torch.package archive, which holds code and is never opened. Give a file of plain "
+                    "weights, such as the weights.pth that descript saves beside each package.pth."
+                )
             if not pickles:
                 raise CodecError(f"{path} is a zip archive, but not a PyTorch checkpoint.")
             self._root = pickles[0].filename.partition("/")[0]

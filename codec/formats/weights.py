@@ -19,6 +19,7 @@ from codec.formats.torch_file import Tensor, TorchFile, check_total
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer, not the weights themselves. Run `git lfs pull`",
     b"ECDC": "compressed audio, not a model",
+    b"\x93NUMPY": "a NumPy array, such as tokens or the compressed audio of descript's .dac files, not a model",
     b"RIFF": "audio, not a model",
     b"fLaC": "audio, not a model",
     b"<": "a web page, not a model. The download probably failed",

@@ -48,7 +48,7 @@ def declare_kernel(module: nn.Module, shape: tuple[int, ...], fan_in: int, norm:
     return kernel * jnp.expand_dims(declare(module, "gain", size.shape, lambda _: size) / size, others)
 
 
-def _fold_gain(params: Variables, axes: tuple[int, ...]) -> Variables:
+def fold_gain(params: Variables, axes: tuple[int, ...]) -> Variables:
     """Multiply weight norm's gain into the kernel, whose norm is taken over `axes`."""
     if "gain" not in params:
         return params
@@ -101,7 +101,7 @@ class Conv(Layer):
 
     @nn.nowrap
     def folded(self, params: Variables) -> Variables:
-        return _fold_gain(params, (0, 1))
+        return fold_gain(params, (0, 1))
 
     @nn.nowrap
     def output_length(self, length: Array | int) -> Array | int:
@@ -160,7 +160,7 @@ class Upsample(Layer):
 
     @nn.nowrap
     def folded(self, params: Variables) -> Variables:
-        return _fold_gain(params, (1, 2))
+        return fold_gain(params, (1, 2))
 
     @nn.nowrap
     def input_axes(self, name: str, ndim: int) -> int:
@@ -232,7 +232,7 @@ class Residual(Layer):
 
     @nn.nowrap
     def folded(self, params: Variables) -> Variables:
-        return {name: _fold_gain(own, (0, 1)) for name, own in params.items()}
+        return {name: fold_gain(own, (0, 1)) for name, own in params.items()}
 
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from codec.nn.interface import Layer, Variables
+from codec.nn.kernels import fourier, platforms
 from codec.nn.kernels.convolution import conv1d
-from codec.nn.layers import _fold_gain as fold_gain
-from codec.nn.layers import declare, declare_bias, declare_kernel, widen
+from codec.nn.kernels.sine import sine_squared
+from codec.nn.layers import declare, declare_bias, declare_kernel, fold_gain, widen
 from codec.nn.padding import Lengths, Signal, within
 
 
@@ -22,7 +23,7 @@ def snake(module: nn.Module, x: Signal) -> Signal:
     channels = x.shape[-1]
     alpha = declare(module, "alpha", (channels,), lambda _: jnp.ones(channels, jnp.float32))
     wide = widen(x)
-    return (wide + jnp.square(jnp.sin(alpha * wide)) * (1 / (alpha + 1e-9))).astype(x.dtype)
+    return (wide + sine_squared(alpha * wide) * (1 / (alpha + 1e-9))).astype(x.dtype)
 
 
 def _pytorch_kernel(module: nn.Module, shape: tuple[int, ...], fan_in: int, axis: int) -> Array:
@@ -52,7 +53,13 @@ class SnakeConv(Layer):
 
     @nn.nowrap
     def folded(self, params: Variables) -> Variables:
-        return fold_gain(params, (0, 1))
+        """On a CPU, a long and wide kernel is also replaced by its spectrum."""
+        params = fold_gain(params, (0, 1))
+        on_a_cpu = (platforms.forced() or platforms.current_device().platform) == "cpu"
+        if on_a_cpu and self.stride == 1 and fourier.pays(*params["kernel"].shape):
+            rest = {name: value for name, value in params.items() if name != "kernel"}
+            return rest | {"spectrum": fourier.spectrum(params["kernel"])}
+        return params
 
     @nn.nowrap
     def output_length(self, length: Array | int) -> Array | int:
@@ -70,13 +77,17 @@ class SnakeConv(Layer):
 
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
-        inputs, zeros = x.shape[-1], self._zeros
-        kernel = _pytorch_kernel(self, (self.taps, inputs, self.features), self.taps * inputs, axis=-1)
         x = _until_the_end(snake(self, x) if self.activate else x, lengths, self.ignored)
+        return self._convolve(x) + declare_bias(self, self.features).astype(x.dtype)
+
+    def _convolve(self, x: Signal) -> Signal:
+        inputs, zeros = x.shape[-1], self._zeros
+        if self.has_variable("params", "spectrum"):
+            return fourier.convolve(x, self.get_variable("params", "spectrum"), self.taps, self.dilation, zeros[0])
+        kernel = _pytorch_kernel(self, (self.taps, inputs, self.features), self.taps * inputs, axis=-1)
         if self.stride > 1:
             x, zeros = jnp.pad(x, ((0, 0), zeros, (0, 0))), (0, 0)
-        y = conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation, zeros)
-        return y + declare_bias(self, self.features).astype(x.dtype)
+        return conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation, zeros)
 
 
 class SnakeUpsample(Layer):
@@ -125,12 +136,17 @@ class SnakeResidual(Layer):
     """The dilated convolution sees zeros in place of this many steps at the end of its input."""
 
     @property
+    def _dilated(self) -> SnakeConv:
+        """The convolution with several taps, for the questions whose answers do not depend on its width."""
+        return SnakeConv(1, self.taps, dilation=self.dilation, ignored=self.ignored, parent=None)
+
+    @property
     def reach(self) -> tuple[int, int]:
-        return SnakeConv(1, self.taps, dilation=self.dilation, ignored=self.ignored, parent=None).reach
+        return self._dilated.reach
 
     @nn.nowrap
     def folded(self, params: Variables) -> Variables:
-        return {name: fold_gain(own, (0, 1)) for name, own in params.items()}
+        return {"dilated": self._dilated.folded(params["dilated"]), "pointwise": fold_gain(params["pointwise"], (0, 1))}
 
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.lax import stop_gradient
 from jaxtyping import Array, Float, Int
 from pydantic import Field
@@ -20,8 +21,11 @@ from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Up
 
 _UNROLL = 8
 """Stages in each turn of the loop on a GPU."""
-_UNSEEN = 1e-12
-"""Each code's usage before the first step. It is too small to count after that, and keeps the metrics finite."""
+
+
+def initial_usage(codebooks: int, codebook_size: int) -> Float[np.ndarray, "codebooks codes"]:
+    """Each code's usage before the first step. It is too small to count after that, and keeps the metrics finite."""
+    return np.full((codebooks, codebook_size), 1e-12, np.float32)
 
 
 class _Affine(NamedTuple):
@@ -87,7 +91,7 @@ class FactorizedQuantizer(Quantizer):
         self.tables = declare(self, "tables", shape, lambda key: jax.random.normal(key, shape, jnp.float32))
         self.project_out = _Projections((self.codebooks, self.codebook_dim, self.dim))
         if self.is_mutable_collection("ema"):
-            self.variable("ema", "usage", self.initial_usage)
+            self.variable("ema", "usage", lambda: jnp.asarray(initial_usage(*shape[:2])))
 
     def quantize(
         self, latents: Float[Array, "batch frames dim"], active: Int[Array, "batch"], step: TrainingStep | None = None
@@ -145,10 +149,6 @@ class FactorizedQuantizer(Quantizer):
     @property
     def code_dim(self) -> int:
         return self.codebook_dim
-
-    @nn.nowrap
-    def initial_usage(self) -> Float[Array, "codebooks codes"]:
-        return jnp.full((self.codebooks, self.codebook_size), _UNSEEN, jnp.float32)
 
     @nn.nowrap
     def update(self, state: Variables, statistics: Array, settings: QuantizerConfig) -> Update:

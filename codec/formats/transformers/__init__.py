@@ -12,12 +12,14 @@ from codec import files
 from codec.errors import CodecError
 from codec.formats.folders import Folder
 from codec.formats.imported import Imported
-from codec.formats.transformers import encodec, mimi
+from codec.formats.transformers import dac, encodec, mimi
 from codec.formats.weights import read_folder, write_safetensors
 from codec.inference.model import Model
 
 _FAMILIES = {
     "encodec": encodec,
+    "dac": dac,
+    "dac_on_the_hub": dac,  # Parler-TTS's name for its wrapper.
     "mimi": mimi,
 }
 _HOSTS = {"audio_encoder": "audio_encoder.", "audio_encoder_config": "audio_encoder.", "codec_config": "codec_model."}
@@ -30,6 +32,7 @@ def read(folder: Folder, settings: dict[str, Any]) -> Imported:
     if model_type not in _FAMILIES:
         host = next((key for key in _HOSTS if isinstance(settings.get(key), dict)), None)
         if host is None or str(settings[host].get("model_type", "encodec")) not in _FAMILIES:
+            _refuse_a_pointer(folder)
             raise CodecError(
                 f"{folder} holds a model of type {settings.get('model_type')!r}, with no codec in it of a type that "
                 f"can be read ({', '.join(_FAMILIES)})."
@@ -37,6 +40,14 @@ def read(folder: Folder, settings: dict[str, Any]) -> Imported:
         kind, prefix, settings = f"codec inside a transformers {model_type} model", _HOSTS[host], settings[host]
     family = _FAMILIES[settings.get("model_type", "encodec")]
     return Imported(kind, family.read(settings, read_folder(folder, prefix, weights), folder))
+
+
+def _refuse_a_pointer(folder: Folder) -> None:
+    """Dia, among others, leaves its codec in another repository, which its processor names."""
+    processor = (folder.json("processor_config.json") or {}).get("audio_tokenizer")
+    named = processor if isinstance(processor, dict) else folder.json("audio_tokenizer_config.json") or {}
+    if target := named.get("audio_tokenizer_name_or_path"):
+        raise CodecError(f"{folder} does not hold its codec, but names it. Load {target} instead.")
 
 
 def write(model: Model, folder: Path) -> None:
