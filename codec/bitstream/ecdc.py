@@ -128,6 +128,11 @@ class Reader:
 
     def _read_header(self) -> dict[str, Any]:
         name, start = self.name, self._file.read(_START.size)
+        if start.startswith(b"\x93NUMPY"):
+            raise CodecError(
+                f"{name} is not an .ecdc file but a NumPy array, as tokens and descript's .dac files are. Decode "
+                "tokens with `codec detokenize`, and a .dac file with descript-audio-codec."
+            )
         if not start or not b"ECDC".startswith(start[:4]):
             raise CodecError(f"{name} is not an .ecdc file." if start else f"{name} is empty.")
         _, version, size = _START.unpack(start.ljust(_START.size, b"\0"))
