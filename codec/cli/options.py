@@ -11,7 +11,8 @@ Preset = Annotated[
     ),
 ]
 Bandwidth = Annotated[
-    float | None, typer.Option("--bandwidth", "-b", metavar="KBPS", help="Default: 6, or the model's nearest.")
+    float | None,
+    typer.Option("--bandwidth", "-b", metavar="KBPS", help="Default: 6, or the model's nearest. A DAC's highest."),
 ]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Overwrite the output.")]
 Rescale = Annotated[bool, typer.Option("--rescale", "-r", help="Lower the volume of audio output that would clip.")]

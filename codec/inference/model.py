@@ -91,7 +91,7 @@ class Model:
     @overload
     def encode(self, audio: np.ndarray | jax.Array, bandwidth: float | None = None) -> Encoded: ...
     def encode(self, audio: Any, bandwidth: float | None = None) -> Encoded | list[Encoded]:
-        """Audio to codes. The default bandwidth is the model's nearest to 6 kbps."""
+        """Audio to codes. The default bandwidth is the model's nearest to 6 kbps, or a DAC's highest."""
         results = self._analyse(audio, self.engine.encoder(self.config.codebooks_at(bandwidth)))
         return results if _several(audio) else results[0]
 
