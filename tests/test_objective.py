@@ -110,6 +110,9 @@ def test_an_example_that_drops_a_stage_does_not_count_for_it():
         ("model.family=shallow", "Unknown key model.filters"),
         ("loss.extra=[{weight: 1}]", "kind is missing"),
         ("loss.extra=[{kind: slope, lag: x}]", "loss.extra.0.lag='x'"),
+        ("discriminator.extra=[{kind: banded, window: 16}]", "discriminator.extra.0.window=16.* 32"),
+        ("discriminator.extra=[{kind: period, widths: [4, 0]}]", "discriminator.extra.0.widths.1=0"),
+        ("loss.extra=[{kind: log_mel, windows: [100]}]", "loss.extra.0.windows.0=100.* multiple of 8"),
         ("discriminator.windows=[]", "both empty"),
     ],
 )

@@ -90,7 +90,7 @@ class Choice(Section):
 
     @classmethod
     def _keys_of(cls, chosen: Any) -> dict[str, Any]:
-        keys, annotations = {}, get_type_hints(chosen)
+        keys, annotations = {}, get_type_hints(chosen, include_extras=True)
         for field in dataclasses.fields(chosen):
             # `parent` and `name` are Flax's own.
             if field.name not in (*cls.supplied, "parent", "name") and field.metadata.get("config_key", True):
