@@ -8,7 +8,8 @@ from codec.config.resolve import flatten
 
 
 def test_every_preset_resolves_and_survives_a_dump(tmp_path):
-    assert preset_names() == ["demo", "encodec_24khz", "encodec_32khz", "encodec_48khz", "speech_16khz", "tiny"]
+    released = {"demo", "encodec_24khz", "encodec_32khz", "encodec_48khz", "speech_16khz", "tiny"}
+    assert {*preset_names()} == released | {"dac_16khz", "dac_24khz", "dac_44khz", "dac_tiny", "mimi", "mimi_tiny"}
     for name in preset_names():
         (tmp_path / "dumped.yaml").write_text(dump(resolve(name)))
         assert resolve(tmp_path / "dumped.yaml") == resolve(name)
@@ -53,7 +54,7 @@ def test_a_mistake_is_named(override, message):
 
 
 def test_an_unknown_preset_lists_the_known():
-    with pytest.raises(CodecError, match="The presets are demo, encodec_24khz"):
+    with pytest.raises(CodecError, match=r"The presets are .*demo, encodec_24khz"):
         resolve("dmeo")
 
 
