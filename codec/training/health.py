@@ -41,8 +41,8 @@ class CodecHealth(Health):
             self._collapsed = True
             self._warn(
                 f"a codebook has collapsed at step {step}: its perplexity is {perplexity:.1f} of {self._size} codes. "
-                "If it stays so, lower optimizer.learning_rate, raise quantizer.replace_below, or look for silence "
-                "in the data."
+                "If it stays so, lower optimizer.learning_rate, look for silence in the data, or raise "
+                "quantizer.replace_below if the quantizer replaces codes."
             )
         self._collapsed &= perplexity < 2 * COLLAPSED_SHARE * self._size
 
