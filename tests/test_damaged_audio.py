@@ -14,7 +14,7 @@ from codec.data import damage, sources
 from codec.data.clips import ClipSampler
 from codec.data.decoders import open_decoder
 from codec.errors import CodecWarning
-from tests.audio_files import FORMATS, RATE, damaged, decoded, encoded, sweep
+from tests.audio_files import FORMATS, RATE, by_ffmpeg, damaged, decoded, encoded, sweep
 from tests.cases import relative_error
 
 KINDS = ["flip", "cut", "hole", "zeros", "junk"]
@@ -66,6 +66,34 @@ def test_the_audio_after_a_damaged_middle_is_read(tmp_path, suffix):
     assert len(complaints) == 1 and len(found) > len(audio) / 2
     last_pitch = np.abs(np.fft.rfft(found[-RATE // 10 :])).argmax() * 10
     assert last_pitch == pytest.approx(2490, abs=20)
+
+
+@pytest.mark.parametrize(
+    ("container", "encoder", "faults"),
+    [
+        ("avi", "mp2", "cut hole zeros"),
+        ("asf", "mp2", "cut hole zeros joined"),
+        ("caf", "pcm_s16be", "cut hole joined"),
+        ("ac3", "ac3", "cut"),
+        ("mpegts", "mp2", "cut"),
+        ("ipod", "aac", "joined"),
+        ("aiff", "pcm_s16be", "joined"),
+        ("au", "pcm_s16be", "joined"),
+    ],
+)
+def test_rarer_containers_warn_of_lost_audio_and_only_then(tmp_path, container, encoder, faults):
+    data = by_ffmpeg(container, encoder, sweep(2))
+    half = len(data) // 2
+    forms = {
+        "whole": data,
+        "cut": data[: half + 101],
+        "hole": data[:half] + data[half + half // 2 :],
+        "zeros": data[:half] + bytes(len(data) - half),
+        "joined": data + data,
+    }
+    for fault in ["whole", *faults.split()]:
+        (tmp_path / fault).write_bytes(forms[fault])
+        assert len(decoded(tmp_path / fault)[1]) == (fault != "whole"), fault
 
 
 def test_an_mp3_whose_last_frame_became_zeros_is_not_taken_for_a_padded_one(tmp_path):

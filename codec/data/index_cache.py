@@ -20,7 +20,7 @@ gets done."""
 Entry = bytes
 """The JSON of [[size, modification time], result, *damage reports], which takes a third of the memory of the lists."""
 
-_VERSION = 7
+_VERSION = 8
 _THREADS = 8
 _FILES_A_TASK = 256
 

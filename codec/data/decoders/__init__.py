@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from codec.data import damage
-from codec.data.decoders import chunks, flac, mpeg_frames, ogg, sndfile
+from codec.data.decoders import chunks, extent, flac, mpeg_frames, ogg, sndfile
 from codec.data.decoders.chain import Chain, Part
 from codec.data.decoders.channels import usual_stereo_mix
 from codec.data.decoders.content import Content
@@ -100,6 +100,8 @@ def _is_tar(head: bytes) -> bool:
 @contextmanager
 def _open_with_a_library(content: Content, last_page: int = 0) -> Iterator[Decoder]:
     samples = chunks.find_samples(content)
+    if not content.problems and (problem := extent.problem(content)):
+        content.problems.append(problem)
     # libsndfile's MP3 decoder prints its complaints, so it is kept from anything that may be an MP3.
     may_be_mp3 = samples.is_mp3 if samples else content.read(content.after_id3(), 1) in (b"\xff", b"")
     if not may_be_mp3 and (file := sndfile.open_file(content, samples)) is not None:

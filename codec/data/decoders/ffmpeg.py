@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from codec.data.decoders import extent
 from codec.data.decoders.channels import remix, stereo_mix
 from codec.data.decoders.content import Content, Reader
 from codec.data.decoders.interface import BLOCK, check_rate
@@ -28,6 +29,9 @@ _LEADING_PACKETS = 8
 """The encoder's delay is cut from the first packets, so they are always decoded."""
 _MAX_GAP_SECONDS = 600
 _LATE_SECONDS = 0.1
+_ROUGH_SECONDS = 0.25
+"""How far the length that an AVI or WMA file states may be from that of its audio."""
+_AVI_UNKNOWN_LENGTH = 1 << 30
 _END = 1 << 62
 _Placed = Iterator[tuple[int, np.ndarray]]
 """Blocks, each with the position of its first sample."""
@@ -75,11 +79,19 @@ class FFmpegDecoder:
         if self.format == "matroska" and 0 < (late := (stream.start_time or 0) * stream.time_base) < _LATE_SECONDS:
             # The length is the time of the end, and a copy that was cut out of a longer file starts a little late.
             self.declared_frames = max(0, self.declared_frames - round(late * self.sample_rate))
+        self._rough_seconds = self._roughly_stated_seconds(stream, is_alone)
         opus_header = stream.codec_context.extradata if self._codec == "opus" else None
         self._stated_delay = int.from_bytes(opus_header[10:12], "little") if opus_header else None
         self._is_timed = self._has_exact_timestamps(stream)
         if self.format == "ogg" and content.read(0, 4) != b"OggS":
             content.problems.append("does not start as an Ogg file should, so audio may be missing")
+
+    def _roughly_stated_seconds(self, stream: Any, is_alone: bool) -> float:
+        """The length in an AVI or WMA header, or zero. FFmpeg's own figure is fitted to the bytes that are there."""
+        if self.format == "avi" and stream.frames < _AVI_UNKNOWN_LENGTH:
+            return float(stream.frames * stream.time_base)
+        header = extent.asf_header(self._content) if self.format == "asf" and is_alone else None
+        return header.seconds if header else 0
 
     def _has_exact_timestamps(self, stream: Any) -> bool:
         if self._samples_a_tick != 1 or not self.declared_frames:
@@ -113,10 +125,15 @@ class FFmpegDecoder:
         delay = size if self._stated_delay is None else self._stated_delay
         slack = 0 if self._is_timed else delay + 0.003 * self.sample_rate
         if self._is_length_stated and end and end < self.declared_frames - slack:
-            self._content.problems.append(
-                f"is cut short or damaged: it holds {end / self.sample_rate:.2f} s of the "
-                f"{self.declared_frames / self.sample_rate:.2f} s in its header"
-            )
+            self._note_shortfall(end, self.declared_frames / self.sample_rate)
+        elif end and (end + size) / self.sample_rate < self._rough_seconds - _ROUGH_SECONDS:
+            self._note_shortfall(end, self._rough_seconds)
+
+    def _note_shortfall(self, frames: int, stated_seconds: float) -> None:
+        self._content.problems.append(
+            f"is cut short or damaged: it holds {frames / self.sample_rate:.2f} s of the {stated_seconds:.2f} s in its "
+            "header"
+        )
 
     @contextmanager
     def _from_the_beginning(self) -> Iterator[tuple[Any, Any]]:
@@ -192,8 +209,15 @@ class FFmpegDecoder:
         """The stream's packets, ending with the empty one that drains its decoder."""
         import av
 
+        previous = last = 0
         try:
-            yield from container.demux(stream)
+            for packet in container.demux(stream):
+                if packet.size:
+                    previous, last = last, packet.size
+                yield packet
+            # AC-3 frames are of one size, but for two bytes of padding, and the decoder accepts a part of one.
+            if self.format in ("ac3", "eac3") and last < previous - 2:
+                self._content.problems.append("is cut short: it ends within a frame")
         except (av.FFmpegError, IndexError):  # IndexError: PyAV meets a stream that the header did not announce.
             self._content.problems.append("is damaged, and could not be read to its end")
 
