@@ -104,9 +104,44 @@ def test_segments_keep_their_ids_times_and_transcripts_as_their_manifest_changes
         assert_same_codes(item.codes, random_model(CONFIG).encode(audio).codes)
     # A transcript is corrected, an utterance moves to the times that another has left, and that one gets new times.
     rows = [("a", 0, 0.125, "seven"), ("b", 0.0625, 0.125, "né 好"), ("c", 0.125, 0.0625, "null")]
-    assert "2 recordings coded and 1 there" in tokenize(write_manifest(rows), layout)
+    assert "2 recordings coded and 1 there" in (output := tokenize(write_manifest(rows), layout))
+    assert "Transcripts now follow the source: 1 changed." in output
     assert listed() == {name: tuple(rest) for name, *rest in rows}
-    assert "0 recordings coded and 3 there" in tokenize("k", layout)
+    assert "0 recordings coded and 3 there" in (output := tokenize("k", layout)) and "Transcripts" not in output
+    Path("k/text").unlink()
+    assert "source: 3 removed." in tokenize("k", layout)
+    # The corpus moves and a segment gets other times, both at once.
+    Path("k").rename("moved"), Path("moved/wav.scp").write_text("talk talk.wav\n")
+    Path("moved/segments").write_text(Path("moved/segments").read_text().replace("0.125 0.1875", "0 0.0625"))
+    assert "1 recordings coded and 2 there" in tokenize("moved", layout)
+    assert listed() == {"a": (0, 0.125, None), "b": (0.0625, 0.125, None), "c": (0, 0.0625, None)}
+
+
+def test_a_lost_shard_is_named_and_coded_again(tokenize):
+    tokenize(write_corpus(Path("a"), NAMES), "parquet")
+    Path("t/data/00001.parquet").unlink()
+    with pytest.raises(codec.CodecError, match=r"lacks data/00001\.parquet"):
+        codec.Tokens("t")
+    assert "2 recordings coded and 3 there" in tokenize("a", "parquet") and len(codec.Tokens("t")) == 5
+    header = json.loads(Path("t/tokens.json").read_text())
+    assert header.pop("shards") == [0, 1]
+    Path("t/tokens.json").write_text(json.dumps(header)), Path("t/data/00000.parquet").unlink()
+    with pytest.raises(codec.CodecError, match=r"lacks data/00000\.parquet"):
+        codec.Tokens("t")
+
+
+@both_formats
+def test_tokens_are_never_a_source(tokenize, ok, layout):
+    write_corpus(Path("a"), NAMES[:1])
+    with tarfile.open("a/0.tar", "w") as archive:
+        archive.add("a/0.wav")
+    Path("a/0.wav").unlink(), tokenize("a", layout, "a/t")
+    found, part = sources.index("a"), "a/t/index.jsonl" if layout == "npy" else "a/t/data"
+    assert len(found.recordings) == 1 and not found.left_out
+    for source in ("a/t", part):
+        with pytest.raises(codec.CodecError, match="token folder"):
+            sources.index(source)
+    assert f"tokens, {layout}" in ok("info", part)
 
 
 def test_no_name_leads_out_of_the_output_folder(tokenize, ok, monkeypatch):

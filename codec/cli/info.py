@@ -23,8 +23,8 @@ def info(
 
 def _facts(path: str, preset: str | None) -> dict[str, str]:
     from codec import loading
+    from codec.data import token_folders
     from codec.formats.presets import NeedsPreset
-    from codec.inference.tokens.folder import is_token_folder
     from codec.runs import models
 
     if (location := Path(path).expanduser()).is_file():
@@ -32,8 +32,12 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
             if file.read(4) == b"ECDC":
                 file.seek(0)
                 return _file_facts(file, path)
+    if location.exists() and (owner := token_folders.owner_of(location)):
+        return {"part of": str(owner)} | _token_facts(owner)
+    if (location / "features.json").is_file() and (location / "dataset_info.json").is_file():
+        return {"kind": "TFDS dataset, as from `codec prepare`", "use": "a source for train, tokenize and eval"}
     place = loading.locate(path)
-    if place is None and is_token_folder(location):
+    if place is None and token_folders.is_token_folder(location):
         return _token_facts(location)
     if place and not (models.steps(place.run) or (place.run / "model").exists()):
         return {"kind": "run", "steps": "none yet; a model appears at its first checkpoint"}

@@ -75,17 +75,20 @@ def _run(job: "Job", source: str, outdir: Path, model: str, bandwidth: float | N
 
 
 def _report(summary: "Summary", source: str, outdir: Path, layout: str) -> None:
-    from codec.inference.tokens import folder
+    from codec.data.token_folders import FAILED, INDEX, NPY, REMOVED, REMOVED_SHARDS, SHARDS
 
-    listed, removed = (folder.INDEX, folder.REMOVED) if layout == folder.NPY else (folder.SHARDS, folder.REMOVED_SHARDS)
+    listed, removed = (INDEX, REMOVED) if layout == NPY else (SHARDS, REMOVED_SHARDS)
     print(f"{summary.coded} recordings coded and {summary.there_already} there already, listed in {outdir / listed}.")
+    if summary.transcripts:
+        counts = ", ".join(f"{count} {change}" for change, count in sorted(summary.transcripts.items()))
+        print(f"Transcripts now follow the source: {counts}.")
     if summary.of_other_sources:
         print(f"It also lists {summary.of_other_sources} that did not come from {source}.")
     if summary.removed:
         print(f"{summary.removed} have gone from the source or cannot be read, and moved to {outdir / removed}.")
     if summary.failures:
         print(
-            f"{len(summary.failures)} could not be read, listed in {outdir / folder.FAILED}:",
+            f"{len(summary.failures)} could not be read, listed in {outdir / FAILED}:",
             *summary.failures[:_FAILURES_SHOWN],
             sep="\n  ",
         )

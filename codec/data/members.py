@@ -15,11 +15,6 @@ from codec.data.corpus import Recording, content_identity
 from codec.data.decoders import BLOCK, open_content
 from codec.errors import CodecError
 
-TEXT_KEYS = (
-    "text", "sentence", "transcript", "transcription", "raw_transcription", "text_original", "raw_text",
-    "normalized_text", "text_normalized", "txt", "caption",
-)  # fmt: skip
-"""The columns and JSON keys that hold a transcript, in order of preference."""
 _READ_AT_ONCE_BYTES = 1 << 20
 """Up to this size, one read costs less than the many small ones that a decoder makes."""
 _SLOW_BYTES = 1 << 21
@@ -45,8 +40,8 @@ class Scan(NamedTuple):
     """What indexing learns of a shard."""
 
     members: list[Member]
-    files: list[tuple[str, str | None]]
-    """The path and the transcript of each recording that the shard names but does not hold."""
+    files: list[tuple[int, str, str | None, float | None, float | None]]
+    """The row, path, transcript, start and duration of each recording that the shard names but does not hold."""
     left_out: list[str]
     warnings: list[str]
 

@@ -48,11 +48,13 @@ def to_corpus(
     progress: Progress,
     *,
     times_in_doubt: bool = False,
+    is_all: bool = True,
 ) -> Corpus:
     """The recordings of the list `source`, in the order of their files and times.
 
     `listed` gives each entry, or the reason why it cannot be used. Relative paths start from one of the `roots`.
     With `times_in_doubt`, the times may mean something else, so files are read whole if most times do not fit them.
+    It is an error if most files cannot be read, but only if the list `is_all` that the source holds.
     """
     by_file: dict[str, list[Entry]] = {}
     left_out = []
@@ -73,7 +75,8 @@ def to_corpus(
         by_path.setdefault(path, []).extend(by_file.pop(name))
     common_folder = os.path.commonpath(list({os.path.dirname(path) for path in by_path}))
     files = probe_files(source, by_path, common_folder, progress)
-    files.check_most_are_usable(source)
+    if is_all:
+        files.check_most_are_usable(source)
     left_out += files.left_out
 
     cutter = _Cutter(source)
@@ -102,7 +105,9 @@ def transcripts_by_path(source: Path, listed: Iterable[Entry | str], roots: Sequ
             faults.append(entry)
         elif entry.text is not None and not is_unicode(entry.text):
             faults.append(f"Entry {entry.number} is not UTF-8.")
-        elif entry.text is not None and entry.start is None:
+        elif entry.text is not None and entry.start is not None:
+            faults.append(f"Entry {entry.number} is a segment. For segments, give the list as the source.")
+        elif entry.text is not None:
             texts.setdefault(entry.file, entry.text)
     paths = locate_all(list(texts), roots)
     faults += [f"{path} does not exist." for path in paths.values() if not os.path.exists(path)]

@@ -1,10 +1,11 @@
 """The kinds of SOURCE, one in each file, and the choice between them."""
 
 import os
+import re
 from pathlib import Path
 from typing import Protocol
 
-from codec.data import arrays
+from codec.data import arrays, token_folders
 from codec.data.corpus import Corpus
 from codec.data.decoders import AUDIO_SUFFIXES
 from codec.data.index_cache import Progress
@@ -50,16 +51,23 @@ KINDS: list[Kind] = [
     audio_file,
 ]
 """The first kind that recognises a source reads it."""
+_NOT_AUDIO = "A source must be audio. Check the order of the arguments, or make audio of it with `codec detokenize`."
+_PATTERN = re.compile(r"\{.*(\.\.|,).*\}|\*")
 
 
 def index(source: str, progress: Progress = lambda done, total: None) -> Corpus:
     """The recordings of a source. It is an error if most cannot be read; a few bad files are only left out."""
     path = Path(source).expanduser()
+    if owner := token_folders.owner_of(path):
+        raise CodecError(f"{source} is part of the token folder {owner}. {_NOT_AUDIO}")
     kind = next((kind for kind in KINDS if kind.recognises(path)), None)
     if kind is None:
-        raise CodecError(f"{source} does not exist.")
+        hint = " Patterns are not expanded: give the folder that holds the files." if _PATTERN.search(source) else ""
+        raise CodecError(f"{source} does not exist.{hint}")
     found = kind.index(path, progress)
     found.check_most_are_usable(source)
+    if not found.recordings and token_folders.is_token_folder(path):
+        raise CodecError(f"{source} is a token folder. {_NOT_AUDIO}")
     if not found.recordings:
         raise CodecError(f"{source} holds no audio files (looked for {', '.join(sorted(AUDIO_SUFFIXES))}).")
     return found

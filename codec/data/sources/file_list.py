@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
-from codec.data.lists import cells, headings
+from codec.data.lists import cells, headings, transcripts
 from codec.data.lists.entries import Entry, some_entries, to_corpus, warn
 from codec.data.lists.paths import locate, roots_of
 from codec.data.lists.text import Line, first_lines, lines_of
@@ -71,10 +72,15 @@ class _Table:
         self._is_padded = any(cell != cell.strip() for cell in header)
         self._file = columns[0] if len(columns) == 1 else self._column_by_heading(names, columns)
         self._text, self._start, self._end, self._duration = (
-            cells.column_of(known, names) for known in (headings.TEXT, headings.START, headings.END, headings.DURATION)
+            cells.column_of(known, names) for known in (headings.TEXT, *headings.times_among(names))
         )
         if self._end is None and self._duration is None and "offset" not in names:
             self._start = None  # A start alone may as well be the time of day at which the file was recorded.
+        # Between commas, a transcript's own commas would make it unclear where it ends.
+        if not header and separator in "\t|":
+            rows = [cells.split(line, separator) for _, line in self._lines[:_ROWS_TRIED]]
+            self._width = statistics.median_low(map(len, rows))
+            self._text = transcripts.column_of_phrases(rows, sorted({*range(self._width)} - {*columns}))
 
     def _audio_columns(self, line: str) -> list[int]:
         row = cells.split(line, self._separator)
@@ -123,7 +129,7 @@ class _Table:
                 yield Entry(number, file, start=math.nan)
         if too_wide:
             warn(
-                f"{self._source} has rows with more cells than its header, and their audio is used without a "
+                f"{self._source} has rows with more cells than it has columns, and their audio is used without a "
                 f"transcript: {some_entries(too_wide)}. Put quotes around a cell that holds the separator."
             )
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
-from codec.data.lists import cells, headings
+from codec.data.lists import cells, headings, transcripts
 from codec.data.lists.entries import Entry, to_corpus
 from codec.data.lists.paths import child
 from codec.data.lists.text import first_lines, lines_of
@@ -41,7 +41,7 @@ def entries(path: Path) -> Iterator[Entry | str]:
     files = _files(path)
     rows = [(number, line.split("|")) for number, line in lines_of(path)]
     width = max(_USUAL_CELLS, statistics.median_low([len(row) for _, row in rows] or [0]))
-    column = 2 if _has_speakers([row for _, row in rows]) else 1
+    column = _text_column([row for _, row in rows], files)
     for place, (number, row) in enumerate(rows):
         name = cells.value(row[0])
         is_header = place == 0 and cells.heading(name) in _ID_HEADINGS
@@ -56,10 +56,13 @@ def entries(path: Path) -> Iterator[Entry | str]:
         yield Entry(number, files.get(name, f"{name}.wav"), text)
 
 
-def _has_speakers(rows: list[list[str]]) -> bool:
-    """Whether the lines are `ID|speaker|text`, as Piper has them: the second cells repeat, and the third do not."""
-    second, third = ({row[column] for row in rows if len(row) > 2} for column in (1, 2))
-    return 0 < 2 * len(second) <= len(third)
+def _text_column(rows: list[list[str]], files: dict[str, str]) -> int:
+    """The column that a header names. Without one it is the second, or the third in Piper's `ID|speaker|text`."""
+    if rows and cells.value(rows[0][0]) not in files:
+        named = cells.column_of(headings.TEXT, [cells.heading(cell) for cell in rows[0]])
+        if named:
+            return named
+    return transcripts.most_varied(rows, (1, 2))
 
 
 def _files(path: Path) -> dict[str, str]:

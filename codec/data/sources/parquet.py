@@ -8,13 +8,18 @@ import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from decimal import Decimal
+from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from codec.data import unpacking
 from codec.data.decoders import check_rate
-from codec.data.members import TEXT_KEYS, Member, Scan, probe
+from codec.data.lists import cells, headings
+from codec.data.lists.fields import times_of
+from codec.data.members import Member, Scan, probe
 from codec.errors import CodecError
 
 SUFFIXES = (".parquet", ".parq", ".pq")
@@ -22,6 +27,7 @@ _AUDIO_WORDS = re.compile("audio|speech|sound|wav|flac|mp3|opus|ogg|^array$|^sam
 _PATH_COLUMNS = ("audio", "audio_filepath", "audio_path", "path", "file", "file_name", "filename", "wav")
 _NAME_COLUMNS = ("path", "file", "file_name", "filename", "id", "__key__")
 _RATE_COLUMNS = ("sampling_rate", "sample_rate", "sr")
+_TIME_COLUMNS = (*headings.START, *headings.END, *headings.DURATION)
 _BATCH_BYTES = 1 << 22
 _PAGE_HEADER_BYTES = 1 << 14
 """More than lies between two values that follow one another in an uncompressed column."""
@@ -139,8 +145,8 @@ def _is_list(kind: Any) -> bool:
 
 def _rows(table: Any, group: int, column: str) -> Iterator[dict[str, Any]]:
     """Each row of a row group as Arrow scalars: its audio under the name of `column`, and what describes it."""
-    wanted = (*TEXT_KEYS, *_NAME_COLUMNS, *_RATE_COLUMNS)
-    names = [name for name in table.schema_arrow.names if name == column or name.lower() in wanted]
+    wanted = (*headings.TEXT, *_NAME_COLUMNS, *_RATE_COLUMNS)
+    names = [name for name in table.schema_arrow.names if name == column or name.lower() in wanted or _is_time(name)]
     metadata = table.metadata.row_group(group)
     batch_size = min(1024, max(1, _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size)))
     for batch in table.iter_batches(batch_size, [group], names, use_threads=False):
@@ -148,6 +154,20 @@ def _rows(table: Any, group: int, column: str) -> Iterator[dict[str, Any]]:
         keys = [name if name == column else name.lower() for name in batch.schema.names]
         for values in zip(*batch.columns, strict=True):
             yield dict(zip(keys, values, strict=True))
+
+
+@cache
+def _is_time(column: str) -> bool:
+    return cells.heading(column) in _TIME_COLUMNS
+
+
+def _times(row: dict[str, Any]) -> tuple[float | None, float | None]:
+    """The start and the duration in a row that names a file. Audio that a row holds has been cut to them already."""
+    given = {name: value.as_py() for name, value in row.items() if _is_time(name)}
+    for name, value in given.items():
+        if isinstance(value, timedelta | Decimal):
+            given[name] = value.total_seconds() if isinstance(value, timedelta) else float(value)
+    return times_of(given)
 
 
 def _scan_column(
@@ -166,7 +186,7 @@ def _scan_column(
     count = 0
     for place, row in enumerate(_rows(table, group, column)):
         described = f"Row {rows.start + place:,} of {path}"
-        text = _first(row, TEXT_KEYS, str)
+        text = _first(row, headings.TEXT, str)
         stated = _first(_fields(row[column]), ["path"], str) or _first(row, [column], str)
         try:
             if (content := _content(row, column, described)) is not None:
@@ -179,7 +199,7 @@ def _scan_column(
                 facts = probe(io.BytesIO(content), described)
                 found.members.append(Member(prefix + name, stream, position, len(content), *facts, text))
             elif stated and "\0" not in stated:
-                found.files.append((stated, text))
+                found.files.append((rows.start + place + 1, stated, text, *_times(row)))
             else:
                 raise CodecError(f"{described} has no audio in its column {column}.")
         except CodecError as error:

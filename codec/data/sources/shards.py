@@ -6,7 +6,6 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,12 +14,12 @@ from codec.data import index_cache, unpacking
 from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
+from codec.data.lists.entries import Entry, to_corpus
 from codec.data.members import Member, Scan, ShardRecording
-from codec.data.probing import probe_files
 from codec.data.sources import folder, parquet, webdataset
 from codec.errors import CodecError, CodecWarning
 
-_CACHE_NAME = "shards-1"
+_CACHE_NAME = "shards-2"
 """The number is the version of what `Scan` stores in the index cache."""
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<total>\d{5})[^/\\]*")
 _MAX_NAME_BYTES = 255
@@ -73,7 +72,7 @@ def index(path: Path, progress: Progress) -> Corpus:
     probe = partial(_scan, lambda: progress(0, 0))
     scans = index_cache.probe_all(path / _CACHE_NAME / split, shards, probe, progress)
     recordings: list[Recording] = []
-    named_files: dict[str, str | None] = {}
+    named_files: list[Entry] = []
     remarks: list[str] = []
     for shard, stored in zip(shards, scans, strict=True):
         if isinstance(stored, str):
@@ -82,14 +81,16 @@ def index(path: Path, progress: Progress) -> Corpus:
         scan = Scan(*stored)
         members = [Member(*fields) for fields in scan.members]
         recordings += _recordings(shard, Path(shard).relative_to(root).as_posix(), members, modified[shard])
-        named_files |= {_locate(name, shard, root): text for name, text in scan.files}
+        for row, name, text, start, seconds in scan.files:
+            named_files.append(Entry(row, _locate(name, shard, root), text, start, seconds))
         left_out += scan.left_out
         remarks += scan.warnings
     if named_files:
-        common = os.path.commonpath([os.path.dirname(name) for name in named_files])
-        found = probe_files(path, named_files, common, progress)
-        recordings += [replace(item, text=named_files[item.path]) for item in found.recordings]
+        found = to_corpus(path, named_files, [str(root)], progress, times_in_doubt=True, is_all=not recordings)
+        recordings += found.recordings
         left_out += found.left_out
+    if path.is_dir() and (cuts := next(path.glob("cuts.*.jsonl*"), None)):
+        _warn(f"{path} is read as plain shards, without the transcripts in Lhotse Shar's cuts, such as {cuts.name}.")
     if remarks:
         _warn(remarks[0] + (f" The same goes for {len(remarks) - 1:,} more." if len(remarks) > 1 else ""))
     if len(shards) == 1 and not recordings:

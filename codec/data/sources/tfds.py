@@ -29,7 +29,6 @@ from codec.errors import CodecError, LaterVersion
 
 PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.1.0"
 _READABLE_VERSIONS = ("1.0.0", PREPARED_VERSION)
-_TEXT_KEYS = (*headings.TEXT, "text_original")
 _FULL_SCALES = (2**15, 2**23, 2**31)
 _FLOAT_PEAK = 16
 """A float feature that goes beyond this holds raw PCM values, as TFDS stores a WAV file in one."""
@@ -214,7 +213,7 @@ def _feature_of(info: dict[str, Any], features: dict[str, Any], folder: Path) ->
         return Feature("audio", "int16", "bytes", text_key="text")
     by_key = features.get("featuresDict", {}).get("features", {})
     audio = {key: value["audio"] for key, value in by_key.items() if "audio" in value}
-    text_key = next((key for key in _TEXT_KEYS if "text" in by_key.get(key, {})), None)
+    text_key = next((key for key in headings.TEXT if "text" in by_key.get(key, {})), None)
     keys = list(audio) if len(audio) == 1 else [key for key in ("audio", "speech") if key in audio]
     if not keys:
         raise CodecError(

@@ -16,7 +16,9 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from codec.data.decoders import is_audio_name
-from codec.data.members import TEXT_KEYS, Member, Scan, probe, window
+from codec.data.lists import headings
+from codec.data.members import Member, Scan, probe, window
+from codec.data.sources import librispeech
 from codec.data.unpacking import Contents
 from codec.errors import CodecError
 
@@ -26,7 +28,7 @@ MAX_PACKED_BYTES = 1 << 30
 MAX_TEXT_BYTES = 1 << 24
 _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
-_TEXT_ENDINGS = (".txt", ".text", *(f".{key}.txt" for key in TEXT_KEYS), ".json", ".metadata.json", ".meta.json")
+_TEXT_ENDINGS = (".txt", ".text", *(f".{key}.txt" for key in headings.TEXT), ".json", ".metadata.json", ".meta.json")
 _BLANK = bytes(tarfile.BLOCKSIZE)
 _MAX_PADDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE
 """The most zeros that tar writes at the end of an archive."""
@@ -62,6 +64,10 @@ def scan(path: str, member_done: Callable[[], None]) -> Scan:
                     found.left_out.append(str(error))
                     # It keeps its turn among members of the same name, so that no other takes its transcript.
                     found.members.append(Member(name, None, 0, 0, 0, 0, ""))
+            elif name.lower().endswith(librispeech.SUFFIX):
+                for line in filter(str.strip, (_transcript(archive, header, found.warnings) or "").split("\n")):
+                    key, text = librispeech.id_and_text(line.removesuffix("\r"))
+                    texts[posixpath.join(posixpath.dirname(name), f"{key}.txt")].append(text)
             elif name.lower().endswith(_TEXT_ENDINGS):
                 stem, suffix = posixpath.splitext(name)
                 texts[stem + suffix.lower()].append(_transcript(archive, header, found.warnings))
@@ -197,7 +203,7 @@ def _transcript(archive: _Archive, header: tarfile.TarInfo, warnings: list[str])
         warnings.append(f"{described} {problem}, so it gives no transcript.")
         return None
     fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-    return next((fields[key] for key in TEXT_KEYS if isinstance(fields.get(key), str)), None)
+    return next((fields[key] for key in headings.TEXT if isinstance(fields.get(key), str)), None)
 
 
 def _with_transcripts(members: Sequence[Member], texts: dict[str, list[str | None]]) -> Iterator[Member]:

@@ -1,4 +1,4 @@
-"""A folder of tokens: the names in it, and its header."""
+"""A folder of tokens: its header, and which shards it should have."""
 
 import json
 from collections.abc import Iterator
@@ -6,26 +6,31 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from codec import files, outputs
+from codec.data.token_folders import (
+    FAILED,
+    FORMAT,
+    HEADER,
+    NAMES,
+    NPY,
+    PARQUET,
+    REMOVED_SHARDS,
+    SHARDS,
+    is_token_folder,
+    owner_of,
+)
 from codec.errors import CodecError, LaterVersion
 
 if TYPE_CHECKING:
     from codec.inference.model import Model
 
-FORMAT, VERSION = "encodec-jax tokens", 2
-HEADER, FAILED = "tokens.json", "failed.txt"
-INDEX, REMOVED, CODES = "index.jsonl", "removed.jsonl", "codes"
-SHARDS, REMOVED_SHARDS = "data", "removed"
-NPY, PARQUET = "npy", "parquet"
+VERSION = 2
 
 Row = dict[str, Any]
 """What is known of one recording, apart from its codes."""
 
-_NAMES = {NPY: (HEADER, FAILED, INDEX, REMOVED, CODES), PARQUET: (HEADER, FAILED, SHARDS, REMOVED_SHARDS)}
+_SHARD_PATTERN = "[0-9][0-9][0-9][0-9][0-9]*.parquet"
+_MISSING_NAMED = 5
 _NUMBERS = ("codebooks", "codebook_size", "sample_rate", "hop")
-
-
-def is_token_folder(folder: Path) -> bool:
-    return files.read_object(folder / HEADER).get("format") == FORMAT
 
 
 def read_header(folder: Path) -> dict[str, Any]:
@@ -34,10 +39,14 @@ def read_header(folder: Path) -> dict[str, Any]:
         raise CodecError(f"{folder} does not exist.")
     header: dict[str, Any] = {"layout": NPY, "finished": True} | files.read_object(folder / HEADER)
     if header.get("format") != FORMAT:
+        if owner := owner_of(folder):
+            raise CodecError(f"{folder} is only a part of a token folder. Give the whole folder, {owner}.")
         raise CodecError(f"{folder} is not a folder from `codec tokenize`: it has no {HEADER} of that command's.")
     if header.get("version") not in (1, VERSION):
         raise LaterVersion(folder, header.get("version"), VERSION)
     wrong = [key for key in _NUMBERS if not (isinstance(header.get(key), int) and header[key] > 0)]
+    shards = header.get("shards", [])
+    wrong += [] if isinstance(shards, list) and all(isinstance(number, int) for number in shards) else ["shards"]
     if wrong or header["layout"] not in (NPY, PARQUET) or "-" not in str(header.get("model")):
         raise CodecError(f"{folder / HEADER} is damaged. Restore it, or tokenize into another folder.")
     return header
@@ -49,7 +58,7 @@ def layout_for(folder: Path, wanted: str | None) -> str:
     layout = read_header(folder)["layout"] if ours else wanted or NPY
     if wanted not in (None, layout):
         raise CodecError(f"{folder} holds tokens in the format {layout}, not {wanted}. Choose another folder.")
-    outputs.check_folder(folder, "codec tokenize", dict.fromkeys(_NAMES[layout], ours))
+    outputs.check_folder(folder, "codec tokenize", dict.fromkeys(NAMES[layout], ours))
     return layout
 
 
@@ -79,7 +88,34 @@ def writer_of(header: dict[str, Any], model: "Model") -> "Model":
 
 def write_header(folder: Path, model: "Model", bandwidth: float | None, layout: str, finished: bool) -> None:
     header = {"format": FORMAT, "version": VERSION, "layout": layout, "finished": finished}
-    files.write_text(folder / HEADER, json.dumps(header | _describe(model, bandwidth), indent=2) + "\n")
+    header |= _describe(model, bandwidth)
+    if finished and layout == PARQUET:
+        header["shards"] = shard_numbers(folder / SHARDS)
+    files.write_text(folder / HEADER, json.dumps(header, indent=2) + "\n")
+
+
+def shards_in(folder: Path) -> list[Path]:
+    """Return the parquet shards in `data` or `removed`, in order."""
+    paths = (path for path in folder.glob(_SHARD_PATTERN) if path.stem.isdecimal())
+    return sorted(paths, key=lambda path: int(path.stem))
+
+
+def shard_numbers(folder: Path) -> list[int]:
+    return [int(path.stem) for path in shards_in(folder)]
+
+
+def missing_shards(folder: Path, header: dict[str, Any]) -> str:
+    """Return the names of the shards that a finished folder has lost, for a message, or "" if it has them all."""
+    if header["layout"] != PARQUET or not header["finished"]:
+        return ""
+    present = set(shard_numbers(folder / SHARDS))
+    if "shards" in header:
+        expected = set(header["shards"])
+    else:  # A header that lists no shards leaves only the gaps in their numbers to go by.
+        expected = {*range(min(max(present, default=0), 100_000))} - {*shard_numbers(folder / REMOVED_SHARDS)}
+    names = [f"{SHARDS}/{number:05}.parquet" for number in sorted(expected - present)]
+    more = len(names) - _MISSING_NAMED
+    return ", ".join(names[:_MISSING_NAMED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def failures(folder: Path) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -45,16 +46,20 @@ class Index:
         self._table, self._source = table, source
         self._changed: dict[int, str] = {}
         """The names of the rows whose recordings have other content now, by the recording's number."""
+        self._related: set[str] = set()
+        """The sources of the rows that recordings were tied to. A corpus that has moved was one of them."""
+        self.transcripts = Counter[str]()
+        """How many rows kept their codes while their transcript was "added", "changed" or "removed"."""
 
     def update(self, recordings: Sequence[Recording]) -> list[int]:
         """Tie the recordings to their rows, and take out the rows that no longer hold. Return the numbers to code."""
-        table, related, todo = self._table, set(), []
+        table, todo = self._table, []
         table.mark_present(item.location for item in recordings)
         for number, item in enumerate(recordings):
             row = self._in_place(item) or self._moved(item)
             unchanged = row is not None and _is_unchanged(item, row)
             if row is not None:
-                related.add(row["source"])
+                self._related.add(row["source"])
                 table.claim(row["name"], listed=unchanged)
                 if unchanged:
                     self._refresh(row, item)
@@ -63,7 +68,7 @@ class Index:
             if not unchanged:
                 todo.append(number)
         for row in table.unclaimed_listed():
-            if not self._belongs_elsewhere(row, related):
+            if not self._belongs_elsewhere(row):
                 table.unlist(row["name"])
         return todo
 
@@ -81,12 +86,16 @@ class Index:
         for name in itertools.chain([item.name, longer], (f"{longer}~{count}" for count in itertools.count(2))):
             # A segment whose times were corrected is at another location, and is still the same utterance.
             row = table.unclaimed(name)
-            if row is not None and row.get("source") == self._source and item.location != os.path.abspath(item.path):
+            if row is not None and self._is_of_this_corpus(row) and item.location != os.path.abspath(item.path):
                 table.claim(name, listed=False)
                 return name, row
             if table.get(name) is None and table.reserve("name", name):
                 break
         return name, None
+
+    def _is_of_this_corpus(self, row: Row) -> bool:
+        """Return whether the row came from this source, where it is now or before it moved."""
+        return row.get("source") == self._source or (row.get("source") in self._related and stamp(row["path"]) is None)
 
     def _in_place(self, item: Recording) -> Row | None:
         return next((row for row in self._table.unclaimed_at(item.location) if _may_be(item, row)), None)
@@ -107,16 +116,18 @@ class Index:
         fresh = {key: value for key, value in row.items() if key not in dropped} | whereabouts(item) | transcript(item)
         if location_of(row) != item.location:
             fresh["source"] = self._source
+        if fresh.get("text") != row.get("text"):
+            self.transcripts["added" if "text" not in row else "changed" if "text" in fresh else "removed"] += 1
         if fresh != row:
             self._table.put(fresh, listed=True)
 
-    def _belongs_elsewhere(self, row: Row, related: set[str]) -> bool:
+    def _belongs_elsewhere(self, row: Row) -> bool:
         """Return whether a row that the source does not hold stays, as it does if it came from another source."""
         if "path" not in row:
             return True
         if row["source"] == self._source:
             return False
-        overlaps = row["source"] in related or row["path"].startswith(os.path.join(self._source, ""))
+        overlaps = row["source"] in self._related or row["path"].startswith(os.path.join(self._source, ""))
         return not overlaps or stamp(row["path"]) == row["source_stamp"]
 
 

@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from codec import files
+from codec.data.token_folders import CODES, INDEX, REMOVED
 from codec.errors import CodecError
 from codec.inference.tokens import names
-from codec.inference.tokens.folder import CODES, INDEX, REMOVED, Row
+from codec.inference.tokens.folder import Row
 from codec.inference.tokens.layout import Coded
 from codec.inference.tokens.table import Table
 

@@ -15,8 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from codec import files
+from codec.data.token_folders import REMOVED_SHARDS, SHARDS
 from codec.errors import CodecError
-from codec.inference.tokens.folder import REMOVED_SHARDS, SHARDS, Row
+from codec.inference.tokens.folder import Row, shard_numbers, shards_in
 from codec.inference.tokens.layout import Coded
 from codec.inference.tokens.table import Table
 
@@ -26,7 +27,6 @@ _SHARD_SECONDS, _SHARD_ROWS = (600, 72_000), (1000, 50_000)
 _GROUP_CODES, _GROUP_ROWS = 1 << 17, 256
 """Reading one recording decodes its whole row group, so row groups are small."""
 _OPEN_SHARDS = 32
-_PATTERN = "[0-9][0-9][0-9][0-9][0-9]*.parquet"
 
 _COLUMNS = {
     "name": pa.string(),
@@ -120,8 +120,7 @@ class Store:
             yield from (row | {"shard": number} for row in _read_rows(path))
 
     def _numbers(self) -> list[int]:
-        paths = [*_shards_in(self._folder / SHARDS), *_shards_in(self._folder / REMOVED_SHARDS)]
-        return sorted({int(path.stem) for path in paths})
+        return sorted({*shard_numbers(self._folder / SHARDS), *shard_numbers(self._folder / REMOVED_SHARDS)})
 
     def _path(self, number: int, listed: bool) -> Path:
         return self._folder / (SHARDS if listed else REMOVED_SHARDS) / f"{number:05}.parquet"
@@ -131,7 +130,7 @@ class Reader:
     """Holds the number of rows in each shard, and keeps the last few shards open."""
 
     def __init__(self, folder: Path) -> None:
-        self._paths = _shards_in(folder / SHARDS)
+        self._paths = shards_in(folder / SHARDS)
         self._starts = [0]
         for path in self._paths:
             with _reading(path):
@@ -183,10 +182,6 @@ class _OpenShard:
             (values,) = record.drop_columns("codes").to_pylist()
             codebooks = record["codes"][0].values
             return _from_columns(values), codebooks.flatten().to_numpy().reshape(len(codebooks), -1)
-
-
-def _shards_in(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob(_PATTERN) if path.stem.isdecimal()), key=lambda path: int(path.stem))
 
 
 def _read_shard(path: Path) -> Iterator[Coded]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from codec.bitstream.encoded import Encoded
 from codec.errors import CodecError, CodecWarning
-from codec.inference.tokens.folder import Row, read_header
+from codec.inference.tokens.folder import Row, missing_shards, read_header
 from codec.inference.tokens.layout import Coded, reader_for
 
 
@@ -48,6 +48,8 @@ class Tokens:
         self.codebook_size: int = header["codebook_size"]
         self.sample_rate: int = header["sample_rate"]
         self.frame_rate: float = header["sample_rate"] / header["hop"]
+        if missing := missing_shards(self.folder, header):
+            raise CodecError(f"{folder} lacks {missing}. Restore what is missing, or run `codec tokenize` again.")
         self._reader = reader_for(self.folder, header["layout"])
         if not header["finished"]:
             message = f"{folder} lacks recordings, since `codec tokenize` has not finished. The same command resumes."

@@ -7,6 +7,7 @@ under which names. Every process codes and saves its own. The first then writes 
 import hashlib
 import itertools
 import shutil
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ import numpy as np
 
 from codec import files
 from codec.data.corpus import Corpus, Recording
+from codec.data.token_folders import FAILED, is_token_folder
+from codec.errors import CodecWarning
 from codec.inference.model import Model
 from codec.inference.tokens import encoding, version_1
-from codec.inference.tokens.folder import FAILED, Row, layout_for, model_for, write_header
+from codec.inference.tokens.folder import Row, layout_for, missing_shards, model_for, read_header, write_header
 from codec.inference.tokens.index import Index, transcript
 from codec.inference.tokens.layout import Coded, Store, store_for
 from codec.inference.tokens.names import as_bytes
@@ -40,6 +43,8 @@ class Summary(NamedTuple):
     of_other_sources: int
     removed: int
     failures: list[str]
+    transcripts: dict[str, int]
+    """Of those that were there already, how many had their transcript "added", "changed" or "removed"."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +77,13 @@ class Tokenizing:
             files.remove_drafts(self.folder)
             (workspace := files.draft_in(self.folder)).mkdir()
             cleanup.callback(shutil.rmtree, workspace, ignore_errors=True)
-            todo = self._plan(store, table, workspace)
+            index = Index(table, self.source)
+            todo = self._plan(store, table, index, workspace)
             job.exchange(workspace.name)
             self._code_share(store, workspace, progress)
             job.meet()
             job.doing("writing the index", long=True)
-            return self._finish(store, table, workspace, todo)
+            return self._finish(store, table, workspace, todo, index.transcripts)
 
     def _facts(self) -> dict[str, object]:
         """Return what the processes must have in common, since a plan names recordings by their number."""
@@ -97,6 +103,12 @@ class Tokenizing:
         # Another job may have begun the folder while this one read the source.
         layout_for(self.folder, self.layout)
         model_for(self.folder, self.model, self.bandwidth)
+        if is_token_folder(self.folder) and (missing := missing_shards(self.folder, read_header(self.folder))):
+            message = (
+                f"{self.folder} lacks {missing}. What came from this source is coded again. If the folder has other "
+                "sources, tokenize those again too."
+            )
+            warnings.warn(message, CodecWarning, stacklevel=2)
         store.load(table)
         table.remember_listed()
         self.model.keep_in_run()
@@ -112,9 +124,9 @@ class Tokenizing:
             return False
         return bool(np.mean(result.encoded.codes != np.load(self.folder / row["codes"])) < _NEAR_TIES)
 
-    def _plan(self, store: Store, table: Table, workspace: Path) -> int:
+    def _plan(self, store: Store, table: Table, index: Index, workspace: Path) -> int:
         """Write each process's plan, and return the number of recordings in them."""
-        recordings, index = self.corpus.recordings, Index(table, self.source)
+        recordings = self.corpus.recordings
         todo = sorted(index.update(recordings), key=lambda number: recordings[number].reading_order)
         store.write(table)
         seconds = [recordings[number].seconds for number in todo]
@@ -156,7 +168,7 @@ class Tokenizing:
         with closing(encoding.encode_all(self.model, items(), self.bandwidth, self.job.progress)) as results:
             store.save(coded(results), workspace, process)
 
-    def _finish(self, store: Store, table: Table, workspace: Path, todo: int) -> Summary:
+    def _finish(self, store: Store, table: Table, workspace: Path, todo: int, transcripts: dict[str, int]) -> Summary:
         store.load_saved(table)
         store.write(table)
         unread = [row["reason"] for path in workspace.glob(_FAILURES.format("*")) for row in files.iterate_rows(path)]
@@ -164,7 +176,8 @@ class Tokenizing:
         files.write_text(self.folder / FAILED, "".join(f"{reason}\n" for reason in failures))
         write_header(self.folder, self.model, self.bandwidth, self.layout, finished=True)
         coded, already = todo - len(unread), len(self.corpus.recordings) - todo
-        return Summary(coded, already, table.count_listed() - coded - already, table.count_removed(), failures)
+        of_others = table.count_listed() - coded - already
+        return Summary(coded, already, of_others, table.count_removed(), failures, transcripts)
 
 
 def _shares(seconds: Sequence[float], sizes: Iterator[int], processes: int) -> Iterator[tuple[int, int]]:

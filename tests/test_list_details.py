@@ -1,0 +1,86 @@
+"""Times and transcripts reach the recordings from the less usual lists, or the user is told that they do not."""
+
+import json
+import tarfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from codec import CodecError
+from codec.data import sources
+from codec.errors import CodecWarning
+from tests import corpora
+from tests.corpora import SEGMENTS, Utterance, heard, write_audio, write_lines
+
+TEXTS = ["hi there", "b b", "c c"]
+SPEAKERS = ["anna", "bob", "anna"]
+
+
+def texts(source):
+    return [item.text for item in sources.index(str(source)).recordings]
+
+
+def test_a_parquet_list_of_paths_gives_segments(tmp_path):
+    corpora.table(tmp_path)
+    rows = [{"path": f"audio/talk {item.file}.wav"} | item._asdict() for item in SEGMENTS]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "list.parquet")
+    assert heard(tmp_path / "list.parquet") == [item.heard() for item in SEGMENTS]
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [["filename,onset,offset", "a.wav,0.5,1.5"], [{"audio": {"path": "a.wav"}, "offset": 1.5, "onset": 0.5}]],
+)
+def test_an_offset_beside_an_onset_is_the_end(tmp_path, lines):
+    write_audio(tmp_path / "a.wav", 0)
+    assert heard(write_lines(tmp_path / "list.txt", lines)) == [Utterance(0, 0.5, 1.5, None).heard()]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "line"),
+    [
+        ("metadata.csv", "", "{0}|{1}|{2}"),
+        ("metadata.csv", "id|speaker|text", "{0}|s{0}|{2}"),
+        ("metadata.csv", "", "wavs/{0}.wav|{2}"),
+        ("metadata.csv", "", "wavs/{0}.wav|{1} smith|en|{2}"),
+        ("metadata.csv", "audio_file|text|speaker_name", "wavs/{0}.wav|{2}|{1}"),
+        ("metadata.csv", "file_name,transcription", "wavs/{0}.wav,{2}"),
+        ("metadata.jsonl", "", '{{"file_name": "wavs/{0}.wav", "text": "{2}"}}'),
+    ],
+)
+def test_a_folder_and_its_metadata_give_the_transcripts(tmp_path, name, header, line):
+    for number in range(3):
+        write_audio(tmp_path / f"wavs/{number}.wav", number, seconds=0.1)
+    write_lines(tmp_path / name, [header, *map(line.format, range(3), SPEAKERS, TEXTS)])
+    assert texts(tmp_path) == texts(tmp_path / name) == TEXTS
+
+
+@pytest.mark.parametrize(
+    ("cell", "text"), [("hello there", "hello there"), ("你好", "你好"), ("800", None), ("dog", None)]
+)
+def test_without_a_header_only_phrases_are_transcripts(tmp_path, cell, text):
+    write_audio(tmp_path / "a.wav", 0, seconds=0.1)
+    write_lines(tmp_path / "metadata.csv", ["track,genre", "1,rock"])
+    assert texts(write_lines(tmp_path / "list.tsv", [f"a.wav\t{cell}"])) == [text] and texts(tmp_path) == [None]
+
+
+def test_a_packed_librispeech_has_its_transcripts_and_a_shar_says_that_it_has_none(tmp_path):
+    corpora.librispeech(tmp_path / "plain")
+    write_lines(tmp_path / "shar/cuts.000000.jsonl", [json.dumps({"id": "a"})])
+    with tarfile.open(packed := tmp_path / "shar/recording.000000.tar", "w") as archive:
+        archive.add(tmp_path / "plain", "LibriSpeech")
+    assert texts(packed) == corpora.TEXTS
+    with pytest.warns(CodecWarning, match="Lhotse Shar"):
+        sources.index(str(packed.parent))
+    with pytest.raises(CodecError, match="give the folder"):
+        sources.index(str(packed.parent / "recording.{000000..000001}.tar"))
+
+
+def test_kaldi_folders_below_the_source_are_named(tmp_path):
+    write_audio(tmp_path / "a.wav", 0, seconds=0.1)
+    write_lines(tmp_path / "data/train/wav.scp", ["a a.wav"])
+    with pytest.warns(CodecWarning, match="name a Kaldi folder: .*train"):
+        assert texts(tmp_path) == [None]
+    with pytest.raises(CodecError, match=r"Kaldi folders: .*train"):
+        sources.index(str(tmp_path / "data"))
