@@ -87,7 +87,7 @@ def test_heads_that_do_not_fit_the_width_are_refused():
         resolve("mimi_tiny", ["model.heads=3"])
 
 
-@pytest.mark.parametrize(("steps", "earlier", "window"), [(5, 0, 1), (3, 6, 7), (131, 0, 250), (300, 139, 140)])
+@pytest.mark.parametrize(("steps", "earlier", "window"), [(5, 0, 1), (3, 6, 7), (301, 0, 250), (600, 299, 300)])
 def test_attention_in_blocks_is_attention_to_the_window(steps, earlier, window):
     queries, keys, values = np.random.default_rng(0).standard_normal((3, 1, 2, earlier + steps, 4), np.float32)
     queries, first, expected = queries[:, :, earlier:], -(earlier // 2), []

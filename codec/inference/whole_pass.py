@@ -17,7 +17,7 @@ from codec.config import ModelConfig
 from codec.data.audio import fit
 from codec.families.module import apply_quantizer
 from codec.inference.network import Network
-from codec.inference.windows import Window, Windows
+from codec.inference.windows import Window, Windows, scaled_frames
 from codec.nn.interface import Variables
 
 _FRAMES = 256
@@ -34,7 +34,7 @@ def rows_for(config: ModelConfig, device: jax.Device) -> int:
     """The most clips that go through together."""
     if not config.segment_length and any(Network(config, encoding).spans_input for encoding in (True, False)):
         return 1  # A window is then a whole recording.
-    samples = config.segment_length or _FRAMES * config.hop
+    samples = config.segment_length or scaled_frames(config, _FRAMES) * config.hop
     filters = max(config.sample_width(encoding) for encoding in (True, False))
     budget = _MEMORY_SHARE * (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
     return max((rows for rows in _ROWS if rows * samples * filters * 4 * _LIVE_ACTIVATIONS <= budget), default=1)
@@ -46,6 +46,7 @@ class WholePass:
     def __init__(self, network: Network, variables: Variables, rows: int, codebooks: int | None = None) -> None:
         self._initial_carry, self._rows = partial(network.initial_carry, variables), rows
         self._windows = Windows(network, network.layers, network.steps_in, _FRAMES)
+        self._long = scaled_frames(network.config, _FRAMES)
         self._function = partial(_whole, network, codebooks, variables)
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -57,7 +58,7 @@ class WholePass:
         while order:
             # Every row runs for as long as the longest, so much shorter clips wait for a batch of their own.
             longest = self._windows.frames(len(clips[order[0]]))
-            least = longest / 2 if longest > _FRAMES else 0
+            least = longest / 2 if longest > self._long else 0
             group = [index for index in order[: self._rows] if self._windows.frames(len(clips[index])) >= least]
             outputs |= zip(group, self._together([clips[index] for index in group]), strict=True)
             order = order[len(group) :]

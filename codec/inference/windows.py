@@ -11,13 +11,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from codec.config import ModelConfig
 from codec.errors import CodecError
 from codec.inference.network import Network, output_length
 from codec.nn.interface import Layer
 
 SHORT_FRAMES = 48
+_LONGEST_USUAL_HOP = 640
 MAX_WHOLE_SAMPLES = 1 << 23
 """The limit for a model whose group norm spans the whole input. It takes about 5 GB at Meta's width."""
+
+
+def scaled_frames(config: ModelConfig, frames: int) -> int:
+    """A window's frames for this model. One with very long frames gets fewer, so that its activations stay small."""
+    return math.ceil(frames * min(1, Fraction(_LONGEST_USUAL_HOP, config.hop)))
 
 
 class Window(NamedTuple):
@@ -31,7 +38,7 @@ class Window(NamedTuple):
 
 
 class Windows:
-    """Cuts the input of layers, which has `steps` steps a frame. A long window advances by `long_frames`."""
+    """Cuts the input of layers, which has `steps` steps a frame. A long window advances by about `long_frames`."""
 
     def __init__(self, network: Network, layers: Sequence[Layer], steps: int, long_frames: int) -> None:
         config = network.config
@@ -40,8 +47,9 @@ class Windows:
         self._recurrent = _first_exact_steps(layers, steps)
         self._whole = network.spans_input or config.segment_length is not None
         self.unbounded = self._whole and config.segment_length is None
-        stretch = max(1, math.ceil(2 * (self._left + self._right) / SHORT_FRAMES))
-        self._short, self._long = SHORT_FRAMES * stretch, long_frames * stretch + self._left + self._right
+        short, long = scaled_frames(config, SHORT_FRAMES), scaled_frames(config, long_frames)
+        stretch = max(1, math.ceil(2 * (self._left + self._right) / short))
+        self._short, self._long = short * stretch, long * stretch + self._left + self._right
 
     def frames(self, steps: int) -> int:
         return -(-steps // self._in)

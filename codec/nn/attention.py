@@ -14,7 +14,7 @@ from codec.nn.layers import declare, declare_bias, widen
 from codec.nn.padding import Lengths, Signal, within
 
 Heads = Float[Array, "batch heads _steps size"]
-_BLOCK = 128
+_BLOCK = 256
 """Queries are scored at most this many at a time against the keys that they share, so the cost is linear in time."""
 
 

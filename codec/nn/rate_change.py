@@ -36,7 +36,7 @@ class Downsample(Layer):
         taps, width = 2 * self.stride, x.shape[-1]
         kernel = declare_kernel(self, (taps, width, width), taps * width, "none", axis=-1)
         x = _after_the_past(self, x, jnp.repeat(x[:, :1], self.stride, axis=1))
-        return conv1d(x, kernel.astype(x.dtype), self.stride)
+        return conv1d(x, kernel.astype(x.dtype), self.stride, streaming=self.streaming)
 
 
 class DepthwiseUpsample(Layer):

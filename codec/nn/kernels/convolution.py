@@ -9,11 +9,14 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from codec.nn.kernels import accelerator_forms, cpu_gradients, platforms
 from codec.nn.kernels.accelerator_forms import Form
 from codec.nn.kernels.geometry import Geometry, nhwc
+
+_FEW_STEPS, _LARGE_KERNEL = 16, 1 << 20
 
 
 def conv1d(
@@ -22,6 +25,7 @@ def conv1d(
     stride: int = 1,
     dilation: int = 1,
     zeros: tuple[int, int] = (0, 0),
+    streaming: bool = False,
 ) -> Float[Array, "batch steps outputs"]:
     """With a stride, the length, the kernel and the `zeros` that pad each end are multiples of it."""
     batch, _, inputs = x.shape
@@ -29,6 +33,11 @@ def conv1d(
     kernel = kernel.reshape(-1, stride * inputs, kernel.shape[-1])
     if len(kernel) == 1 and not any(zeros):
         return x @ kernel[0]
+    steps = x.shape[1] - (len(kernel) - 1) * dilation
+    if streaming and not any(zeros) and batch * steps <= _FEW_STEPS and kernel.size > _LARGE_KERNEL:
+        # A convolution would spend most of its time rearranging the kernel.
+        patches = jnp.concatenate([x[:, tap * dilation :][:, :steps] for tap in range(len(kernel))], axis=-1)
+        return patches @ kernel.reshape(-1, kernel.shape[-1])
     padding = (0, 0), (zeros[0] // stride, zeros[1] // stride)
     return conv2d(x[:, None], kernel[None], Geometry(1, (1, dilation), padding))[:, 0]
 
