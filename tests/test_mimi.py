@@ -1,6 +1,8 @@
 """Mimi's attention, and coding with several layers that have a state."""
 
+import tarfile
 from functools import cache
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ from codec.families.module import variable_shapes
 from codec.nn import attention
 from codec.nn.attention import TransformerLayer
 from codec.nn.kernels import platforms
+from codec.nn.kernels.convolution import conv1d
 from codec.nn.lstm import LSTM
 from tests.cases import random_model, real_audio, relative_error, with_forms
 
@@ -75,6 +78,7 @@ def streamed(stream, whole, cuts):
     return np.concatenate([*map(stream.push, np.split(whole, sorted(cuts), axis=-1)), stream.flush()], axis=-1)
 
 
+@pytest.mark.slow
 def test_the_preset_has_the_released_models_size_and_rates():
     config = resolve_model("mimi").model_copy(update={"norm": "none"})
     assert config == MimiConfig()
@@ -174,3 +178,20 @@ def test_the_pure_step_scans_past_the_window_with_a_state_of_fixed_size():
     np.testing.assert_array_equal(streamed_codes[..., 0].T, codes[:, :40])
     heard = scanned(model.decoder_stream().step, streamed_codes)
     assert relative_error(heard.ravel(), decoded[0, : 40 * SMALL.hop]) < 1e-5
+
+
+def test_a_stored_model_still_reads_and_writes_its_stored_file(tmp_path):
+    with tarfile.open(Path(__file__).parent / "stored" / "mimi-1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    model, expected = codec.load(tmp_path / "model"), np.load(tmp_path / "decoded.npy")
+    for data in ((tmp_path / "clip.ecdc").read_bytes(), model.compress(np.load(tmp_path / "clip.npy"))):
+        np.testing.assert_allclose(model.decompress(data), expected, atol=1e-4 * expected.std())
+
+
+def test_a_streams_product_with_a_large_kernel_is_the_convolution():
+    random = np.random.default_rng(0)
+    x, kernel = (random.standard_normal(shape, np.float32) for shape in ((2, 12, 512), (4, 512, 520)))
+    convolve = jax.jit(conv1d, static_argnums=(2, 3, 4, 5))
+    for stride, dilation in ((2, 1), (1, 3)):
+        product, plain = (convolve(x, kernel, stride, dilation, (0, 0), streaming) for streaming in (True, False))
+        assert relative_error(product, plain) < 1e-5

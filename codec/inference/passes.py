@@ -1,8 +1,8 @@
 """The encoder or the decoder on a CPU, over clips of any length, as two parts with opposite needs.
 
-The layers near the sample rate have large activations and no state. Their windows go one row at a time, which fits a
-cache, and on several threads. The layers at the frame rate may be recurrent, and then read all their weights for
-every frame. Their rows go together, while the threads work on the other part.
+The outer layers, beside the audio, have large activations and no state. Their windows go one row at a time, which fits
+a cache, and on several threads. The inner layers, beside the quantizer, may be recurrent, and an LSTM reads all its
+weights for every frame. Their rows go together, while the threads work on the other part.
 """
 
 import os
@@ -25,7 +25,7 @@ from codec.nn.kernels import platforms
 
 ROWS = 8
 """Clips are coded this many at a time, or alone."""
-_FRAME_RATE_WINDOW, _SAMPLE_RATE_WINDOWS = 192, (128, 384)
+_INNER_WINDOW, _OUTER_WINDOWS = 192, (128, 384)
 _CACHED_VALUES = 1 << 21
 """A CPU is faster with the shorter windows than with activations larger than this."""
 _THREADS = min(4, os.cpu_count() or 1)
@@ -48,8 +48,8 @@ def _pool(device: Any) -> ThreadPoolExecutor:
 class OuterLayers:
     def __init__(self, network: Network, variables: Variables) -> None:
         config = network.config
-        large = _SAMPLE_RATE_WINDOWS[1] * config.hop * config.sample_width(network.encoding) > _CACHED_VALUES
-        frames = _SAMPLE_RATE_WINDOWS[0] if large else _SAMPLE_RATE_WINDOWS[1]
+        large = _OUTER_WINDOWS[1] * config.hop * config.sample_width(network.encoding) > _CACHED_VALUES
+        frames = _OUTER_WINDOWS[0] if large else _OUTER_WINDOWS[1]
         steps = network.steps_in if network.encoding else network.steps_between
         self._layers = network.outer_layers
         self._windows = Windows(network, self._layers, steps, frames)
@@ -91,7 +91,7 @@ class InnerLayers:
     def __init__(self, network: Network, variables: Variables, codebooks: int | None = None) -> None:
         self._initial_carry = partial(network.initial_carry, variables)
         steps = network.steps_between if network.encoding else network.steps_in
-        self._windows = Windows(network, network.inner_layers, steps, _FRAME_RATE_WINDOW)
+        self._windows = Windows(network, network.inner_layers, steps, _INNER_WINDOW)
         self._function: Callable = partial(_inner, network, codebooks, variables)
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:

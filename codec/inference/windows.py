@@ -24,7 +24,7 @@ MAX_WHOLE_SAMPLES = 1 << 23
 
 def scaled_frames(config: ModelConfig, frames: int) -> int:
     """A window's frames for this model. One with very long frames gets fewer, so that its activations stay small."""
-    return math.ceil(frames * min(1, Fraction(_LONGEST_USUAL_HOP, config.hop)))
+    return min(frames, math.ceil(Fraction(frames * _LONGEST_USUAL_HOP, config.hop)))
 
 
 class Window(NamedTuple):

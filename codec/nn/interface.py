@@ -40,7 +40,12 @@ class Layer(nn.Module):
 
     @property
     def recurrent(self) -> bool:
-        """Whether it has a state that reaches back without limit, which it keeps in the `carry` collection."""
+        """Whether it has a state of fixed size, which takes the place of a reach and is kept in `carry`.
+
+        The layer starts from that collection, and leaves its new state there if it is mutable. Windows overlap, so
+        they also give a `span` in the `window` collection: the input step at which the state applies, and the one
+        before which the new state is taken. Steps before the span must not affect later ones.
+        """
         return False
 
     @nn.nowrap
