@@ -1,11 +1,13 @@
-"""The 24 kHz model here and in PyTorch, in turn, on the same weights, audio and settings.
+"""The 24 kHz EnCodec, the 44.1 kHz DAC and Mimi, here and in PyTorch, in turn, on the same weights and audio.
 
     python -m benchmarks.versus PYTHON_WITH_TORCH [WORD]...
 
-Words choose the cases whose names contain one. An accelerator gets larger batches, and a step in bfloat16 too.
+Words choose the cases whose names contain one, such as `train`, `dac` or `mimi`. An accelerator gets larger
+batches, and a step in bfloat16 too.
 """
 
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -19,19 +21,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
-import soundfile
 
-import codec
+from benchmarks.versus.cases import ENCODEC, ON_A_CPU, SUITES, Suite, shape_in
 from benchmarks.whole_process import measure
-from codec.config import resolve
-from codec.formats import native, transformers
-from codec.training import layout
-from codec.training.phases import Phase
-from codec.training.step import Step
-from parallel.pipeline import flops
-from parallel.runtime import gpus
-from tests.cases import real_audio, relative_error
+from tests.cases import relative_error
 
 WORKERS = os.environ | {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -42,11 +35,7 @@ WORKERS = os.environ | {
     "MALLOC_MMAP_THRESHOLD_": str(1 << 30),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
-ON_A_CPU = gpus.only_cpu_expected()
-ROUNDS, PRODUCT = 7, 4096 if ON_A_CPU else 16384
-BATCH, PRECISIONS = (4, ["float32"]) if ON_A_CPU else (32, ["float32", "bfloat16"])
-CODED = [(1, 10), (8, 5) if ON_A_CPU else (32, 10)]
-"""The clips that are coded together, and their seconds."""
+PRODUCT = 4096 if ON_A_CPU else 16384
 OURS = "ours"
 Answer = dict[str, Any]
 Commands = Mapping[str, Sequence[Any]]
@@ -54,41 +43,13 @@ Commands = Mapping[str, Sequence[Any]]
 FAILED: list[str] = []
 
 
-def prepare(folder: Path, python: str) -> dict[str, float]:
-    """Writes what the workers read, and returns the operations of each case."""
-    config = resolve(
-        "encodec_24khz", [f"train.batch_size={BATCH}", "mesh.data=1", "model.codebooks=8", "model.bandwidths=[6]"]
-    )
-    shapes = {
-        f"{rows}x{seconds}": real_audio(config.model, 24000 * seconds, rows) for rows, seconds in (*CODED, (BATCH, 1))
-    }
-    for name, audio in shapes.items():
-        np.save(folder / f"audio-{name}.npy", audio)
-    soundfile.write(folder / "in.wav", shapes["1x10"][0, 0], 24000)
-    plain = resolve("encodec_24khz").model_dump() | {"codebooks_in_use": config.model.codebooks_at(6)}
-    plain["model"] |= {"decoder_network": dict(plain["model"]), "frame_rate": config.model.frame_rate}
-    (folder / "config.json").write_text(json.dumps(plain))
-    subprocess.run([python, "-m", "benchmarks.versus.theirs", folder, "prepare"], check=True)
-    model = codec.load(folder / "weights.safetensors", "encodec_24khz")
-    native.save(model, folder / "native")
-    transformers.write(model, folder / "transformers")
-    step = flops.count(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced.jaxpr)
-    work = {f"train {BATCH}x1 {precision}": step for precision in PRECISIONS}
-    for name in (f"{rows}x{seconds}" for rows, seconds in CODED):
-        np.save(folder / f"codes-{name}.npy", codes := model.encode(shapes[name], 6).codes)
-        for method, given in (("encode", shapes[name]), ("decode", codes)):
-            traced = jax.make_jaxpr(partial(model.module.apply, method=method))(model.variables, given.mT)
-            work[f"{method} {name}"] = flops.count(traced)
-    return work | {f"stream {method}": work[f"{method} 1x10"] for method in ("encode", "decode")}
-
-
-def in_turn(sides: Mapping[str, Callable[[], Answer]]) -> dict[str, list[Answer]]:
+def in_turn(sides: Mapping[str, Callable[[], Answer]], rounds: int) -> dict[str, list[Answer]]:
     """The first round warms up. Taking turns lets a busy moment of the machine fall on every side."""
-    rounds = [{name: ask() for name, ask in sides.items()} for _ in range(1 + ROUNDS)]
-    return {name: [answers[name] for answers in rounds] for name in sides}
+    taken = [{name: ask() for name, ask in sides.items()} for _ in range(1 + rounds)]
+    return {name: [answers[name] for answers in taken] for name in sides}
 
 
-def workers(cases: Mapping[str, Commands]) -> Iterator[tuple[str, dict[str, list[Answer]]]]:
+def workers(cases: Mapping[str, Commands], rounds: int) -> Iterator[tuple[str, dict[str, list[Answer]]]]:
     """Start the sides of all these cases together. Nothing is timed until all are ready and idle."""
 
     def ask(process: Any) -> Answer:
@@ -107,7 +68,7 @@ def workers(cases: Mapping[str, Commands]) -> Iterator[tuple[str, dict[str, list
                 process.stdout.readline()  # type: ignore[union-attr]
         for case, sides in started.items():
             try:
-                yield case, in_turn({name: partial(ask, process) for name, process in sides.items()})
+                yield case, in_turn({name: partial(ask, process) for name, process in sides.items()}, rounds)
             except (BrokenPipeError, json.JSONDecodeError):
                 FAILED.append(case)
             for process in sides.values():
@@ -119,15 +80,22 @@ def median(answers: list[Answer]) -> float:
     return statistics.median(answer["seconds"] for answer in answers[1:])
 
 
-def report(case: str, sides: Mapping[str, list[Answer]], share: float | None = None) -> None:
-    """`share` is the seconds that the case's operations would take at the rate of a matrix product."""
-    print(case)
+def report(
+    case: str, sides: Mapping[str, list[Answer]], share: float | None = None, seconds: float | None = None
+) -> None:
+    """`share` is the seconds that the case's operations would take at the rate of a matrix product.
+
+    `seconds` is the length of audio that must be coded as fast as it arrives.
+    """
+    print(f"{case} ({len(sides[OURS]) - 1} runs)")
     for name, answers in sides.items():
         times = [answer["seconds"] for answer in answers[1:]]
         line = f"  {name:13}{1000 * median(answers):7.1f} ms ({1000 * min(times):.1f} to {1000 * max(times):.1f}), "
         line += f"{max(answer['bytes'] for answer in answers) / 1e6:,.0f} MB"
         if name == OURS and share:
             line += f", {share / median(answers):.0%} of the matrix-product rate"
+        if seconds:
+            line += f", {seconds / median(answers):.2f}x real time"
         if name != OURS:
             line += f"; ours is {median(answers) / median(sides[OURS]):.2f}x as fast"
         if name != OURS and "result" in answers[0]:
@@ -135,29 +103,51 @@ def report(case: str, sides: Mapping[str, list[Answer]], share: float | None = N
         print(line, flush=True)
 
 
-def main(folder: Path, python: str, *words: str) -> None:
-    work, ours = prepare(folder, python), [sys.executable, "-m", "benchmarks.versus.ours", folder]
-    rate = 2 * PRODUCT**3 / median(dict(workers({"": {OURS: [*ours, "product", str(PRODUCT)]}}))[""][OURS])
-    print(f"A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s. Medians of {ROUNDS} runs, with their range.")
-    cases = {}
-    for case in (case for case in work if not words or any(word in case for word in words)):
-        tools = {"train": ["AudioCraft"], "stream": []}.get(case.split()[0], ["encodec", "transformers"])
-        theirs = {tool: [python, "-m", "benchmarks.versus.theirs", folder, *case.split(), tool] for tool in tools}
-        cases[case] = {OURS: [*ours, *case.split()], **theirs}
+def our_worker(folder: Path, *words: str) -> list[Any]:
+    return [sys.executable, "-m", "benchmarks.versus.ours", folder, *words]
+
+
+def run_cases(suite: Suite, chosen: Sequence[str], folder: Path, python: str, rate: float) -> None:
+    """`rate` is the operations a second of a large matrix product."""
+    work, cases = suite.prepare(folder, python), {}
+    for case in chosen:
+        their_worker = [python, "-m", f"benchmarks.versus.{suite.their_worker}", folder, *case.split()]
+        cases[case] = {OURS: our_worker(folder, *case.split())}
+        cases[case] |= {tool: [*their_worker, tool] for tool in suite.peers[case]}
     # An accelerator's host has the cores and the memory to compile all cases at once, which takes most of the time.
     for together in [{case: sides} for case, sides in cases.items()] if ON_A_CPU else [cases]:
-        for case, answers in workers(together):
-            report(case, answers, work[case] / rate)
+        for case, answers in workers(together, suite.rounds):
+            seconds = math.prod(shape_in(case)) if case.startswith("stream") else None
+            report(suite.prefix + case, answers, work[case] / rate, seconds)
+
+
+def commands(folder: Path, python: str) -> dict[str, Commands]:
+    """Whole commands, on what EnCodec's suite has prepared."""
     command, files = (sys.executable, "-m", "codec"), (folder / "in.wav", folder / "out.ecdc")
-    commands = {
+    return {
         "command compress": {
             OURS: [*command, "compress", *files, "-f", "-m", folder / "native"],
             "encodec": [python, "-m", "benchmarks.versus.their_script", folder / "weights.safetensors", *files],
         },
         "command --help": {OURS: [*command, "--help"]},
     }
-    for case in (case for case in commands if not words or any(word in case for word in words)):
-        report(case, in_turn({name: partial(measure, line, WORKERS) for name, line in commands[case].items()}))
+
+
+def main(scratch: Path, python: str, *words: str) -> None:
+    def wanted(case: str) -> bool:
+        return not words or any(word in case for word in words)
+
+    product = dict(workers({"": {OURS: our_worker(scratch, "product", str(PRODUCT))}}, ENCODEC.rounds))
+    rate = 2 * PRODUCT**3 / median(product[""][OURS])
+    print(f"A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s. Times are medians, with their range.")
+    for suite in SUITES:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        chosen = [case for case in suite.peers if wanted(suite.prefix + case)]
+        whole = {case: sides for case, sides in commands(folder, python).items() if suite is ENCODEC and wanted(case)}
+        if chosen or whole:
+            run_cases(suite, chosen, folder, python, rate)
+        for case, sides in whole.items():
+            report(case, in_turn({name: partial(measure, line, WORKERS) for name, line in sides.items()}, suite.rounds))
 
 
 if __name__ == "__main__":

@@ -16,21 +16,28 @@ def _compiled(call: Call) -> Call:
     return call
 
 
+def _load(folder: Path, shape: str) -> tuple[codec.Model, np.ndarray, np.ndarray, float]:
+    """The model, the audio, its codes, and the bandwidth of those."""
+    model = codec.load(folder / "native")
+    audio, codes = (np.load(folder / f"{name}-{shape}.npy") for name in ("audio", "codes"))
+    return model, audio, codes, model.config.kbps(codes.shape[1])
+
+
 def encode(folder: Path, shape: str) -> Call:
-    model, audio = codec.load(folder / "native"), np.load(folder / f"audio-{shape}.npy")
-    return _compiled(lambda: model.encode(audio, 6).codes)
+    model, audio, _, bandwidth = _load(folder, shape)
+    return _compiled(lambda: model.encode(audio, bandwidth).codes)
 
 
 def decode(folder: Path, shape: str) -> Call:
-    model, codes = codec.load(folder / "native"), np.load(folder / f"codes-{shape}.npy")
+    model, _, codes, _ = _load(folder, shape)
     return _compiled(lambda: model.decode(codes))
 
 
-def stream(folder: Path, direction: str) -> Call:
-    model = codec.load(folder / "native")
-    given = np.load(folder / f"{'audio' if direction == 'encode' else 'codes'}-1x10.npy")[0]
-    chunks = np.split(given, 750, axis=-1)
-    live = model.encoder_stream(6) if direction == "encode" else model.decoder_stream()
+def stream(folder: Path, direction: str, shape: str) -> Call:
+    """One frame at a time."""
+    model, audio, codes, bandwidth = _load(folder, shape)
+    chunks = np.split((audio if direction == "encode" else codes)[0], codes.shape[2], axis=-1)
+    live = model.encoder_stream(bandwidth) if direction == "encode" else model.decoder_stream()
     return _compiled(lambda: np.concatenate([*map(live.push, chunks), live.flush()], axis=-1))
 
 

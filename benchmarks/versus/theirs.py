@@ -1,4 +1,4 @@
-"""The cases with the PyTorch tools. It runs in the reference environment, on a GPU if PyTorch sees one."""
+"""EnCodec's cases with the PyTorch tools. It runs in the reference environment, on a GPU if PyTorch sees one."""
 
 import json
 import sys
@@ -16,6 +16,10 @@ from benchmarks.versus.worker import Call, serve
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cudnn.benchmark = True  # XLA also tries each convolution's algorithms.
+
+
+def device_bytes() -> int | None:
+    return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
 
 
 def _config(folder: Path) -> Any:
@@ -112,4 +116,4 @@ if __name__ == "__main__":
         prepare(Path(sys.argv[1]))
     else:
         cases = {case.__name__: case for case in (encode, decode, train)}
-        serve(cases, lambda: torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None)
+        serve(cases, device_bytes)

@@ -1,0 +1,117 @@
+"""What is compared for each codec, and the weights and audio that both sides read."""
+
+import json
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import soundfile
+
+import codec
+from codec.config import resolve, resolve_model
+from codec.formats import native, transformers
+from codec.training import layout
+from codec.training.phases import Phase
+from codec.training.step import Step
+from parallel.pipeline import flops
+from parallel.runtime import gpus
+from tests.cases import real_audio
+
+ON_A_CPU = gpus.only_cpu_expected()
+BATCH, PRECISIONS = (4, ["float32"]) if ON_A_CPU else (32, ["float32", "bfloat16"])
+CODED = ["1x10", "8x5" if ON_A_CPU else "32x10"]
+"""The clips that EnCodec codes together, and their seconds."""
+DIRECTIONS = ("encode", "decode")
+Work = dict[str, float]
+"""The operations of each case."""
+
+
+class Suite(NamedTuple):
+    """The cases of one codec. A case's words are the name of a worker's function and its arguments."""
+
+    prefix: str
+    """What stands before these cases in the report."""
+    peers: Mapping[str, Sequence[str]]
+    """The tools that run each case beside us."""
+    their_worker: str
+    prepare: Callable[[Path, str], Work]
+    """Writes what the workers read into a folder, given the Python that has PyTorch."""
+    rounds: int
+
+
+def shape_in(case: str) -> tuple[int, int]:
+    """The number of clips in a case, and their seconds."""
+    rows, seconds = next(word for word in case.split() if word[0].isdigit()).split("x")
+    return int(rows), int(seconds)
+
+
+def _export(model: codec.Model, folder: Path) -> None:
+    native.save(model, folder / "native")
+    transformers.write(model, folder / "transformers")
+
+
+def _coding_work(model: codec.Model, folder: Path, shape: str) -> Work:
+    audio, codes = (np.load(folder / f"{name}-{shape}.npy").mT for name in ("audio", "codes"))
+    calls = {
+        "encode": (partial(model.module.apply, method="encode", bandwidth=model.config.kbps(codes.shape[2])), audio),
+        "decode": (partial(model.module.apply, method="decode"), codes),
+    }
+    work = {name: flops.count(jax.make_jaxpr(call)(model.variables, given)) for name, (call, given) in calls.items()}
+    return {f"{stream}{name} {shape}": count for name, count in work.items() for stream in ("", "stream ")}
+
+
+def _prepare_encodec(folder: Path, python: str) -> Work:
+    config = resolve(
+        "encodec_24khz", [f"train.batch_size={BATCH}", "mesh.data=1", "model.codebooks=8", "model.bandwidths=[6]"]
+    )
+    clips = {}
+    for shape in (*CODED, f"{BATCH}x1"):
+        rows, seconds = shape_in(shape)
+        clips[shape] = real_audio(config.model, 24000 * seconds, rows)
+        np.save(folder / f"audio-{shape}.npy", clips[shape])
+    soundfile.write(folder / "in.wav", clips["1x10"][0, 0], 24000)
+    plain = resolve("encodec_24khz").model_dump() | {"codebooks_in_use": config.model.codebooks_at(6)}
+    plain["model"] |= {"decoder_network": dict(plain["model"]), "frame_rate": config.model.frame_rate}
+    (folder / "config.json").write_text(json.dumps(plain))
+    subprocess.run([python, "-m", "benchmarks.versus.theirs", folder, "prepare"], check=True)
+    _export(model := codec.load(folder / "weights.safetensors", "encodec_24khz"), folder)
+    step = flops.count(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced.jaxpr)
+    work = {f"train {BATCH}x1 {precision}": step for precision in PRECISIONS}
+    for shape in CODED:
+        np.save(folder / f"codes-{shape}.npy", model.encode(clips[shape], 6).codes)
+        work |= _coding_work(model, folder, shape)
+    return work
+
+
+def _prepare_family(preset: str, maker: str, shape: str, folder: Path, python: str) -> Work:
+    """The audio is of whole frames, since the tools differ in how they pad."""
+    config, (rows, seconds) = resolve_model(preset), shape_in(shape)
+    samples = config.frames(seconds * config.sample_rate) * config.hop
+    np.save(folder / f"audio-{shape}.npy", real_audio(config, samples, rows))
+    subprocess.run([python, "-m", "benchmarks.versus.their_families", folder, "prepare", maker, shape], check=True)
+    _export(model := codec.load(next(folder.glob("weights*"))), folder)
+    return _coding_work(model, folder, shape)
+
+
+def _family(name: str, preset: str, maker: str, shape: str, streams: bool) -> Suite:
+    """These models are slow enough for fewer rounds."""
+    peers = {f"{direction} {shape}": [maker, "transformers"] for direction in DIRECTIONS}
+    peers |= {f"stream {direction} {shape}": [] for direction in DIRECTIONS if streams}
+    return Suite(f"{name} ", peers, "their_families", partial(_prepare_family, preset, maker, shape), rounds=5)
+
+
+_ENCODEC_PEERS = {
+    **{f"train {BATCH}x1 {precision}": ["AudioCraft"] for precision in PRECISIONS},
+    **{f"{direction} {shape}": ["encodec", "transformers"] for shape in CODED for direction in DIRECTIONS},
+    **{f"stream {direction} 1x10": [] for direction in DIRECTIONS},
+}
+ENCODEC = Suite("", _ENCODEC_PEERS, "theirs", _prepare_encodec, rounds=7)
+SUITES = [
+    ENCODEC,
+    _family("dac", "dac_44khz", "descript", "1x2" if ON_A_CPU else "1x10", streams=False),
+    _family("mimi", "mimi", "moshi", "1x10", streams=True),
+]
