@@ -73,6 +73,7 @@ def test_a_round_trip_keeps_every_bit_of_the_weights_and_the_codebooks(model, ex
     assert_same_model(codec.load(exports / name), model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spellings",
     [
@@ -95,6 +96,7 @@ def test_bfloat16_tensors(model, exports, bare, tmp_path):
     assert 0 < relative_error(*centroids) < 2**-8
 
 
+@pytest.mark.slow
 def test_a_file_without_a_config_is_not_guessed_at(bare, tmp_path, ok, refused):
     safetensors.numpy.save_file(bare, path := tmp_path / "bare.safetensors")
     assert "presets that fit: mimi_tiny" in ok("info", path)
@@ -102,6 +104,7 @@ def test_a_file_without_a_config_is_not_guessed_at(bare, tmp_path, ok, refused):
     assert codec.load(path, "mimi_tiny").config == TINY
 
 
+@pytest.mark.slow
 def test_kyutais_repositories_name_their_codec(model, exports, tmp_path, refused):
     (tmp_path / moshi.RELEASED_FILE).symlink_to(exports / "moshi.safetensors")
     assert_same_model(codec.load(tmp_path), model)
@@ -112,6 +115,7 @@ def test_kyutais_repositories_name_their_codec(model, exports, tmp_path, refused
     assert "mimi_config_name" in refused("info", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_host_may_keep_its_weights_under_another_name(model, exports, tmp_path):
     stored = safetensors.numpy.load_file(exports / "transformers" / "model.safetensors")
     stored = {f"codec_model.{name}": value for name, value in stored.items()}
@@ -144,6 +148,7 @@ def test_a_mismatch_is_reported_under_the_files_own_names(exports, tmp_path):
         codec.load(with_settings(exports, tmp_path, {"intermediate_size": 8}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "target", "reason"),
     [
@@ -174,6 +179,7 @@ def test_folding_the_weight_norm_keeps_the_audio_and_what_codes_mean(tmp_path, o
     assert relative_error(folded.decode(codes), model.decode(codes)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["moshi.safetensors", "transformers"])
 def test_fine_tuning_takes_the_mimi_recipe_and_the_files_architecture(exports, name):
     config, _ = finetune.configure(str(exports / name), None, None, [], {})

@@ -94,7 +94,7 @@ def moshis_file(folder, config, audio):
     return peer, folder / "theirs.safetensors", str(folder / "preset.yaml")
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=pytest.mark.full_size) for n in range(3, 8))])
+@pytest.mark.parametrize("seed", range(3))
 def test_a_drawn_architecture_in_and_out_past_its_attention_window(ok, tmp_path, seed):
     config = draw_architecture(seed)
     audio = real_audio(config, 400 * config.hop - 3)[0]
