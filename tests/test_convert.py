@@ -212,7 +212,7 @@ def test_a_cached_model_loads_offline_without_its_optional_files(cached, weights
 
 
 def test_a_preset_is_said_to_fit_weights_whose_weight_norm_was_removed(tmp_path, monkeypatch, weights, preset):
-    monkeypatch.setattr("codec.formats.meta._presets", lambda: [preset])
+    monkeypatch.setattr("codec.formats.presets._presets", lambda: [preset])
     with pytest.raises(codec.CodecError, match=r"fit its shapes: .*small\.yaml"):
         codec.load(torch_files.save(tmp_path / "plain.th", remove_weight_norm(weights)))
 
