@@ -135,13 +135,19 @@ def _layouts(expected, *layouts):
         print(f"agrees: {overrides}")
 
 
+def _recipe(*arguments):
+    from tests import test_recipe_layouts
+
+    test_recipe_layouts.main(*arguments)
+
+
 if __name__ == "__main__":
     role, *rest = sys.argv[1:]
-    if role in ("collectives", "layouts"):
+    if role in ("collectives", "layouts", "recipe"):
         from parallel.runtime import cluster
 
         cluster.join(cluster.detect(), 600)
-        {"collectives": _collectives, "layouts": _layouts}[role](*rest)
+        {"collectives": _collectives, "layouts": _layouts, "recipe": _recipe}[role](*rest)
     elif role == "tokenize":
         from tests import test_token_processes
 

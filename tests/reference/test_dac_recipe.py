@@ -10,9 +10,15 @@ import torch
 from codec.config import resolve
 from codec.data import augmentation
 from codec.discriminators.ensemble import Ensemble
+from codec.formats import dac_tensors
 from codec.losses import adversarial
 from codec.losses.log_mel import LogMelLoss
-from tests.cases import real_audio, relative_error
+from codec.training import layout, state
+from codec.training.phases import Phase
+from codec.training.step import Step
+from parallel.mesh import to_host
+from tests.cases import assert_close, real_audio, relative_error
+from tests.layouts import take
 from tests.reference import dac_peers
 from tests.reference.dac_peers import AudioSignal
 
@@ -58,7 +64,7 @@ def our_discriminator(settings, tensors):
     for name, tensor in tensors.items():
         index, layer, leaf = re.fullmatch(r"discriminators\.(\d+)\.(.*?)(?:\.0)?\.(\w+)", name).groups()
         layer = re.sub(r"band_convs\.(\d)\.", r"band_\1_conv_", layer).replace("conv_post", "output")
-        kind, value = settings.extra[int(index)].kind, tensor.detach().numpy()
+        kind, value = settings.extra[int(index)].kind, tensor.detach().numpy().copy()
         own = params.setdefault(f"{kind}_{index}", {}).setdefault(layer.replace("convs.", "conv_"), {})
         if leaf == "weight_v":
             # Their period discriminator has time as its height, and ours as its width.
@@ -127,6 +133,84 @@ def test_the_mel_loss_is_descripts(sample_rate):
     audio[1][0, :, 1000:] = 0  # Silence meets the floor.
     expected = their_mel_loss(loss.windows)(*(AudioSignal(x, sample_rate) for x in audio))
     assert relative_error(jax.jit(loss)(*(x.mT for x in audio)), expected.item()) < TOLERANCE
+
+
+class TheirTrainer:
+    """Descript's modules under the weights and optimisers of their released configs, in float64.
+
+    Their script updates the discriminator before it computes the generator's losses. Here both come first, as in ours.
+    """
+
+    def __init__(self, config):
+        model, settings = config.model, config.optimizer
+        self.config, self.discriminator = config, their_discriminator(config.discriminator, model.sample_rate).double()
+        self.generator = dac_peers.DAC(
+            model.filters, list(model.strides), model.latent_dim, model.decoder_width, list(model.upsampling),
+            model.codebooks, model.codebook_size, model.quantizer.codebook_dim, 0.5, model.sample_rate,
+        ).double()  # fmt: skip
+        weights = [*self.generator.parameters(), *self.discriminator.parameters()]
+        self.first = {weight: weight.detach().clone() for weight in weights}
+        self.optimizers = [
+            torch.optim.AdamW(self.generator.parameters(), settings.learning_rate, (0.8, 0.99)),
+            torch.optim.AdamW(self.discriminator.parameters(), settings.discriminator_learning_rate, (0.8, 0.99)),
+        ]
+        self.schedules = [torch.optim.lr_scheduler.ExponentialLR(own, settings.rate_decay) for own in self.optimizers]
+
+    def step(self, audio, draws):
+        """Returns the losses. `draws` replace the random counts, of which descript's quantizer uses the first half."""
+        rate, gan = self.config.model.sample_rate, dac_peers.losses.GANLoss(self.discriminator)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch, "randint", lambda *_: torch.tensor(draws))
+            output = self.generator(torch.from_numpy(audio))
+        signals = AudioSignal(output["audio"], rate), AudioSignal(torch.from_numpy(audio), rate)
+        losses = {name: output[f"vq/{name}_loss"] for name in ("commitment", "codebook")}
+        losses["mel"] = their_mel_loss(self.config.loss.mel_windows)(*signals)
+        losses["adversarial"], losses["feature"] = gan.generator_loss(*signals)
+        weights = {"mel": 15, "feature": 2, "adversarial": 1, "commitment": 0.25, "codebook": 1}
+        self.optimizers[0].zero_grad()
+        sum(weight * losses[name] for name, weight in weights.items()).backward()
+        self.optimizers[1].zero_grad()
+        losses["discriminator"] = gan.discriminator_loss(*signals)
+        losses["discriminator"].backward()
+        torch.nn.utils.clip_grad_norm_(self.generator.parameters(), 1000)
+        torch.nn.utils.clip_grad_norm_(self.discriminator.parameters(), 10)
+        for own in (*self.optimizers, *self.schedules):
+            own.step()
+        return {f"loss/{name}": value.item() for name, value in losses.items()}
+
+    def as_ours(self, read):
+        """What `read` takes from each parameter of the generator and of the discriminator, in our trees."""
+        tensors = {name: read(value).detach().numpy().copy() for name, value in self.generator.named_parameters()}
+        generator = dac_tensors.variables_from(self.config.model, tensors, "descript", "the peer")["params"]
+        tensors = {name: read(value) for name, value in self.discriminator.named_parameters()}
+        return generator, our_discriminator(self.config.discriminator, tensors)
+
+
+def test_the_gradients_of_a_step_and_the_weights_after_three_are_descripts(float64):
+    # The clips end before the samples that descript's decoder loses. The rate falls fast enough to be seen.
+    keys = ["data.clip_seconds=0.09875", "train.batch_size=6", "optimizer.rate_decay=0.9", "train.precision=float64"]
+    config = resolve("dac_tiny", [*keys, "mesh.data=1"])
+    peer, step = TheirTrainer(config), Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)
+    first = peer.as_ours(lambda weight: weight)
+    usage = np.ones((config.model.codebooks, config.model.codebook_size))
+    variables = {"params": first[0], "ema": {"quantizer": {"usage": usage}}}
+    current = jax.jit(state.assemble, static_argnums=0)(config, variables, first[1])
+    for number, audio in enumerate(np.split(4 * clips(8000, config.clip_samples, 18)[1], 3), 1):
+        counts = np.asarray(step.draw(current, number).active)
+        assert counts.min() < config.model.codebooks
+        expected = peer.step(audio, [*counts[:3], 1, 1, 1])
+        current, metrics = to_host(take(step, current, number, audio.mT.astype(np.float32)))
+        assert_close({name: metrics[name] for name in expected}, expected, TOLERANCE)
+        if number == 1:
+            # After one step, Adam's first moment is the clipped gradient times a constant.
+            moments = current.generator_optimizer[0].mu, current.discriminator_optimizer[0].mu
+            gradients = jax.tree.map(lambda mu: mu / (1 - 0.8), moments), peer.as_ours(lambda weight: weight.grad)
+            assert_close(*gradients, TOLERANCE, floor=1e-9)
+    our_change = jax.tree.map(np.subtract, (current.generator, current.discriminator), first)
+    changes = our_change, peer.as_ours(lambda weight: weight - peer.first[weight])
+    for name, pair in {"gradients": gradients, "changes": changes}.items():
+        print(f"{name}: the largest error {max(jax.tree.leaves(jax.tree.map(relative_error, *pair))):.1e}")
+    assert_close(*changes, TOLERANCE, floor=1e-9)
 
 
 @pytest.mark.parametrize(("sample_rate", "seconds"), [(16000, 0.38), (44100, 0.38), (24000, 2.03)])
