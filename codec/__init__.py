@@ -1,4 +1,4 @@
-"""The EnCodec neural audio codec in JAX. Names are imported on first use, so that `codec --help` is quick."""
+"""Neural audio codecs in JAX. Names are imported on first use, so that `codec --help` is quick."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

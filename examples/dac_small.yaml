@@ -1,4 +1,4 @@
-# DAC and its recipe, cut down to what one CPU core trains in about ten minutes. docs/dac.md has the result.
+# DAC and its recipe, cut down for one CPU core, where a step takes about a second.
 #   codec train examples/dac_small.yaml --data /path/to/speech
 extends: dac_16khz
 model:

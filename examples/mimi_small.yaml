@@ -1,5 +1,4 @@
-# A Mimi-style codec at 16 kHz, cut down to what one CPU core trains in about ten minutes. Most of that time is the
-# teacher's. docs/mimi.md has the result.
+# A Mimi-style codec at 16 kHz, cut down for one CPU core, where a step with its teacher takes about two seconds.
 #   codec train examples/mimi_small.yaml --data /path/to/speech
 extends: mimi
 model:

@@ -56,7 +56,7 @@ def _about(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Train and use the EnCodec neural audio codec."""
+    """Train and use the neural audio codecs EnCodec, DAC and Mimi."""
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -43,6 +43,7 @@ class DacConfig(ModelConfig):
     """The decoder's upsampling factors, in its order. By default they are the encoder's in reverse."""
 
     default_quantizer = "factorized"
+    size_keys = "model.filters or model.decoder_width"
 
     @model_validator(mode="after")
     def _check_decoder(self) -> Self:

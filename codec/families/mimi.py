@@ -61,6 +61,7 @@ class MimiConfig(ModelConfig):
     """The value at which the learned scales of the attention and MLP branches start."""
 
     default_quantizer: ClassVar[str] = "split"
+    size_keys: ClassVar[str] = "model.filters, model.latent_dim or model.transformer_layers"
 
     @model_validator(mode="after")
     def _check_network(self) -> Self:
