@@ -19,7 +19,7 @@ _POSITIONS = "encoder.pos_conv_embed.conv.weight"
 @cache
 def architecture(source: str) -> Architecture:
     """The model's settings, which can be read without its weights."""
-    folder = _folder(source)
+    folder = folder_of(source)
     if (settings := folder.json("config.json")) is None:
         raise CodecError(f"{folder} has no config.json. Give the folder of a wav2vec2, HuBERT or WavLM model.")
     if (kind := settings.get("model_type")) not in ("wav2vec2", "hubert", "wavlm"):
@@ -29,7 +29,7 @@ def architecture(source: str) -> Architecture:
 
 def load(source: str, layers: int | None = None) -> Wav2Vec2:
     """The model up to the end of `layers` layers; by default all of it, with a recogniser's head if it has one."""
-    folder, settings = _folder(source), architecture(source)
+    folder, settings = folder_of(source), architecture(source)
     whole, layers = layers is None, settings.num_hidden_layers if layers is None else layers
     # A model with a head has the rest of its tensors under its type's name.
     stored = {name.removeprefix(f"{settings.model_type}."): value for name, value in read_folder(folder).items()}
@@ -46,7 +46,7 @@ def load(source: str, layers: int | None = None) -> Wav2Vec2:
     return Wav2Vec2(needed, settings, layers)
 
 
-def _folder(source: str) -> folders.Folder:
+def folder_of(source: str) -> folders.Folder:
     path = Path(source).expanduser()
     if path.is_dir():
         return folders.local(path)
