@@ -4,9 +4,10 @@ import shutil
 import numpy as np
 import pytest
 import soundfile
+from scipy import stats
 
 import codec
-from codec.evaluation import metrics, opus, perceptual
+from codec.evaluation import intervals, metrics, opus, perceptual, scoring, summary, tables
 from codec.formats import native
 from tests.cases import LIKE_24KHZ, SPEECH, random_model, variant
 
@@ -30,6 +31,47 @@ def test_opus_comes_back_aligned_and_near_its_rate(rate, channels):
     assert abs(max(shifts, key=shifts.get)) <= rate // 8000 and shifts[0] > 0
 
 
+@pytest.mark.parametrize("kbps", [6, 9, 24])
+def test_the_request_of_opus_is_adjusted_until_it_spends_the_wanted_rate(kbps):
+    audio = np.pad(SPOKEN[:, :32000], ((0, 0), (0, 16000)))  # Opus spends little on the silence.
+
+    def actual(request):
+        return 8 * opus.encode(audio, 16000, request)[1] / 3000
+
+    assert actual(kbps) < 0.95 * kbps and actual(opus.request_for(kbps, 1, actual)) == pytest.approx(kbps, rel=0.01)
+
+
+def test_opus_at_its_floor_is_still_speech():
+    decoded, _ = opus.round_trip(SPOKEN, 16000, 0.5)
+    assert decoded.std() > 0.3 * SPOKEN.std()
+
+
+def test_intervals_are_seeded_weighted_and_as_wide_as_students():
+    values, even = np.random.default_rng(0).standard_normal(12), np.ones(12)
+    low, high = intervals.bootstrap(values, even)
+    assert (low, high) == intervals.bootstrap(values, even)
+    assert high - low == pytest.approx(2 * stats.t.ppf(0.975, 11) * stats.sem(values), rel=0.06)
+    assert intervals.bootstrap(np.tile([0.0, 1.0], 30), np.tile([9, 1], 30))[1] < 0.2
+    assert intervals.bootstrap(values[:1], even[:1]) is None
+
+
+def test_long_audio_reaches_pesq_in_pieces_and_without_its_silence():
+    lengths, audio = [], np.concatenate([np.ones((1, 3000)), np.zeros((1, 1500))], axis=1)
+    score = scoring._in_pieces("pesq", lambda a, b, rate: lengths.append(a.shape[1]) or len(lengths), audio, audio, 100)
+    assert lengths == [1500, 1500] and score == 1.5
+
+
+def test_a_table_of_every_column_fits_the_terminal():
+    row = dict.fromkeys(tables.LABELS, -10.5) | {"codec": "x" * 100, "kind": "model", "bandwidths": [1.5, 3]}
+    text = tables.as_text(tables.scores([row | {"intervals": dict.fromkeys(tables.LABELS, (-30, 10))}], 16000))
+    assert max(map(len, text.splitlines())) <= 120 and text.count("±") == len(tables.LABELS)
+
+
+def test_the_summary_has_the_model_beside_opus():
+    text = summary.beside_opus(random_model(LIKE_24KHZ), str(SPEECH), "mine", clips=1)
+    assert "\nmine\n" in text and "\nOpus (libopus, audio mode, 60 ms" in text and "too few for intervals" in text
+
+
 @pytest.mark.parametrize("name", ["stoi", "pesq", pytest.param("visqol", marks=pytest.mark.slow)])
 def test_a_perceptual_score_prefers_the_cleaner_and_declines_a_blip(name):
     pytest.importorskip({"stoi": "pystoi"}.get(name, name))
@@ -48,9 +90,12 @@ def test_two_models_beside_opus(run, tmp_path):
     status, output = run("eval", audio, "-m", tmp_path / "<b>", tmp_path / "other", "--out", tmp_path / "out")
     assert status == 0 and "Means over 2 clips at 24000 Hz" in output and "silent.wav is silent" in output
 
-    rows = json.loads((tmp_path / "out" / "scores.json").read_text())["results"]
+    scores = json.loads((tmp_path / "out" / "scores.json").read_text())
+    rows = scores["results"]
     systems = [(row["codec"].rpartition("/")[2], row["bandwidth"]) for row in rows]
-    assert systems == [("<b>", 1.5), ("<b>", 3), ("<b>", 6), ("other", 3), ("Opus", 1.5), ("Opus", 3), ("Opus", 6)]
+    assert systems == [("<b>", 1.5), ("<b>", 3), ("<b>", 6), ("other", 3), ("Opus", 3), ("Opus", 6)]
+    assert rows[-2]["bandwidths"] == [1.5, 3] and "Opus cannot match 1.5 or 3 kbps" in output
+    assert rows[-1]["kbps"] == pytest.approx(rows[2]["kbps"], rel=0.01)
     clips = [codec.read_audio(path, 24000, 1) for path in (SPEECH, audio / "short.wav")]
     expected = np.mean([metrics.mel_distance(clip, model.decode(model.encode(clip, 3)), 24000) for clip in clips])
     assert rows[1]["mel_distance"] == pytest.approx(expected, rel=1e-3) and rows[1]["kbps"] == pytest.approx(
@@ -59,6 +104,13 @@ def test_two_models_beside_opus(run, tmp_path):
     assert rows[-1]["stoi"] == rows[-1]["clips"][0]["stoi"] > 0.8 and rows[-1]["clips"][1]["stoi"] is None
     assert 0 < rows[0]["entropy_bits"] < 10
 
+    pairs = [(row["bandwidth"], row["minus"]["codec"].rpartition("/")[2]) for row in scores["differences"]]
+    assert pairs == [(1.5, "Opus"), (3, "other"), (3, "Opus"), (6, "Opus"), (3, "Opus")]
+    by_clip = sorted(a["si_snr"] - b["si_snr"] for a, b in zip(rows[2]["clips"], rows[-1]["clips"], strict=True))
+    difference = scores["differences"][3]
+    assert difference["si_snr"] == pytest.approx(np.mean(by_clip))
+    assert difference["intervals"]["si_snr"] == pytest.approx(by_clip) and difference["intervals"]["stoi"] is None
+
     page = (tmp_path / "out" / "report.html").read_text()
     assert "<img src=x" not in page and "&lt;img src=x" in page and "<b>" not in page
-    assert page.count("<audio") == 16 and page.count('src="') == page.count('src="data:') == 32
+    assert page.count("<audio") == 14 and page.count('src="') == page.count('src="data:') == 28

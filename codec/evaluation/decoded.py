@@ -1,0 +1,174 @@
+"""`--decoded`: another codec's outputs, matched to the source's recordings by name."""
+
+import math
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from codec.data.audio import fit
+from codec.data.clips import Excerpt, read_clip
+from codec.data.corpus import Recording
+from codec.data.decoders import is_audio_name
+from codec.data.probing import probe_files
+from codec.data.segments import Segment
+from codec.data.sources.folder import files_in
+from codec.errors import CodecError, CodecWarning
+from codec.evaluation import alignment, saving
+from codec.evaluation.clips import FileNames, stem
+
+_LENGTH_TOLERANCE_SECONDS = 1.0
+_CLIP_SPAN = re.compile(r"#\d+-\d+$")
+
+
+class Match(NamedTuple):
+    file: Recording
+    start: float
+    """Where the clip begins in the file, in seconds."""
+    seconds: float
+    """How long the whole file should be."""
+
+
+def parse(argument: str) -> tuple[Path, float | None]:
+    """`FOLDER` or `FOLDER@KBPS`, as the folder and the bitrate that its user states."""
+    path, kbps = Path(argument).expanduser(), None
+    name, _, rate = argument.rpartition("@")
+    if name and not path.exists() and Path(name).expanduser().is_dir():
+        if not re.fullmatch(r"\d+\.?\d*|\.\d+", rate) or float(rate) == 0:
+            raise CodecError(f"In --decoded {argument}, {rate!r} is not a bitrate. Give it in kbps, as in {name}@6.")
+        path, kbps = Path(name).expanduser(), float(rate)
+    if not path.is_dir():
+        raise CodecError(f"--decoded needs a folder, and {path} {'is a file' if path.exists() else 'does not exist'}.")
+    return path, kbps
+
+
+class DecodedFolder:
+    def __init__(self, path: Path, kbps: float | None, recordings: Sequence[Recording]) -> None:
+        """`recordings` are all those of the source, whether or not they are scored."""
+        self.path, self.kbps = path, kbps
+        found = probe_files(path, filter(is_audio_name, files_in(path)), str(path), lambda done, total: None)
+        self._unreadable, self._saved, self._file_names = found.left_out, saving.listed(path), FileNames(recordings)
+        if not found.recordings:
+            cause = f" that can be read. The first: {found.left_out[0]}" if found.left_out else "."
+            raise CodecError(f"{path} holds no audio files{cause}")
+        self._all = found.recordings
+        self._by_bare_name: dict[str, list[Recording]] = defaultdict(list)
+        for file in found.recordings:
+            self._by_bare_name[_bare(file.name)].append(file)
+        self._owners: dict[str, set[str]] = defaultdict(set)
+        """The source's recordings that go by each name. A name that several share matches none."""
+        for recording in recordings:
+            for holder in _holders(recording):
+                for name in _names(holder):
+                    self._owners[name].add(holder.location)
+
+    def find(self, excerpt: Excerpt) -> Match | None:
+        """A file of the clip itself, or else of its recording, or of the recording that its segment is cut from."""
+        recording = excerpt.recording
+        if file := self._called(stem(self._file_names.of(excerpt)), at_any_depth=False):
+            return Match(file, 0, min(excerpt.seconds, recording.seconds - excerpt.start))
+        whole_name = self._file_names.of(Excerpt(recording, 0, recording.seconds))
+        if file := self._called(stem(whole_name), at_any_depth=False):
+            return Match(file, excerpt.start, recording.seconds)
+        for holder in _holders(recording):
+            for name in _names(holder):
+                if len(self._owners[name]) == 1 and (file := self._called(name, at_any_depth=True)):
+                    return Match(file, recording.offset - holder.offset + excerpt.start, holder.seconds)
+        return None
+
+    def forms(self, excerpts: Sequence[Excerpt]) -> list[tuple[int, int]]:
+        """The sample rate and channel count of each file that is needed."""
+        forms = []
+        for file in dict.fromkeys(match.file for match in map(self.find, excerpts) if match):
+            with closing(file.blocks()) as blocks:
+                forms += [(file.sample_rate, min(2, block.shape[1])) for block in islice(blocks, 1)]
+        if not forms:
+            self.check(excerpts)
+        return forms
+
+    def check(self, excerpts: Sequence[Excerpt]) -> None:
+        """Every clip needs a file, since scores of different clips would not compare. Spare files get a warning."""
+        matches = [self.find(excerpt) for excerpt in excerpts]
+        used = {match.file.name for match in matches if match}
+        spare = [file.name for file in self._all if file.name not in used and not self._is_of_source(file)]
+        unmatched = (
+            f"Of its files, {len(spare):,} match no recording of the source, such as {spare[0]}." if spare else ""
+        )
+        if missing := [excerpt for excerpt, match in zip(excerpts, matches, strict=True) if match is None]:
+            first = missing[0]
+            sentences = [
+                f"{self.path} has no audio for {len(missing):,} of the {len(excerpts):,} clips.",
+                f"The first is {first}, which needs {stem(first.recording.name)} with any audio extension.",
+                unmatched,
+                f"A file there cannot be read: {self._unreadable[0]}" if self._unreadable else "",
+                "Give the source, --whole and --clips with which it was saved." if self._saved else "",
+            ]
+            raise CodecError(" ".join(filter(None, sentences)))
+        if spare:
+            warnings.warn(f"{self.path} holds audio that is not scored. {unmatched}", CodecWarning, stacklevel=2)
+        odd = [m for m in matches if m and abs(m.file.seconds - m.seconds) > _LENGTH_TOLERANCE_SECONDS]
+        if odd:
+            warnings.warn(
+                f"{odd[0].file.path} lasts {odd[0].file.seconds:.1f} s, and its original {odd[0].seconds:.1f} s. "
+                f"{len(odd):,} of the {len(excerpts):,} clips have a file of the wrong length. "
+                "What is missing is scored as silence.",
+                CodecWarning,
+                stacklevel=2,
+            )
+
+    def read(self, excerpt: Excerpt, original: np.ndarray, sample_rate: int) -> tuple[np.ndarray, float]:
+        """The clip's decoded audio, in the form of `original` and aligned with it, and its delay in seconds."""
+        match, (channels, length) = self.find(excerpt), original.shape
+        assert match, "`check` comes first."
+        # What `--save-audio` wrote was scored where it stands, and must get the same scores again.
+        is_aligned = self._saved.get(match.file.name) == match.file.identity
+        margin = 0 if is_aligned else round(alignment.MAX_DELAY_SECONDS * sample_rate)
+        # Both rates have a sample at multiples of this many, so reading from one shifts by no part of a sample.
+        grid = sample_rate // math.gcd(sample_rate, match.file.sample_rate)
+        first = round(match.start * sample_rate) - margin
+        read_from = max(0, first) // grid * grid
+        frame, wanted = read_from * match.file.sample_rate // sample_rate, first + length + 2 * margin - read_from
+        audio = np.zeros((0, channels), np.float32)
+        if frame < match.file.frames:
+            audio = read_clip(match.file, frame, wanted, sample_rate, channels)
+        padded = np.pad(fit(audio, wanted)[max(0, first - read_from) :].T, ((0, 0), (max(0, -first), 0)))
+        delay = 0 if is_aligned else alignment.delay(original, padded, sample_rate)
+        return padded[:, margin + delay : margin + delay + length], delay / sample_rate
+
+    def _called(self, name: str, at_any_depth: bool) -> Recording | None:
+        """The one file that has this name with an audio extension."""
+        candidates = self._by_bare_name.get(Path(name).name, [])
+        found = [file for file in candidates if stem(file.name) == name]
+        if at_any_depth and not found:
+            found = [file for file in candidates if stem(file.name).endswith(f"/{name}")]
+        if len(found) > 1:
+            raise CodecError(f"In {self.path}, both {found[0].name} and {found[1].name} match {name}. Keep only one.")
+        return found[0] if found else None
+
+    def _is_of_source(self, file: Recording) -> bool:
+        names = stem(file.name), _CLIP_SPAN.sub("", stem(file.name)), _bare(file.name)
+        return any(self._owners.get(name) for name in names)
+
+
+def _holders(recording: Recording) -> Iterator[Recording]:
+    """The recording, and any that it is a part of."""
+    yield recording
+    # One channel of a stereo recording cannot be told from a file of both.
+    if isinstance(recording, Segment) and recording.channel is None:
+        yield from _holders(recording.whole)
+
+
+def _names(recording: Recording) -> list[str]:
+    """What a decoded file may be called, without its extension, from the surest name to the loosest."""
+    names = [recording.name, stem(recording.name), _bare(recording.name)]
+    return [*names, _bare(recording.path)] if type(recording) is Recording else names
+
+
+def _bare(name: str) -> str:
+    return stem(Path(name).name)

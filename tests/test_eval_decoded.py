@@ -1,0 +1,116 @@
+"""`codec eval` with --decoded, --save-audio and --whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+from scipy import signal
+
+import codec
+from codec.data.audio import resample
+from codec.data.corpus import Recording
+from codec.evaluation import alignment, clips, perceptual
+from codec.formats import native
+from tests.cases import LIKE_24KHZ, SPEECH, random_model
+
+SPOKEN = codec.read_audio(SPEECH, 16000, 1)[0]
+SCORES = "si_snr", "mel_distance", "stft_distance"
+
+
+def write(name, audio, rate=16000):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(name, resample(audio[None], 16000, rate, 1)[0], rate)
+
+
+def results(out="evaluation"):
+    return json.loads(Path(out, "scores.json").read_text())["results"]
+
+
+@pytest.fixture(autouse=True)
+def source(tmp_path, monkeypatch):
+    """Three recordings. Clips are of one second, so that the first is cut, and only the quick scores are taken."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(clips, "SECONDS", 1)
+    monkeypatch.setattr(perceptual, "available", lambda visqol: {})
+    write("source/one/a.flac", SPOKEN[:35000])
+    write("source/two/a.flac", SPOKEN[40000:52000])
+    write("source/b.v1.wav", SPOKEN[60000:75000])
+    rows = [{"audio_filepath": "source/one/a.flac", "offset": start, "duration": 0.7} for start in (0.3, 1.25)]
+    Path("segments.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+
+@pytest.mark.parametrize("arguments", [["source"], ["source", "--whole"], ["segments.jsonl"]], ids=" ".join)
+def test_saved_audio_scores_as_its_system_did(ok, arguments):
+    native.save(random_model(LIKE_24KHZ), Path("model"))
+    ok("eval", *arguments, "-m", "model", "--save-audio")
+    saved = [results()[1], results()[-1]]
+    assert saved[0]["audio"] == "audio/model-3-kbps" and saved[1]["codec"] == "Opus"
+    output = ok("eval", *arguments, *(f"--decoded=evaluation/{row['audio']}" for row in saved))
+    assert "Warning" not in output and " minus " in output
+    for before, after in zip(saved, results(), strict=True):
+        assert [after[key] for key in SCORES] == pytest.approx([before[key] for key in SCORES], rel=1e-6)
+
+
+@pytest.mark.parametrize("arguments", [["source"], ["source", "--whole"], ["segments.jsonl"]], ids=" ".join)
+def test_outputs_of_any_rate_and_extension_are_matched_and_aligned(ok, arguments):
+    write("theirs/one/a.wav", np.pad(SPOKEN[:35000], (400, 0)), 44100)
+    write("theirs/two/a.flac.aiff", np.pad(SPOKEN[40000:52000], (400, 0)), 48000)
+    write("theirs/deep/b.v1.flac", -SPOKEN[60080:75000])
+    if arguments == ["segments.jsonl"]:
+        write("theirs/one/a.wav", np.pad(SPOKEN[:35000], (400, 0)))
+        shutil.rmtree("theirs/two"), shutil.rmtree("theirs/deep")
+    output = ok("eval", *arguments, "--decoded", "theirs@12")
+    theirs, opus = results()
+    assert "Warning" not in output and "delay of 25.0 ms" in output and "theirs minus Opus" in output
+    assert all(clip["si_snr"] > 15 and clip["delay_seconds"] in (0.025, -0.005) for clip in theirs["clips"])
+    assert theirs["kbps"] == 12 and opus["kbps"] == pytest.approx(12, rel=0.01)
+
+
+def test_a_vocoder_is_aligned_by_its_loudness_and_noise_is_not_moved():
+    noise = np.random.default_rng(0).standard_normal(len(SPOKEN))
+    whispered = noise * np.abs(signal.hilbert(SPOKEN))
+    assert alignment.delay(SPOKEN[None], np.pad(whispered, (9000, 7000))[None], 16000) == pytest.approx(1000, abs=32)
+    assert alignment.delay(SPOKEN[None], np.pad(noise, 8000)[None], 16000) == 0
+    assert alignment.delay(SPOKEN[None], np.pad(0 * noise, 8000)[None], 16000) == 0
+
+
+def test_missing_spare_short_and_doubled_files_are_named(ok, refused):
+    assert "nothing to score" in refused("eval", "source")
+    command = "eval", "source", "--decoded", "theirs"
+    assert "theirs does not exist" in refused(*command)
+    shutil.copytree("source", "theirs")
+    assert "'fast' is not a bitrate" in refused("eval", "source", "--decoded", "theirs@fast")
+    # The other speaker's file of the same name must not stand in for it.
+    Path("theirs/one/a.flac").rename("theirs/one/c.flac")
+    message = refused(*command)
+    assert "no audio for 2 of the 4 clips" in message and "needs one/a " in message and "one/c.flac" in message
+    write("theirs/one/a.wav", SPOKEN[:4000])
+    output = ok(*command)
+    assert "such as one/c.flac" in output and "a.wav lasts 0.2 s, and its original 2.2 s" in output
+    write("theirs/one/a.ogg", SPOKEN[:35000])
+    assert "both one/a.ogg and one/a.wav" in refused(*command)
+
+
+def test_saved_audio_replaces_only_saved_audio(ok, refused):
+    command = "eval", "source", "--decoded", "source", "--save-audio"
+    ok(*command), ok(*command, "--whole")
+    assert sorted(path.name for path in Path("evaluation/audio/source/one").iterdir()) == ["a.wav"]
+    assert "would replace it" in refused(*command, "--decoded", "evaluation/audio/source")
+    assert "Choose an --out outside it" in refused(*command, "--out", "source/scores")
+    write(mine := Path("evaluation/audio/source/one/a.wav"), SPOKEN[:999])
+    assert "is not from codec eval" in refused(*command) and soundfile.info(mine).frames == 999
+
+
+def test_any_name_gives_a_file_of_its_own_inside_the_folder():
+    names = ["a.wav", "a.flac", "A.ogg", "../up.wav", "/root.wav", ".hidden/a.wav", "twice", "twice"]
+    recordings = [Recording(name, name, 16000, 16000, str(number)) for number, name in enumerate(names)]
+    files = [clips.FileNames(recordings).of(excerpt) for excerpt in clips.choose(recordings, 100, whole=True)]
+    assert len({file.casefold() for file in files}) == len(names) and not any("/" in file for file in files)
+
+
+def test_whole_recordings_have_a_limit():
+    with pytest.raises(codec.CodecError, match="up to 3,600 s"):
+        clips.choose([Recording("day.flac", "day.flac", 16000, 16000 * 86400, "0")], 100, whole=True)
