@@ -41,6 +41,13 @@ def test_the_request_of_opus_is_adjusted_until_it_spends_the_wanted_rate(kbps):
     assert actual(kbps) < 0.95 * kbps and actual(opus.request_for(kbps, 1, actual)) == pytest.approx(kbps, rel=0.01)
 
 
+def test_a_rate_just_above_the_floor_of_opus_is_found():
+    def actual(request):
+        return 3 + max(0, request - 4.5)
+
+    assert actual(opus.request_for(3.06, 1, actual)) == pytest.approx(3.06, rel=0.01)
+
+
 def test_opus_at_its_floor_is_still_speech():
     decoded, _ = opus.round_trip(SPOKEN, 16000, 0.5)
     assert decoded.std() > 0.3 * SPOKEN.std()
@@ -67,6 +74,7 @@ def test_a_table_of_every_column_fits_the_terminal():
     assert max(map(len, text.splitlines())) <= 120 and text.count("±") == len(tables.LABELS)
 
 
+@pytest.mark.slow
 def test_the_summary_has_the_model_beside_opus():
     text = summary.beside_opus(random_model(LIKE_24KHZ), str(SPEECH), "mine", clips=1)
     assert "\nmine\n" in text and "\nOpus (libopus, audio mode, 60 ms" in text and "too few for intervals" in text

@@ -40,6 +40,7 @@ def test_errors_are_the_edit_distance(said, heard, errors):
     assert words.errors(list(said), list(heard)) == errors
 
 
+@pytest.mark.slow
 def test_padding_does_not_change_the_logits(folder):
     network, audio = loading.load(str(folder)), SPOKEN[:, :9000] + 0.1
     logits = jax.jit(type(network).logits)

@@ -6,6 +6,8 @@ import numpy as np
 from scipy import special
 
 LEVEL, RESAMPLES, SEED = 0.95, 5000, 0
+FEWEST_CLIPS = 5
+"""With fewer, even the whole range of the clips' values misses the true mean too often."""
 _AT_ONCE = 250
 
 Interval = tuple[float, float]

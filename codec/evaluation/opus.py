@@ -16,7 +16,8 @@ LOWEST_KBPS = 2.4
 """Asked for less, libopus writes empty packets, which decode to silence."""
 TOLERANCE = 0.01
 _HIGHEST_KBPS_A_CHANNEL = 256
-_TRIALS = 8
+_TRIALS = 12
+_STEP_OFF_FLOOR = 1.25
 _RATES = (8000, 12000, 16000, 24000, 48000)
 _DECODED_RATE = 48000
 
@@ -73,5 +74,7 @@ def request_for(kbps: float, channels: int, actual: Callable[[float], float]) ->
         low, high = (request, high) if spent < kbps else (low, request)
         # The rate is nearly proportional to the request, but it jumps where Opus changes its mode or its band.
         guess = request * kbps / spent
+        if spent == actual(LOWEST_KBPS):  # A wide range of requests gives the floor.
+            guess = max(guess, request * _STEP_OFF_FLOOR)
         request = round(guess if low < guess < high else (low + high) / 2, 3)
     return min(tried, key=lambda request: abs(actual(request) - kbps))

@@ -52,10 +52,17 @@ def _pesq(reference: np.ndarray, estimate: np.ndarray, sample_rate: int) -> floa
         return None
 
 
+def visqol_mode(sample_rate: int) -> tuple[str, int]:
+    """ViSQOL's mode for audio of this rate, and the rate that the mode needs. The modes' scores do not compare."""
+    return ("speech", 16000) if sample_rate <= 16000 else ("audio", 48000)
+
+
 def _visqol(reference: np.ndarray, estimate: np.ndarray, sample_rate: int) -> float | None:
     from visqol import VisqolApi
 
-    mode, rate = ("speech", 16000) if sample_rate <= 16000 else ("audio", 48000)
+    if not estimate.any():
+        return None
+    mode, rate = visqol_mode(sample_rate)
     api = VisqolApi()
     api.create(mode=mode)
     reference, estimate = _mono(reference, estimate, sample_rate, rate)

@@ -8,10 +8,10 @@ from codec.data.corpus import Recording
 from codec.evaluation import perceptual, scoring, tables
 from codec.inference.model import Model
 
-_CLIP_SECONDS = 4
+_CLIP_SECONDS = 3
 
 
-def beside_opus(model: Model, source: str | Sequence[Recording], name: str = "This model", clips: int = 6) -> str:
+def beside_opus(model: Model, source: str | Sequence[Recording], name: str = "This model", clips: int = 5) -> str:
     """A small table of the model and Opus on a few short clips. It has STOI and PESQ if they are installed."""
     recordings = sources.index(source).recordings if isinstance(source, str) else source
     scores = {key: scoring.SPECTRAL[key] for key in ("si_snr", "mel_distance")} | perceptual.available(visqol=False)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from codec.evaluation import opus
+from codec.evaluation import intervals, opus, perceptual
 from codec.evaluation.results import WER, Evaluation
 
 WIDTH = 120
@@ -55,7 +55,7 @@ def differences(rows: Sequence[Row]) -> Table:
 
 def _rates(row: Row) -> Cell:
     rates = [f"{rate:.4g}" for rate in row["bandwidths"]]
-    return Cell(f"{rates[0]} to {rates[-1]}" if len(rates) > 2 else ", ".join(rates) or "-")
+    return Cell(f"{rates[0]}-{rates[-1]}" if len(rates) > 2 else ", ".join(rates) or "-")
 
 
 def _cell(row: Row, key: str) -> Cell:
@@ -78,13 +78,22 @@ def notes(evaluation: Evaluation) -> list[str]:
         f"({evaluation.seconds:.0f} s), "
         + ("with 95% intervals from a bootstrap over clips." if count > 1 else "which is too few for intervals.")
     ]
+    if 1 < count < intervals.FEWEST_CLIPS:
+        sentences.append("With so few clips the intervals are too narrow.")
     for key in evaluation.keys:
         if (kept := len(evaluation.scorable(key))) < count:
             sentences.append(f"{LABELS[key].split()[0]} could score {kept} of them.")
+    if "visqol" in evaluation.keys:
+        sentences.append(f"ViSQOL is in its {perceptual.visqol_mode(evaluation.sample_rate)[0]} mode.")
     for system in evaluation.systems:
         if unmatched := system.facts.get("unmatched"):
-            rates = " or ".join(f"{rate:.4g}" for rate in unmatched)
-            sentences.append(f"Opus cannot match {rates} kbps here. Its nearest is {evaluation.kbps(system):.2f} kbps.")
+            rates = ", ".join(f"{rate:.4g}" for rate in unmatched)
+            rates = " or ".join(rates.rsplit(", ", 1))
+            sentences.append(
+                f"Opus cannot match {rates} kbps here, and is scored at {evaluation.kbps(system):.2f} kbps."
+            )
+        if system.kind == "decoded" and system.bandwidths:
+            sentences.append(f"The bitrate of {system.name} is as stated, and was not measured.")
         if system.kind == "decoded" and any(delays := [1000 * clip["delay_seconds"] for clip in system.clips]):
             sentences.append(
                 f"{system.name} was aligned for a delay of {np.median(delays):.1f} ms "
