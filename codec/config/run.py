@@ -9,6 +9,7 @@ from codec.config.section import Count, PositiveCount, Section
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Decibels = Annotated[float, Field(ge=-200, le=200)]
+Speed = Annotated[float, Field(ge=0.25, le=4)]
 
 
 class DataConfig(Section):
@@ -30,6 +31,10 @@ class DataConfig(Section):
     """Bring each training clip to this loudness before its gain, and avoid quiet ones; null to leave them."""
     rotate_phase: bool = False
     """Turn the phase of all frequencies of each training clip by one random angle."""
+    speed: tuple[Speed, Speed] = (1.0, 1.0)
+    """Each training clip is played at a random speed in this range, which also moves its pitch."""
+    flip_sign: bool = False
+    """Negate half of the training clips."""
     gain_db: tuple[Decibels, Decibels] = (0.0, 0.0)
     """Each clip gets a random gain in this range, lowered where it would clip."""
     mix: tuple[NonNegativeFloat, NonNegativeFloat] = (0.0, 0.0)
@@ -45,8 +50,9 @@ class DataConfig(Section):
             )
         if sum(self.mix) > 1:
             raise ValueError(f"the chances in mix={list(self.mix)} add up to more than 1")
-        if self.gain_db[0] > self.gain_db[1]:
-            raise ValueError(f"gain_db={list(self.gain_db)} must be [lowest, highest]")
+        for key, (lowest, highest) in {"speed": self.speed, "gain_db": self.gain_db}.items():
+            if lowest > highest:
+                raise ValueError(f"{key}={[lowest, highest]} must be [lowest, highest]")
         return self
 
 

@@ -78,8 +78,8 @@ class LossConfig(Section):
     """Plain weight of the commitment loss, which is outside the balancer."""
     mel_windows: tuple[Window, ...] = Field(default=(64, 128, 256, 512, 1024), min_length=1)
     """STFT sizes of the mel loss."""
-    mel_form: Literal["power", "log_magnitude"] = "power"
-    """EnCodec's mel loss, on power and its logarithm, or DAC's, on the logarithm of magnitudes."""
+    mel_form: Literal["power", "log_magnitude", "compressed_spectrum"] = "power"
+    """EnCodec's mel loss on power and its logarithm, DAC's on log magnitudes, or one that adds compressed spectra."""
     adversarial_form: Literal["hinge", "least_squares"] = "hinge"
     """The loss of the discriminators, and the generator's that goes with it. DAC uses least squares."""
     adversarial_reduction: Literal["mean", "sum"] = "mean"

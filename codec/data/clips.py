@@ -56,7 +56,7 @@ class ClipSampler:
         return np.stack([self.clip(step, example) for example in examples])
 
     def clip(self, step: int, example: int) -> np.ndarray:
-        """One [samples, channels] clip, with the level, the phase and the mixing that the config asks for."""
+        """One [samples, channels] clip, with the speed, the level, the phase and the mixing that the config asks for."""
         random = np.random.default_rng([self._config.train.seed, step, example])
         clip = self._with_gain(random)
         chance_of_two, chance_of_three = self._config.data.mix
@@ -72,6 +72,8 @@ class ClipSampler:
         clip = self._draw(random) if data.loudness_lufs is None else self._at_loudness(random, data.loudness_lufs)
         if data.rotate_phase:
             clip = _amplify(augmentation.rotate_phase(clip, random.uniform(-math.pi, math.pi)), gain=1, least=0)
+        if data.flip_sign and random.random() < 0.5:
+            clip = -clip
         gain_db = random.uniform(*data.gain_db)
         return _amplify(clip, gain=10 ** (gain_db / 20), least=1)
 
@@ -88,17 +90,24 @@ class ClipSampler:
     def _draw(self, random: np.random.Generator) -> np.ndarray:
         """A random part of a random recording. One that cannot be read is noted, and another is drawn."""
         model, samples = self._config.model, self._config.clip_samples
+        # Audio that is read at a lower rate plays faster at the model's.
+        rate = round(model.sample_rate / self._draw_speed(random))
         for _ in range(MAX_DRAWS):
             recording = self._recordings[np.searchsorted(self._ends, random.uniform(0, self._ends[-1]))]
-            spare = recording.frames - math.ceil(samples * recording.sample_rate / model.sample_rate)
+            spare = recording.frames - math.ceil(samples * recording.sample_rate / rate)
             start = int(random.integers(max(0, spare) + 1))
             try:
-                return fit(read_clip(recording, start, samples, model.sample_rate, model.channels), samples)
+                return fit(read_clip(recording, start, samples, rate, model.channels), samples)
             except CodecError as error:
                 # Keeping the error would keep its traceback, and a resampler in it, alive until the program's exit.
                 failure = str(error)
                 self.unreadable.add(recording, error)
         raise CodecError(f"{MAX_DRAWS} clips in a row could not be read. The last: {failure}")
+
+    def _draw_speed(self, random: np.random.Generator) -> float:
+        """Even in pitch. A run without this augmentation makes no draw for it."""
+        lowest, highest = self._config.data.speed
+        return lowest if lowest == highest else lowest * (highest / lowest) ** random.random()
 
     @contextmanager
     def batches(self, steps: range, examples: Sequence[int]) -> Iterator[Iterator[np.ndarray]]:

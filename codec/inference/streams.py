@@ -29,6 +29,7 @@ class Stream(ABC):
     """The pure function underneath: `state, output = step(state, chunk)`, for `jit`, `vmap` or `scan`.
 
     A state of None starts a stream, with a chunk of at least `startup_delay` samples. Chunks are whole frames.
+    Where `delay` is two frames, the codes lag one frame behind, and a frame of zeros at the end brings out the last.
     It is a pytree of the weights: pass it to a jitted function as an argument, or they are compiled in as constants.
     """
     delay: int
@@ -40,7 +41,8 @@ class Stream(ABC):
         """`offline` codes a recording that ends before the stream has started. `nothing` is an output of no steps."""
         self._config, self._offline, self._nothing = network.config, offline, nothing
         self._steps, self._startup = network.steps_in, _startup_frames(network)
-        self.delay = self._config.hop if network.encoding else 0
+        self._frames_ahead = _frames_ahead(network)
+        self.delay = (1 + self._frames_ahead) * self._config.hop if network.encoding else 0
         self.startup_delay = self._startup * self._config.hop
         self._state: State | None = None
         self._held: np.ndarray | None = None
@@ -70,13 +72,25 @@ class Stream(ABC):
         """End the recording, and give the rest of its output. The next push starts a new one."""
         held, state, outputs = self._held, self._state, []
         self._held = self._state = None
-        if held is not None and (length := held.shape[-1]):
-            if state is None:
-                outputs = [np.stack(self._offline.clips(list(held.swapaxes(1, 2)))).swapaxes(1, 2)]
-            else:
-                padded = np.pad(held, ((0, 0), (0, 0), (0, self._steps - length)))
-                outputs = [np.asarray(self.step(state, padded, np.full(len(held), length, np.int32))[1])]
+        if held is not None and state is not None:
+            outputs = self._finish(state, held)
+        elif held is not None and held.shape[-1]:
+            outputs = [np.stack(self._offline.clips(list(held.swapaxes(1, 2)))).swapaxes(1, 2)]
         return self._join(outputs, 1 if held is None else len(held))
+
+    def _finish(self, state: State, rest: np.ndarray) -> list[jax.Array]:
+        """The outputs of a last, partial frame, and of those that were waiting for what follows them."""
+        outputs, length = [], rest.shape[-1]
+        frame = np.pad(rest, ((0, 0), (0, 0), (0, self._steps - length)))
+        if length:
+            # A network that looks ahead is still at the frame before, which is whole.
+            lengths = None if self._frames_ahead else np.full(len(rest), length, np.int32)
+            state, output = self.step(state, frame, lengths)
+            outputs.append(output)
+        for _ in range(self._frames_ahead):
+            state, output = self.step(state, np.zeros_like(frame))
+            outputs.append(output)
+        return outputs
 
     def _frames_to_take(self, available: int) -> int:
         sizes = _STRIDES if self._state else [self._startup]
@@ -108,7 +122,8 @@ class DecoderStream(Stream):
 def _startup_frames(network: Network) -> int:
     """The frames that a stream's first step needs. Refuses a network that cannot stream."""
     config = network.config
-    ahead = [layer.name for layer in network.layers if layer.reach[1] or layer.spans_input]
+    layers = network.layers[1:] if _frames_ahead(network) else network.layers
+    ahead = [layer.name for layer in layers if layer.reach[1] or layer.spans_input]
     obstacles = {
         f"it is not causal (its {network.name}'s layer {''.join(map(str, ahead[:1]))} looks ahead)": bool(ahead),
         "it codes in segments": config.segment_seconds is not None,
@@ -116,7 +131,13 @@ def _startup_frames(network: Network) -> int:
     }
     if reasons := [reason for reason, holds in obstacles.items() if holds]:
         raise CodecError(f"This model cannot stream: {', and '.join(reasons)}. `encode` and `decode` take any length.")
-    return max(layer.startup_steps // steps + 1 for layer, steps in zip(network.layers, network.steps, strict=False))
+    needed = (layer.startup_steps // steps + 1 for layer, steps in zip(network.layers, network.steps, strict=False))
+    return max(needed) + _frames_ahead(network)
+
+
+def _frames_ahead(network: Network) -> int:
+    """The frames that an encoder's first layer waits for."""
+    return network.layers[0].held_steps // network.steps_in if network.encoding else 0
 
 
 def _check_memory(layers: list[Layer], state: State) -> None:

@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from codec.config import Config
 from codec.errors import CodecError
+from codec.losses.compressed_spectrum import CompressedSpectrumLoss
 from codec.losses.log_mel import LogMelLoss
 from codec.losses.reconstruction import MelLoss, WaveformLoss
 
@@ -23,6 +24,7 @@ OwnLosses = Mapping[str, tuple[LossFunction, float]]
 ADVERSARIAL = ("adversarial", "feature")
 RESERVED = (*ADVERSARIAL, "discriminator", "commitment", "distillation")
 """The names under which other parts of the step log their losses."""
+_MEL_FORMS = {"power": MelLoss, "log_magnitude": LogMelLoss, "compressed_spectrum": CompressedSpectrumLoss}
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Objective:
 
 def objective_of(config: Config, own: OwnLosses | None = None) -> Objective:
     settings, rate = config.loss, config.model.sample_rate
-    mel = LogMelLoss if settings.mel_form == "log_magnitude" else MelLoss
+    mel = _MEL_FORMS[settings.mel_form]
     functions: dict[str, LossFunction] = {
         "waveform": WaveformLoss(sample_rate=rate),
         "mel": mel(sample_rate=rate, windows=settings.mel_windows),  # type: ignore[call-arg]

@@ -3,6 +3,7 @@
 from typing import Any
 
 import flax.linen as nn
+import jax.numpy as jnp
 from jaxtyping import Array
 
 Variables = dict[str, Any]
@@ -39,6 +40,14 @@ class Layer(nn.Module):
         return 0
 
     @property
+    def held_steps(self) -> int:
+        """How many input steps it holds back in a stream, to look ahead at them.
+
+        Only an encoder's first layer may, and only whole frames. Zeros follow the end of a stream, as they do offline.
+        """
+        return 0
+
+    @property
     def recurrent(self) -> bool:
         """Whether it has a state of fixed size, which takes the place of a reach and is kept in `carry`.
 
@@ -67,6 +76,15 @@ class Layer(nn.Module):
     def streaming(self) -> bool:
         """Whether this call is a chunk of a stream."""
         return self.is_mutable_collection("past") and not self.is_initializing()
+
+    @nn.nowrap
+    def one_step_earlier(self, x: Array) -> Array:
+        """For each step, the one before it. Before the first lie zeros, or in a stream the last chunk's end."""
+        before = jnp.zeros_like(x[:, :1])
+        if self.streaming:
+            before = self.get_variable("past", "input", before)
+            self.put_variable("past", "input", x[:, -1:])
+        return jnp.concatenate([before, x[:, :-1]], axis=1)
 
 
 def leading_input_axes(name: str, ndim: int) -> int:

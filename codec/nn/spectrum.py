@@ -8,14 +8,14 @@ from jaxtyping import Array, Complex, Float
 
 
 def stft(
-    x: Float[Array, "*batch samples"], window: int, unit_energy: bool = True
+    x: Float[Array, "*batch samples"], window: int, unit_energy: bool = True, hops_in_window: int = 4
 ) -> Complex[Array, "*batch frames bins"]:
-    """Whole frames only, with a hop of a quarter window and a periodic Hann window of unit energy, or of height one."""
-    hop = window // 4
+    """Whole frames only, under a periodic Hann window of unit energy, or of height one."""
+    hop = window // hops_in_window
     hops = x[..., : x.shape[-1] // hop * hop].reshape(*x.shape[:-1], -1, hop)
-    count = hops.shape[-2] - 3
+    count = hops.shape[-2] - hops_in_window + 1
     # Slices, because a gather's gradient is a slow scatter.
-    frames = jnp.concatenate([hops[..., start : start + count, :] for start in range(4)], axis=-1)
+    frames = jnp.concatenate([hops[..., start : start + count, :] for start in range(hops_in_window)], axis=-1)
     hann = np.hanning(window + 1)[:-1]
     return jnp.fft.rfft(frames * jnp.asarray(hann / np.linalg.norm(hann) if unit_energy else hann, x.dtype))
 

@@ -1,0 +1,74 @@
+"""A codec of short-time spectra. All its layers run at the frame rate, so it learns in minutes on a CPU."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import Field
+
+from codec.config.architecture import ModelConfig
+from codec.config.registry import FAMILIES
+from codec.nn.gated import GatedBlock, Linear
+from codec.nn.interface import Layer
+from codec.nn.spectral_frames import Analysis, Synthesis, spectrum_width
+
+
+@FAMILIES.register("spectral")
+class SpectralConfig(ModelConfig):
+    family: str = "spectral"
+    sample_rate: int = Field(default=16000, ge=1000, le=384000)
+    """The audio's sample rate in Hz."""
+    latent_dim: int = Field(default=64, ge=1, le=8192)
+    """Size of a frame's vector."""
+    codebooks: int = Field(default=12, ge=1, le=256)
+    """Codes in each frame at the highest bandwidth."""
+    bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = ()
+    """The bitrates on offer, in kbps. Each uses as many codebooks as fit in it. Empty means that of all codebooks."""
+    stride: int = Field(default=320, ge=4, le=8192)
+    """Samples from one frame to the next. A frame is twice as long, and so is a stream's delay."""
+    width: int = Field(default=256, ge=1, le=8192)
+    """The size of a frame's vector inside the encoder and the decoder."""
+    encoder_blocks: int = Field(default=1, ge=0, le=64)
+    """The encoder's gated blocks. Each sees one frame further back."""
+    decoder_blocks: int = Field(default=1, ge=0, le=64)
+    """The decoder's gated blocks. Each sees one frame further back."""
+
+    size_keys = "model.width or model.stride"
+
+    @property
+    def hop(self) -> int:
+        return self.stride
+
+    def encoder_layers(self) -> list[Layer]:
+        return [
+            Analysis(self.hop, name="analysis"),
+            Linear(self.width, name="input"),
+            *_blocks(self.encoder_blocks),
+            Linear(self.latent_dim, name="output"),
+        ]
+
+    def decoder_layers(self) -> list[Layer]:
+        return [
+            Linear(self.width, name="input"),
+            *_blocks(self.decoder_blocks),
+            Linear(spectrum_width(self.hop, self.channels), scale=0.1, name="output"),
+            Synthesis(self.hop, name="synthesis"),
+        ]
+
+    def sample_width(self, encoding: bool) -> int:
+        return max(3 * self.channels, 2 * self.width // self.hop)
+
+    def default_recipe(self) -> str:
+        return "speech_quick"
+
+    def traits(self) -> list[str]:
+        return [
+            "spectral",
+            "causal",
+            f"frames of {2 * self.hop} samples",
+            f"width {self.width}",
+            f"{self.encoder_blocks} + {self.decoder_blocks} blocks",
+        ]
+
+
+def _blocks(count: int) -> Iterator[Layer]:
+    return (GatedBlock(name=f"block_{index}") for index in range(count))

@@ -1,0 +1,41 @@
+"""Layers at the frame rate: a matrix product, and a causal block with a gated perceptron."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from codec.nn.interface import Layer
+from codec.nn.layers import declare, declare_bias, widen
+from codec.nn.padding import Lengths, Signal
+
+
+class Linear(Layer):
+    features: int
+    scale: float = 1.0
+    """The size of the first weights, as a share of LeCun's."""
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        shape = x.shape[-1], self.features
+        deviation = self.scale / shape[0] ** 0.5
+        kernel = declare(self, "kernel", shape, lambda key: deviation * jax.random.normal(key, shape, jnp.float32))
+        # One matrix of all steps gives the kernel's gradient as a plain product.
+        y = x.reshape(-1, shape[0]) @ kernel.astype(x.dtype) + declare_bias(self, self.features).astype(x.dtype)
+        return y.reshape(*x.shape[:-1], self.features)
+
+
+class GatedBlock(Layer):
+    """Adds to each step a SiLU-gated perceptron of that step and the one before."""
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        return 1, 0
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        width = x.shape[-1]
+        # Unlike an RMS norm, this leaves quiet steps small, so the block knows the level.
+        y = x * jax.lax.rsqrt(jnp.square(widen(x)).mean(-1, keepdims=True) + 1).astype(x.dtype)
+        y = jnp.concatenate([self.one_step_earlier(y), y], axis=-1)
+        gate, value = jnp.split(Linear(2 * width, name="gated")(y), 2, axis=-1)
+        return x + Linear(width, scale=0.3, name="output")(jax.nn.silu(gate) * value)
