@@ -92,7 +92,7 @@ def content_identity(file: BinaryIO) -> str:
 
 @dataclass(frozen=True)
 class Corpus:
-    recordings: list[Recording]
+    recordings: Sequence[Recording]
     left_out: list[str]
     """A reason for each file that could not be used."""
 

@@ -121,7 +121,7 @@ class Inputs:
             raise
         if found.left_out:
             self._display.warn(f"in {source}, {corpus.omissions(found.left_out, corpus.noun_of(found.recordings))}")
-        return found.recordings
+        return list(found.recordings)
 
     def _index_arrays(self, source: str, progress: Callable[[int, int], None]) -> list[Recording]:
         argument = source.removeprefix(arrays.PREFIX)
@@ -134,7 +134,7 @@ class Inputs:
                 f"codec.train({call}, {argument}=...). To go on with files instead, name them with --{argument}."
             )
         thread_safe = self._config.data.threads > 1
-        return arrays.index(self._in_memory[source], argument, progress, thread_safe).recordings
+        return list(arrays.index(self._in_memory[source], argument, progress, thread_safe).recordings)
 
     def _hold_out(self, recordings: Sequence[Recording]) -> list[Recording]:
         """Those of one source's recordings that go to validation."""

@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import shutil
 import warnings
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -127,9 +128,9 @@ class Tokenizing:
     def _plan(self, store: Store, table: Table, index: Index, workspace: Path) -> int:
         """Write each process's plan, and return the number of recordings in them."""
         recordings = self.corpus.recordings
-        todo = sorted(index.update(recordings), key=lambda number: recordings[number].reading_order)
+        todo = array("q", sorted(index.update(recordings), key=lambda number: recordings[number].reading_order))
         store.write(table)
-        seconds = [recordings[number].seconds for number in todo]
+        seconds = array("d", (recordings[number].seconds for number in todo))
         sizes = store.parts(seconds, sum(item.seconds for item in recordings), len(recordings))
 
         def entries() -> Iterator[tuple[int, Row]]:
