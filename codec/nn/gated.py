@@ -37,5 +37,6 @@ class GatedBlock(Layer):
         # Unlike an RMS norm, this leaves quiet steps small, so the block knows the level.
         y = x * jax.lax.rsqrt(jnp.square(widen(x)).mean(-1, keepdims=True) + 1).astype(x.dtype)
         y = jnp.concatenate([self.one_step_earlier(y), y], axis=-1)
-        gate, value = jnp.split(Linear(2 * width, name="gated")(y), 2, axis=-1)
+        # Muon's work on two matrices is less than half of that on one which holds both.
+        gate, value = Linear(width, name="gate")(y), Linear(width, name="value")(y)
         return x + Linear(width, scale=0.3, name="output")(jax.nn.silu(gate) * value)
