@@ -17,7 +17,8 @@ discriminator:
     - {kind: period, period: 3, widths: [8, 16, 32, 64, 64]}
     - {kind: banded, window: 512, filters: 8}
 optimizer:
-  learning_rate: 1.5e-3
+  name: muon  # At a rate this high, Adam collapses the codebooks.
+  learning_rate: 3.0e-3
   discriminator_learning_rate: 3.0e-4
   warmup_steps: 20
   final_share: 0.1

@@ -48,6 +48,22 @@ def test_gain_stays_in_range_and_never_clips(tmp_path):
     assert 0.4 < levels.min() < 0.45 and levels.max() == pytest.approx(1)
 
 
+def test_speed_moves_the_pitch_within_its_range_and_fills_the_clip(tmp_path):
+    soundfile.write(tmp_path / "tone.wav", 0.5 * np.sin(np.arange(16000) * 2 * np.pi * 1000 / 8000), 8000)
+    clips = sampler(tmp_path, "data.speed=[0.5,1.5]", "data.clip_seconds=0.5").batch(1, range(60))[..., 0]
+    hertz = 2 * np.abs(np.fft.rfft(clips)).argmax(-1)
+    assert 498 <= hertz.min() < 560 and 1400 < hertz.max() <= 1502
+    assert np.abs(clips[:, -20:]).max(-1).min() > 0.4
+    with pytest.raises(CodecError, match=r"speed=\[1.2, 0.8\] must be \[lowest, highest\]"):
+        sampler(tmp_path, "data.speed=[1.2,0.8]")
+
+
+def test_half_of_the_clips_have_their_sign_flipped(tmp_path):
+    constant(tmp_path / "a.wav", 0.5, 1)
+    levels = sampler(tmp_path, "data.flip_sign=true").batch(1, range(100))[:, 0, 0]
+    assert set(levels) == {-0.5, 0.5} and 35 < (levels < 0).sum() < 65
+
+
 def test_bad_files_are_left_out_or_drawn_again(tmp_path):
     for name in "abc":
         constant(tmp_path / f"{name}.wav", 0.5, 1)

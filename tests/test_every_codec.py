@@ -23,7 +23,10 @@ from tests.layouts import sampler, take
 pytestmark = pytest.mark.slow
 
 CODES = {"sample_rate": 8000, "latent_dim": 8, "codebooks": 4, "codebook_size": 32}
-SMALL = {"encodec": {"filters": 2, "strides": [20], "lstm_layers": 1, "residual_layers": 0}}
+SMALL = {
+    "encodec": {"filters": 2, "strides": [20], "lstm_layers": 1, "residual_layers": 0},
+    "spectral": {"stride": 20, "width": 16},
+}
 """A family that is not listed takes the preset FAMILY_tiny if there is one, and else its own defaults."""
 PAIRS = [(family, "rvq") for family in FAMILIES.names()]
 PAIRS += [("encodec", quantizer) for quantizer in QUANTIZERS.names() if quantizer != "rvq"]
@@ -117,7 +120,7 @@ def test_a_clip_gets_the_same_codes_in_any_batch(pair):
 
 def test_a_stream_gives_the_offline_result_or_is_refused(pair):
     model = model_of(pair)
-    if any(layer.reach[1] or layer.spans_input for layer in model.config.encoder_layers()):
+    if any(layer.reach[1] > layer.held_steps or layer.spans_input for layer in model.config.encoder_layers()):
         with pytest.raises(codec.CodecError, match="cannot stream"):
             model.encoder_stream()
         return

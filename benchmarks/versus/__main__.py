@@ -1,5 +1,7 @@
 """The 24 kHz EnCodec, the 44.1 kHz DAC and Mimi, here and in PyTorch, in turn, on the same weights and audio.
 
+The spectral codec has no peer, so only its streams are timed.
+
     python -m benchmarks.versus PYTHON_WITH_TORCH [WORD]...
 
 Words choose the cases whose names contain one, such as `train`, `dac` or `mimi`. An accelerator gets larger

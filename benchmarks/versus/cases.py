@@ -19,7 +19,7 @@ from codec.training.phases import Phase
 from codec.training.step import Step
 from parallel.pipeline import flops
 from parallel.runtime import gpus
-from tests.cases import real_audio
+from tests.cases import random_model, real_audio
 
 ON_A_CPU = gpus.only_cpu_expected()
 BATCH, PRECISIONS = (4, ["float32"]) if ON_A_CPU else (32, ["float32", "bfloat16"])
@@ -97,6 +97,14 @@ def _prepare_family(preset: str, maker: str, shape: str, folder: Path, python: s
     return _coding_work(model, folder, shape)
 
 
+def _prepare_spectral(folder: Path, python: str) -> Work:
+    model = random_model(resolve_model("speech_quick"))
+    np.save(folder / "audio-1x10.npy", audio := real_audio(model.config, 10 * model.sample_rate))
+    np.save(folder / "codes-1x10.npy", model.encode(audio).codes)
+    native.save(model, folder / "native")
+    return _coding_work(model, folder, "1x10")
+
+
 def _family(name: str, preset: str, maker: str, shape: str, streams: bool) -> Suite:
     """These models are slow enough for fewer rounds."""
     peers = {f"{direction} {shape}": [maker, "transformers"] for direction in DIRECTIONS}
@@ -114,4 +122,5 @@ SUITES = [
     ENCODEC,
     _family("dac", "dac_44khz", "descript", "1x2" if ON_A_CPU else "1x10", streams=False),
     _family("mimi", "mimi", "moshi", "1x10", streams=True),
+    Suite("spectral ", {f"stream {direction} 1x10": [] for direction in DIRECTIONS}, "", _prepare_spectral, rounds=7),
 ]
