@@ -5,13 +5,15 @@ model:
   family: spectral
   bandwidths: [1.5, 3, 6]
 data:
-  clip_seconds: 0.24
+  clip_seconds: 0.48
   speed: [0.79, 1.27]
   flip_sign: true
   gain_db: [-14, 3]
   threads: 1
 quantizer:
   kmeans_frames: 4096
+  decay: 0.95
+  skip_share: 0.5  # The layers find a waveform's phase sooner without the quantizer's noise.
   dropout_by_example: true
   dropout_share: 0.25
 discriminator:
@@ -25,13 +27,15 @@ loss:
   commitment: 0.25
 optimizer:
   name: muon
-  learning_rate: 8.0e-3
+  learning_rate: 1.0e-2
+  weight_decay: 0.25
+  average_decay: 0.95
   betas: [0.9, 0.99]
   warmup_steps: 20
   final_share: 0.02
 train:
-  steps: 800
-  batch_size: 48
+  steps: 1000
+  batch_size: 24
   log_every: 50
   checkpoint_every: 500
   validate_every: 500

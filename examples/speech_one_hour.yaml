@@ -1,40 +1,24 @@
-# speech_16khz, cut down to what one CPU core trains in an hour. docs/speech-run.md has the command and the results.
-extends: speech_16khz
+# speech_quick, grown to what one CPU core trains in an hour. docs/speech-run.md has the command and the results.
+extends: speech_quick
 model:
-  filters: 24
-  strides: [8, 2, 5]  # A large first stride leaves little work at the sample rate.
-  last_kernel_size: 3
-  lstm_layers: 0
-  latent_dim: 32
-  codebooks: 3
-  bandwidths: [4, 6]
+  width: 320
+  encoder_blocks: 2
+  decoder_blocks: 2
 data:
-  clip_seconds: 0.3
+  clip_seconds: 0.72
   valid_clips: 32
-  threads: 1
 quantizer:
   kmeans_frames: 8192
-discriminator:
-  start_step: 13001
-  warmup_steps: 300
-  windows: [512, 256]
-  filters: 8
-loss:
-  waveform: 1
-  mel: 4
-  adversarial: 1
-  feature: 2
-  commitment: 0.02
-  mel_windows: [64, 256, 512, 1024]
+  decay: 0.98
+  dropout_share: 0.375
+  skip_share: 0.15
 optimizer:
-  name: muon
-  learning_rate: 5.0e-3
-  discriminator_learning_rate: 4.0e-3
-  betas: [0.8, 0.99]
-  warmup_steps: 20
-  final_share: 0.03
+  learning_rate: 6.0e-3
+  weight_decay: 0.1
+  warmup_steps: 50
+  average_decay: 0.99
 train:
-  steps: 17000
-  batch_size: 8
-  checkpoint_every: 1000
-  validate_every: 1000
+  steps: 5000
+  batch_size: 32
+  checkpoint_every: 500
+  validate_every: 500
