@@ -64,7 +64,7 @@ def test_the_loss_is_its_formula_and_has_a_gradient_in_silence():
         return bins / np.abs(bins) ** 0.7, np.log10(np.abs(bins) ** 2 @ filters / filters.sum(0) + 1e-5)
 
     (a, a_mel), (b, b_mel) = compressed(decoded), compressed(original)
-    expected = 9.6 * np.mean((abs(a) - abs(b)) ** 2) + 0.8 * np.mean(abs(a - b) ** 2) + np.mean(abs(a_mel - b_mel))
+    expected = 9.6 * np.mean((abs(a) - abs(b)) ** 2) + 0.5 * np.mean(abs(a - b) ** 2) + np.mean(abs(a_mel - b_mel))
     loss = jax.jit(jax.value_and_grad(CompressedSpectrumLoss(sample_rate=16000, windows=(128,))))
     assert loss(decoded[None, :, None], original[None, :, None])[0] == pytest.approx(expected, rel=1e-2)
     value, gradient = loss(*np.zeros((2, 1, 1000, 1), np.float32))

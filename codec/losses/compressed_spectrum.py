@@ -23,7 +23,7 @@ class CompressedSpectrumLoss(Loss):
     windows: tuple[Window, ...] = (128, 512)
     magnitude: NonNegativeFloat = 9.6
     """The weight of the squared error of compressed magnitudes."""
-    phase: NonNegativeFloat = 0.8
+    phase: NonNegativeFloat = 0.5
     """The weight of the squared error of the compressed bins' real and imaginary parts."""
     mel: NonNegativeFloat = 1.0
     """The weight of the absolute error of the logarithm of mel power."""
