@@ -18,7 +18,7 @@ optimizer:
   warmup_steps: 50
   average_decay: 0.99
 train:
-  steps: 5000
+  steps: 4400
   batch_size: 32
-  checkpoint_every: 500
-  validate_every: 500
+  checkpoint_every: 400
+  validate_every: 400
