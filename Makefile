@@ -17,8 +17,12 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable ".[dev$(EXTRA:%=,%)]"
 	touch $@
 
+SPEECH = codec/data/sample/speech
+HELD_OUT = $(SPEECH)/en_librivox_0920.flac
+
 demo: install
-	$(BIN)/codec train demo
+	$(BIN)/codec train speech_quick --data $(SPEECH) --valid $(HELD_OUT)
+	$(BIN)/codec eval $(HELD_OUT) -m runs/speech_quick --out runs/speech_quick-evaluation
 
 test: install
 	$(BIN)/python $(PYTEST) --dist loadfile

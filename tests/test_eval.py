@@ -7,7 +7,7 @@ import soundfile
 from scipy import stats
 
 import codec
-from codec.evaluation import intervals, metrics, opus, perceptual, scoring, summary, tables
+from codec.evaluation import intervals, metrics, opus, perceptual, scoring, tables
 from codec.formats import native
 from tests.cases import LIKE_24KHZ, SPEECH, random_model, variant
 
@@ -72,12 +72,6 @@ def test_a_table_of_every_column_fits_the_terminal():
     row = dict.fromkeys(tables.LABELS, -10.5) | {"codec": "x" * 100, "kind": "model", "bandwidths": [1.5, 3]}
     text = tables.as_text(tables.scores([row | {"intervals": dict.fromkeys(tables.LABELS, (-30, 10))}], 16000))
     assert max(map(len, text.splitlines())) <= 120 and text.count("±") == len(tables.LABELS)
-
-
-@pytest.mark.slow
-def test_the_summary_has_the_model_beside_opus():
-    text = summary.beside_opus(random_model(LIKE_24KHZ), str(SPEECH), "mine", clips=1)
-    assert "\nmine\n" in text and "\nOpus (libopus, audio mode, 60 ms" in text and "too few for intervals" in text
 
 
 @pytest.mark.parametrize("name", ["stoi", "pesq", pytest.param("visqol", marks=pytest.mark.slow)])

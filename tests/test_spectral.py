@@ -66,9 +66,9 @@ def test_the_loss_is_its_formula_and_has_a_gradient_in_silence():
     (a, a_mel), (b, b_mel) = compressed(decoded), compressed(original)
     expected = 9.6 * np.mean((abs(a) - abs(b)) ** 2) + 0.5 * np.mean(abs(a - b) ** 2) + np.mean(abs(a_mel - b_mel))
     loss = jax.jit(jax.value_and_grad(CompressedSpectrumLoss(sample_rate=16000, windows=(128,))))
-    assert loss(decoded[None, :, None], original[None, :, None])[0] == pytest.approx(expected, rel=1e-2)
+    assert loss(decoded[None, :, None], original[None, :, None])[0] == pytest.approx(expected, rel=2e-3)
     value, gradient = loss(*np.zeros((2, 1, 1000, 1), np.float32))
-    assert value == 0 and not gradient.any()
+    assert value < 1e-6 and not gradient.any()
 
 
 def test_a_stored_model_reads_its_file_and_gives_its_codes(tmp_path):

@@ -1,8 +1,8 @@
 """What users stored with any release still opens. The archives in tests/stored are never rewritten.
 
 Each `version-*` holds a run of two steps, and a clip of the bundled sample: as it is, compressed, decompressed,
-tokenized and prepared. test_entropy.py reads `entropy-1`, test_segments.py `segments-1`, and
-test_dac.py `dac-1`.
+tokenized and prepared. test_entropy.py reads `entropy-1`, test_segments.py `segments-1`,
+test_dac.py `dac-1`, test_mimi.py `mimi-1` and test_spectral.py `spectral-1`.
 """
 
 import tarfile

@@ -56,7 +56,7 @@ class ClipSampler:
         return np.stack([self.clip(step, example) for example in examples])
 
     def clip(self, step: int, example: int) -> np.ndarray:
-        """One [samples, channels] clip, with the speed, the level, the phase and the mixing that the config asks for."""
+        """One [samples, channels] clip, with the augmentation that the config asks for."""
         random = np.random.default_rng([self._config.train.seed, step, example])
         clip = self._with_gain(random)
         chance_of_two, chance_of_three = self._config.data.mix

@@ -78,7 +78,7 @@ class Stream(ABC):
             outputs = [np.stack(self._offline.clips(list(held.swapaxes(1, 2)))).swapaxes(1, 2)]
         return self._join(outputs, 1 if held is None else len(held))
 
-    def _finish(self, state: State, rest: np.ndarray) -> list[jax.Array]:
+    def _finish(self, state: State, rest: np.ndarray) -> list[Any]:
         """The outputs of a last, partial frame, and of those that were waiting for what follows them."""
         outputs, length = [], rest.shape[-1]
         frame = np.pad(rest, ((0, 0), (0, 0), (0, self._steps - length)))
