@@ -48,6 +48,29 @@ def test_a_rate_just_above_the_floor_of_opus_is_found():
     assert actual(opus.request_for(3.06, 1, actual)) == pytest.approx(3.06, rel=0.01)
 
 
+@pytest.mark.parametrize("rate", [8000, 16000, 44100, 192000])
+@pytest.mark.parametrize("length", [1, 5])
+def test_opus_takes_a_few_samples(rate, length):
+    decoded, size = opus.round_trip(np.full((1, length), 0.1, np.float32), rate, 6)
+    assert decoded.shape == (1, length) and size > 0
+
+
+def test_silence_and_faint_noise_do_not_get_a_flattering_si_snr():
+    signal, noise = np.random.default_rng(0).standard_normal((2, 1, 16000))
+    assert metrics.si_snr(signal, 1e-9 * noise) == pytest.approx(metrics.si_snr(signal, noise))
+    assert metrics.si_snr(signal, 0 * noise) < metrics.si_snr(signal, noise) < -30
+
+
+@pytest.mark.parametrize("name", ["stoi", "pesq"])
+def test_a_perceptual_score_survives_channels_that_cancel(name):
+    if (metric := perceptual.available(visqol=False).get(name)) is None:
+        pytest.skip("The metrics extra is not installed.")
+    speech = codec.read_audio(SPEECH, 16000, 1)[:, :24000]
+    both, cancelling = np.concatenate([speech, speech]), np.concatenate([speech, -speech])
+    assert metric(cancelling, both, 16000) is None
+    assert metric(both, cancelling, 16000) == metric(both, 0 * both, 16000)
+
+
 def test_opus_at_its_floor_is_still_speech():
     decoded, _ = opus.round_trip(SPOKEN, 16000, 0.5)
     assert decoded.std() > 0.3 * SPOKEN.std()

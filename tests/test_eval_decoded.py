@@ -101,7 +101,7 @@ def test_saved_audio_replaces_only_saved_audio(ok, refused):
     assert "would replace it" in refused(*command, "--decoded", "evaluation/audio/source")
     assert "Choose an --out outside it" in refused(*command, "--out", "source/scores")
     write(mine := Path("evaluation/audio/source/one/a.wav"), SPOKEN[:999])
-    assert "is not from codec eval" in refused(*command) and soundfile.info(mine).frames == 999
+    assert f"{mine} is not from codec eval" in refused(*command) and soundfile.info(mine).frames == 999
 
 
 def test_any_name_gives_a_file_of_its_own_inside_the_folder():

@@ -10,11 +10,16 @@ _EPSILON = 1e-8
 def si_snr(reference: np.ndarray, estimate: np.ndarray) -> float:
     """Scale-invariant signal-to-noise ratio in dB, averaged over channels. Higher is better."""
     reference, estimate = (x - x.mean(-1, keepdims=True) for x in (reference.astype(float), estimate.astype(float)))
-    target = (
-        reference * (reference * estimate).sum(-1, keepdims=True) / ((reference**2).sum(-1, keepdims=True) + _EPSILON)
-    )
-    ratio = ((target**2).sum(-1) + _EPSILON) / (((estimate - target) ** 2).sum(-1) + _EPSILON)
-    return float(np.mean(10 * np.log10(ratio)))
+    wanted, given = _energy(reference), _energy(estimate)
+    # In a very quiet estimate the epsilon would outweigh both signal and noise, and give a flattering 0 dB.
+    estimate *= np.sqrt(np.divide(wanted, given, out=np.ones_like(given), where=(wanted > 0) & (given > 0)))
+    target = reference * (reference * estimate).sum(-1, keepdims=True) / (wanted + _EPSILON)
+    noise = np.where(given > 0, _energy(estimate - target), wanted)
+    return float(np.mean(10 * np.log10((_energy(target) + _EPSILON) / (noise + _EPSILON))))
+
+
+def _energy(audio: np.ndarray) -> np.ndarray:
+    return (audio**2).sum(-1, keepdims=True)
 
 
 def magnitudes(audio: np.ndarray, window: int) -> np.ndarray:

@@ -17,6 +17,8 @@ LOWEST_KBPS = 2.4
 TOLERANCE = 0.01
 _HIGHEST_KBPS_A_CHANNEL = 256
 _TRIALS = 12
+_SHORTEST_SECONDS = 0.01
+"""Shorter audio is completed with zeros, since a file of a few samples decodes to nothing."""
 _STEP_OFF_FLOOR = 1.25
 _RATES = (8000, 12000, 16000, 24000, 48000)
 _DECODED_RATE = 48000
@@ -38,6 +40,7 @@ def encode(audio: np.ndarray, sample_rate: int, kbps: float) -> tuple[bytes, int
     chosen, channels, file = settings(sample_rate), len(audio), io.BytesIO()
     rate, layout = chosen["sample_rate"], "mono" if channels == 1 else "stereo"
     options = {"application": chosen["application"], "frame_duration": str(FRAME_MS), "vbr": "on"}
+    audio = fit(audio.T, max(audio.shape[1], round(_SHORTEST_SECONDS * sample_rate))).T
     with av.open(file, "w", format="ogg") as container:
         bit_rate = round(1000 * max(LOWEST_KBPS, kbps))
         stream: Any = container.add_stream("libopus", rate, options, layout=layout, bit_rate=bit_rate)

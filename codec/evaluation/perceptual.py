@@ -28,27 +28,32 @@ def available(visqol: bool) -> dict[str, Metric]:
 
 
 def _mono(reference: np.ndarray, estimate: np.ndarray, sample_rate: int, wanted: int) -> list[np.ndarray]:
+    """Both mixes at the wanted rate. A mix is silent also if its channels cancel."""
     return [resample(audio, sample_rate, wanted, 1)[0].astype(np.float64) for audio in (reference, estimate)]
 
 
 def _stoi(reference: np.ndarray, estimate: np.ndarray, sample_rate: int) -> float | None:
     from pystoi import stoi
 
-    if reference.shape[1] < 0.4 * sample_rate:
+    reference, estimate = _mono(reference, estimate, sample_rate, sample_rate)
+    if len(reference) < 0.4 * sample_rate or not reference.any():
         return None
     with warnings.catch_warnings(record=True) as complaints:
         # With too little speech it warns, and returns a number that is not a score.
         warnings.simplefilter("always", RuntimeWarning)
-        score = stoi(*_mono(reference, estimate, sample_rate, sample_rate), sample_rate)
+        score = stoi(reference, estimate, sample_rate)
     return None if complaints else float(score)
 
 
 def _pesq(reference: np.ndarray, estimate: np.ndarray, sample_rate: int) -> float | None:
     from pesq import PesqError, pesq
 
+    reference, estimate = _mono(reference, estimate, sample_rate, 16000)
+    if not (reference.any() and estimate.any()):
+        return None
     try:
-        return float(pesq(16000, *_mono(reference, estimate, sample_rate, 16000), "wb")) if estimate.any() else None
-    except PesqError:
+        return float(pesq(16000, reference, estimate, "wb"))
+    except (PesqError, ValueError):  # The second is how it reports a score of NaN, as for a barely nonzero estimate.
         return None
 
 
@@ -60,12 +65,12 @@ def visqol_mode(sample_rate: int) -> tuple[str, int]:
 def _visqol(reference: np.ndarray, estimate: np.ndarray, sample_rate: int) -> float | None:
     from visqol import VisqolApi
 
-    if not estimate.any():
-        return None
     mode, rate = visqol_mode(sample_rate)
+    reference, estimate = _mono(reference, estimate, sample_rate, rate)
+    if not (reference.any() and estimate.any()):
+        return None
     api = VisqolApi()
     api.create(mode=mode)
-    reference, estimate = _mono(reference, estimate, sample_rate, rate)
     try:
         return float(api.measure_from_arrays(reference, estimate, rate).moslqo)
     except (ValueError, IndexError):

@@ -37,17 +37,26 @@ def check_folder(out: Path, inputs: Iterable[Path]) -> None:
             )
         if target.resolve().is_relative_to(path.resolve()):
             raise CodecError(f"--save-audio would write into {path}, which is an input. Choose an --out outside it.")
-    ours = target.is_dir() and not target.is_symlink() and all(map(_is_as_saved, target.iterdir()))
-    outputs.check_folder(out, "codec eval", {FOLDER: ours})
+    is_folder = target.is_dir() and not target.is_symlink()
+    outputs.check_folder(out, "codec eval", {FOLDER: is_folder})
+    for folder in sorted(target.iterdir()) if is_folder else []:
+        if stranger := _not_as_saved(folder):
+            raise CodecError(
+                f"{stranger} is not from codec eval, or has been changed, and --save-audio replaces all of {target}. "
+                "Move it away, or choose another --out."
+            )
 
 
-def _is_as_saved(folder: Path) -> bool:
-    identities = listed(folder)
-    found = (path for path in folder.rglob("*") if not path.is_dir() and path != folder / LISTING)
-    return bool(identities) and all(
-        path.is_file() and identities.get(path.relative_to(folder).as_posix()) == file_identity(str(path))
-        for path in found
-    )
+def _not_as_saved(folder: Path) -> Path | None:
+    """The first thing in a system's folder that was added or changed, or the folder if nothing was saved there."""
+    if not (identities := listed(folder)):
+        return folder
+    for path in folder.rglob("*"):
+        if path.is_dir() or path == folder / LISTING:
+            continue
+        if not path.is_file() or identities.get(path.relative_to(folder).as_posix()) != file_identity(str(path)):
+            return path
+    return None
 
 
 class Saver:
