@@ -40,6 +40,7 @@ def test_a_file_extends_a_preset_and_overrides_win(tmp_path):
         ("train.steps=-1", "train.steps=-1: Input should be greater than 0"),
         ("train.steps", "Write key=value"),
         ("model.strides=4", "should be a list"),
+        ("data.speed=[0.9,1,1.1]", "The list should have at most 2 items, not 3"),
         ("model.strides=[4,", "Cannot read the value"),
         ("model.norm=group", "needs causal=false"),
         ("model.codebook_size=100", "multiples of 2.8"),
@@ -52,6 +53,11 @@ def test_a_mistake_is_named(override, message):
     with pytest.raises(CodecError) as error:
         resolve("tiny", [override])
     assert message in str(error.value)
+
+
+def test_a_true_rate_is_shown_only_if_it_reads_differently():
+    model = resolve("speech_quick", ["model.stride=321"]).model
+    assert model.describe_bandwidths() == "1.5, 2.99 (-b 3), 5.98 (-b 6)"
 
 
 def test_an_unknown_preset_lists_the_known():

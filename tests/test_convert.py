@@ -263,6 +263,11 @@ BAD_CONTENT = {
 }
 
 
+def test_a_preset_is_not_taken_for_a_model(refused, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "dac_44khz is a preset, which has no weights" in refused("info", "dac_44khz")
+
+
 def assert_refused(run, path, message, *options):
     before = set(path.parent.iterdir())
     status, output = run("convert", path, path.parent / "dest", *options)

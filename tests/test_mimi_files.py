@@ -152,8 +152,8 @@ def test_a_mismatch_is_reported_under_the_files_own_names(exports, tmp_path):
 @pytest.mark.parametrize(
     ("config", "target", "reason"),
     [
-        (LIKE_24KHZ, "moshi", "of the family encodec"),
-        (PLAIN, "encodec", "of the family mimi"),
+        (LIKE_24KHZ, "moshi", "of the family encodec. Use --to encodec"),
+        (PLAIN, "encodec", "of the family mimi. Use --to moshi"),
         (variant(quantizer={"kind": "rvq"}), "moshi", "with the quantizer rvq"),
         (variant(loudness_scale=True), "transformers", "with a loudness scale"),
         (variant(quantizer={"codebook_dim": 16}), "transformers", "codebook_dim equals its latent_dim"),

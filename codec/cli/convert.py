@@ -27,6 +27,8 @@ class Target(enum.StrEnum):
 _FILES = {Target.encodec: (".safetensors",), Target.dac: (".pth", ".pt"), Target.moshi: (".safetensors",)}
 """The suffixes of the targets that are one file. The others are folders."""
 _BY_SUFFIX = {".safetensors": Target.encodec, ".pth": Target.dac}
+_OWN_TOOL = {"encodec": Target.encodec, "dac": Target.dac, "mimi": Target.moshi}
+"""The target that is one file, for each family that has one."""
 
 
 def convert(
@@ -52,8 +54,14 @@ def convert(
     _check_suffix(dest, target)
     with outputs.published(dest, folder=target not in _FILES) as place:
         imported = loading.read(source, preset)
-        if to is None and target is Target.encodec and imported.model.config.family == "mimi":
+        family = imported.model.config.family
+        if to is None and target is Target.encodec and family == "mimi":
             target = Target.moshi
+        if target in _FILES and (own := _OWN_TOOL.get(family, target)) is not target:
+            raise CodecError(
+                f"The format {target} cannot express a model of the family {family}. "
+                f"Use --to {own} for a {_FILES[own][0]} file, or --to transformers or --to native for a folder."
+            )
         writers[target](imported.model, place)
     print(f"Wrote {dest} ({target}) from {source} ({imported.kind}).")
     if target is not Target.native and imported.model.language_models.paths():

@@ -199,7 +199,8 @@ class ModelConfig(Section):
     def describe_bandwidth(self, bandwidth: float) -> str:
         """The true kbps, and the bandwidth's name if that differs: only whole codebooks can be sent."""
         true = self.kbps(self.codebooks_at(bandwidth))
-        return f"{bandwidth:g}" if math.isclose(true, bandwidth, rel_tol=1e-3) else f"{true:.3g} (-b {bandwidth:g})"
+        name, rounded = f"{bandwidth:g}", f"{true:.3g}"
+        return name if rounded == name or math.isclose(true, bandwidth, rel_tol=1e-3) else f"{rounded} (-b {name})"
 
     def describe_bandwidths(self) -> str:
         return ", ".join(map(self.describe_bandwidth, self.bandwidths))

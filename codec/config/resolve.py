@@ -129,7 +129,10 @@ def _describe(schema: type[BaseModel], values: Any, problem: Mapping[str, Any]) 
         "tuple_type": "Input should be a list, such as [1,2]",
         "model_type": "Input should be a section of keys",
     }
-    return f"{key}={_shortened(problem['input'])}: {expected.get(problem['type'], problem['msg'])}."
+    message = expected.get(problem["type"], problem["msg"])
+    if problem["type"] in ("too_short", "too_long"):
+        message = message.replace("Tuple", "The list").replace(" after validation", "")
+    return f"{key}={_shortened(problem['input'])}: {message}."
 
 
 def _shortened(value: Any) -> str:

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from codec.config import preset_names
 from codec.errors import CodecError
 from codec.formats import audiocraft, descript, folders, meta, moshi, native, transformers
 from codec.formats.imported import Imported
@@ -40,6 +41,11 @@ def read(source: str, preset: str | None = None) -> Imported:
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES
     ):
         imported = _read_folder(folders.hub(source, ("config.json", *_KNOWN_FILES)), preset)
+    elif source in preset_names():
+        raise CodecError(
+            f"{source} is a preset, which has no weights. Give a run that was trained from it, such as runs/{source}, "
+            "or a folder, a checkpoint or a hub id (owner/name)."
+        )
     else:
         raise CodecError(f"{source} does not exist. A model is a run, a folder, a checkpoint or a hub id (owner/name).")
     check_preset(source, preset, imported.model)

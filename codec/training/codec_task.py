@@ -77,10 +77,11 @@ class CodecTask:
                 "Choose a model by listening; train.keep_every keeps some."
             )
         if (used := model.codebooks_at(model.bandwidths[-1])) < model.codebooks:
+            # With --init the number of codebooks is the model's.
+            fewer = f", or set model.codebooks={used}" if self.start is None else ""
             display.warn(
                 f"the highest bandwidth uses {used} of the {model.codebooks} codebooks, so the others are never "
-                f"trained or used. Set model.codebooks={used}, or add {model.kbps(model.codebooks):g} to "
-                "model.bandwidths."
+                f"trained or used. Add {model.kbps(model.codebooks):g} to model.bandwidths{fewer}."
             )
         if self.start is None and self._fits_quantizer and frames < _KMEANS_FRAMES_A_CODE * model.codebook_size:
             display.warn(
