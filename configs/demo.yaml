@@ -1,6 +1,5 @@
-# A small streamable codec that learns in minutes on a laptop's CPU. It has no discriminator.
+# A small streamable EnCodec that learns in minutes on a laptop's CPU. It has no discriminator.
 #   codec train demo
-# docs/performance.md has its run time and scores.
 model:
   sample_rate: 16000
   norm: none
@@ -15,6 +14,8 @@ model:
   bandwidths: [1.6, 3.2, 6.4]
 data:
   clip_seconds: 0.2
+  speed: [0.79, 1.27]
+  flip_sign: true
   gain_db: [-14, 3]
   threads: 1
 quantizer:

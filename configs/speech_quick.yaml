@@ -1,6 +1,6 @@
 # A streamable speech codec of the spectral family, which learns in minutes on a laptop's CPU. It has no discriminator.
 #   codec train speech_quick --data /path/to/speech
-# docs/spectral.md has its run time and scores.
+# docs/speech-run.md has its run time and scores.
 model:
   family: spectral
   bandwidths: [1.5, 3, 6]

@@ -6,10 +6,9 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 
-from codec.config import resolve
 from codec.files import read_rows
 
-SMOOTHED = 10
+SMOOTHED = 5
 """Rows of metrics.jsonl, each of which is one small batch."""
 
 run = Path(sys.argv[1])
@@ -20,7 +19,7 @@ panels = {
     "Validation SI-SNR (dB)": (scores, [key for key in scores[0] if "si_snr" in key]),
     "Codebook perplexity": (metrics, ["codebook/perplexity", "codebook/lowest_perplexity"]),
     "Commitment": (metrics, ["loss/commitment"]),
-    "Discriminator": (metrics, ["loss/discriminator"]),
+    "Gradient norm": (metrics, ["train/gradient_norm"]),
 }
 figure, grid = plt.subplots(2, 3, figsize=(11, 5.5), sharex=True, layout="constrained")
 for axes, (title, (rows, keys)) in zip(grid.flat, panels.items(), strict=True):
@@ -28,8 +27,7 @@ for axes, (title, (rows, keys)) in zip(grid.flat, panels.items(), strict=True):
         points = np.array([(row["step"], row[key]) for row in rows if key in row])
         span = SMOOTHED if rows is metrics else 1
         axes.plot(*(np.convolve(column, np.ones(span) / span, "valid") for column in points.T), label=key)
-    axes.axvline(resolve(run / "config.yaml").discriminator.start_step, color="grey", linestyle=":")
     axes.set_title(title, fontsize=10)
     axes.legend(fontsize=8, frameon=False)
-figure.supxlabel("Step. The discriminator starts at the dotted line.", fontsize=10)
+figure.supxlabel("Step", fontsize=10)
 figure.savefig(Path(__file__).with_name("speech-run.png"), dpi=90)

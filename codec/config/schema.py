@@ -104,8 +104,8 @@ class DistillationConfig(Section):
     """The hub id or folder of a wav2vec2, HuBERT or WavLM model, whose hidden state the first codebook learns."""
     layer: Count | None = None
     """The teacher's layer whose output is learnt, counted from 1; by default the middle one."""
-    weight: NonNegativeFloat = 1.0
-    """Plain weight of the cosine distance to the teacher, which is outside the balancer."""
+    weight: NonNegativeFloat = 200.0
+    """Plain weight of the cosine distance to the teacher. It must be large to count beside the balancer's gradient."""
 
 
 class OptimizerConfig(BaseOptimizerConfig):
