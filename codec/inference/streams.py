@@ -11,11 +11,12 @@ import numpy as np
 
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.families.module import Decoder, Encoder, apply_quantizer
+from codec.families.module import Decoder, Encoder, apply_quantizer, quantizer_variables, with_quantizer_variables
 from codec.inference import checks
 from codec.inference.network import Network
 from codec.inference.passes import Pass
 from codec.nn.interface import Layer, Variables
+from codec.nn.kernels import platforms
 
 State = dict[str, Any]
 _STRIDES = (64, 8, 1)
@@ -32,6 +33,7 @@ class Stream(ABC):
     Where `delay` is two frames, the codes lag one frame behind, and a frame of zeros at the end brings out the last.
     It is a pytree of the weights: pass it to a jitted function as an argument, or they are compiled in as constants.
     """
+    _own_step: Callable[..., tuple[State, jax.Array]]
     delay: int
     """Samples of audio that must have arrived for the output to catch up with the first of them."""
     startup_delay: int
@@ -48,6 +50,15 @@ class Stream(ABC):
         self._held: np.ndarray | None = None
         self._batched = False
 
+    def _bind(self, step: Callable, variables: Variables, on_a_cpu: Variables) -> None:
+        """`step` may be compiled for any device. `push` stays on this one, so on a CPU it can take a faster form.
+
+        A CPU multiplies in true float32 anyway, and is several times slower for one frame when it is asked to.
+        """
+        self.step = self._own_step = jax.tree_util.Partial(partial(step, "highest"), variables)
+        if (platforms.forced() or platforms.current_device().platform) == "cpu":
+            self._own_step = partial(step, "default", on_a_cpu)
+
     @abstractmethod
     def _rows(self, chunk: Any) -> np.ndarray:
         """The chunk, checked, as [batch, steps, features]."""
@@ -62,7 +73,7 @@ class Stream(ABC):
         held = rows if self._held is None else np.concatenate([self._held, rows], axis=-1)
         outputs, self._batched = [], np.ndim(chunk) == 3
         while size := self._frames_to_take(held.shape[-1] // self._steps):
-            self._state, output = self.step(self._state, held[..., : size * self._steps])
+            self._state, output = self._own_step(self._state, held[..., : size * self._steps])
             outputs.append(output)
             held = held[..., size * self._steps :]
         self._held = held.copy()
@@ -85,10 +96,10 @@ class Stream(ABC):
         if length:
             # A network that looks ahead is still at the frame before, which is whole.
             lengths = None if self._frames_ahead else np.full(len(rest), length, np.int32)
-            state, output = self.step(state, frame, lengths)
+            state, output = self._own_step(state, frame, lengths)
             outputs.append(output)
         for _ in range(self._frames_ahead):
-            state, output = self.step(state, np.zeros_like(frame))
+            state, output = self._own_step(state, np.zeros_like(frame))
             outputs.append(output)
         return outputs
 
@@ -104,7 +115,9 @@ class Stream(ABC):
 class EncoderStream(Stream):
     def __init__(self, network: Network, variables: Variables, offline: Pass, codebooks: int) -> None:
         super().__init__(network, offline, np.zeros((codebooks, 0), np.int32))
-        self.step = jax.tree_util.Partial(partial(_encode, self._config, codebooks, self._startup), variables)
+        faster = self._config.build_quantizer().for_cpu_streams(quantizer_variables(variables), codebooks)
+        step = partial(_encode, self._config, codebooks, self._startup)
+        self._bind(step, variables, with_quantizer_variables(variables, faster))
 
     def _rows(self, chunk: Any) -> np.ndarray:
         return checks.audio_rows(self._config, chunk)
@@ -113,7 +126,7 @@ class EncoderStream(Stream):
 class DecoderStream(Stream):
     def __init__(self, network: Network, variables: Variables, offline: Pass) -> None:
         super().__init__(network, offline, np.zeros((network.config.channels, 0), np.float32))
-        self.step = jax.tree_util.Partial(partial(_decode, self._config, self._startup), variables)
+        self._bind(partial(_decode, self._config, self._startup), variables, variables)
 
     def _rows(self, chunk: Any) -> np.ndarray:
         return checks.code_rows(self._config, chunk)
@@ -162,12 +175,12 @@ def _advance(
     return {"past": {}} | state, y.reshape(*x.shape[:-2], *y.shape[1:])
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-@jax.default_matmul_precision("highest")
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _encode(
     config: ModelConfig,
     codebooks: int,
     startup: int,
+    precision: str,
     variables: Variables,
     state: State | None,
     chunk: Any,
@@ -179,21 +192,25 @@ def _encode(
             f"not {chunk.dtype} {list(chunk.shape)}."
         )
     x = jnp.swapaxes(chunk, -1, -2)
-    state, latents = _advance(Encoder(config), variables["params"]["encoder"], state, x, lengths, config.hop, startup)
+    params = variables["params"]["encoder"]
+    with jax.default_matmul_precision(precision):
+        state, latents = _advance(Encoder(config), params, state, x, lengths, config.hop, startup)
+        codes = apply_quantizer(config, variables, "encode", latents.reshape(-1, *latents.shape[-2:]), codebooks)
     _check_memory(config.encoder_layers(), state)
-    codes = apply_quantizer(config, variables, "encode", latents.reshape(-1, *latents.shape[-2:]), codebooks)
     return state, codes.reshape(*latents.shape[:-1], codebooks).mT
 
 
-@partial(jax.jit, static_argnums=(0, 1))
-@jax.default_matmul_precision("highest")
-def _decode(config: ModelConfig, startup: int, variables: Variables, state: State | None, codes: Any) -> Any:
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _decode(
+    config: ModelConfig, startup: int, precision: str, variables: Variables, state: State | None, codes: Any
+) -> Any:
     if not jnp.issubdtype(codes.dtype, jnp.integer) or codes.ndim < 2:
         raise CodecError(
             f"`step` takes integer codes as [..., codebooks, frames], not {codes.dtype} {list(codes.shape)}."
         )
-    latents = apply_quantizer(config, variables, "decode", codes.reshape(-1, *codes.shape[-2:]).mT)
-    latents = latents.reshape(*codes.shape[:-2], *latents.shape[1:])
-    state, audio = _advance(Decoder(config), variables["params"]["decoder"], state, latents, None, 1, startup)
+    with jax.default_matmul_precision(precision):
+        latents = apply_quantizer(config, variables, "decode", codes.reshape(-1, *codes.shape[-2:]).mT)
+        latents = latents.reshape(*codes.shape[:-2], *latents.shape[1:])
+        state, audio = _advance(Decoder(config), variables["params"]["decoder"], state, latents, None, 1, startup)
     _check_memory(config.decoder_layers(), state)
     return state, audio.mT

@@ -16,6 +16,11 @@ def nearest(centroids: Float[Array, "codes dim"], frames: Float[Array, "frames d
     return platforms.choose(distances, cpu=_by_two_minima, gpu=_by_argmin)
 
 
+def nearest_on_a_cpu(centroids: Array, squared_norms: Array, frames: Array) -> Array:
+    """For a few frames, where the norms would cost as much as the search, and asking for precision slows it."""
+    return _by_two_minima(squared_norms - 2 * jnp.einsum("fd,cd->fc", frames, centroids))
+
+
 def _by_argmin(distances: Array) -> Array:
     return jnp.argmin(distances, -1).astype(jnp.int32)
 

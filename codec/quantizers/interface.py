@@ -121,6 +121,11 @@ class Quantizer(nn.Module):
         return type(self).start is not Quantizer.start
 
     @nn.nowrap
+    def for_cpu_streams(self, variables: Variables, codebooks: int) -> Variables:
+        """Further collections with which `encode` is faster for a frame or a few on a CPU."""
+        return {}
+
+    @nn.nowrap
     def start(self, variables: Variables, key: Array, latents: Float[Array, "frames dim"], trained: bool) -> Variables:
         """The variables before the first step, given latents of the training data. `trained` means fine-tuning."""
         return variables

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from codec.config.registry import QUANTIZERS
@@ -167,8 +168,17 @@ class ResidualQuantizer(Quantizer):
         self, features: Float[AnyArray, "*frames dim"], codebooks: int | None = None
     ) -> Int[Array, "*frames used"]:
         frames = widen(features).reshape(-1, self.dim)
-        _, codes = platforms.scan(_subtract_nearest, frames, self._centroids(frames.dtype)[:codebooks], _UNROLL)
+        if self.has_variable("search", "stages"):
+            codes = _search_in_turn(frames, self.get_variable("search", "stages")[:codebooks])
+        else:
+            _, codes = platforms.scan(_subtract_nearest, frames, self._centroids(frames.dtype)[:codebooks], _UNROLL)
         return codes.T.reshape(*features.shape[:-1], len(codes))
+
+    @nn.nowrap
+    def for_cpu_streams(self, variables: Variables, codebooks: int) -> Variables:
+        """Each stage as an array of its own, which a loop would copy out for every frame, with its squared norms."""
+        stages = np.asarray(variables["codebook"]["centroids"])[:codebooks]
+        return {"search": {"stages": jax.device_put([(stage, np.square(stage).sum(-1)) for stage in stages])}}
 
     def decode(self, codes: Int[AnyArray, "*frames used"]) -> Float[Array, "*frames dim"]:
         """A code outside the codebook gives NaN."""
@@ -253,6 +263,15 @@ class ResidualQuantizer(Quantizer):
 def _subtract_nearest(residual: Array, centroids: Array) -> tuple[Array, Array]:
     codes = codebook.nearest(centroids, residual)
     return residual - centroids[codes], codes
+
+
+def _search_in_turn(residual: Array, stages: list[tuple[Array, Array]]) -> Array:
+    """[stages, frames] codes, given each stage's centroids and their squared norms."""
+    codes = []
+    for centroids, squared_norms in stages:
+        codes.append(codebook.nearest_on_a_cpu(centroids, squared_norms, residual))
+        residual -= centroids[codes[-1]]
+    return jnp.stack(codes)
 
 
 def _stage_if_active(residual: Array, active: Array, centroids: Array) -> tuple[Array, Array]:
