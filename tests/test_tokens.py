@@ -147,7 +147,8 @@ def test_tokens_are_never_a_source(tokenize, ok, layout):
 def test_no_name_leads_out_of_the_output_folder(tokenize, ok, monkeypatch):
     names = ["../b", str(Path("b").absolute()), "../../b", "x", "X", "x.wav/y", "x.npy/y", "é" * 200]
     found = sources.index(str(write_corpus(Path("k"), [f"{number}.wav" for number in range(len(names))])))
-    found.recordings[:] = [replace(item, name=name) for item, name in zip(found.recordings, names, strict=True)]
+    renamed = [replace(item, name=name) for item, name in zip(found.recordings, names, strict=True)]
+    found = replace(found, recordings=renamed)
     monkeypatch.setattr(sources, "index", lambda *_: found)
     tokenize("k", "npy")
     assert [item.name for item in codec.Tokens("t")] == sorted(names)
