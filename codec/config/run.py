@@ -101,6 +101,8 @@ class MeshConfig(Section):
     """The first block of each stage but the first, as `--dry-run` names them; by default, cut by cost."""
     schedule: Literal["1f1b", "gpipe"] = "1f1b"
     """GPipe holds every microbatch's input, and is here for comparison."""
+    chunks: PositiveCount | None = None
+    """Separate runs of blocks on each stage."""
     shard_optimizer: bool = False
     """Give each data shard one slice of the optimisers' moments, and of their update."""
     timeout_seconds: float = Field(default=600, ge=1, le=1e6)

@@ -38,7 +38,7 @@ class Step(MeshStep):
             return *self._inputs(state, audio), self.draw(state, 1)._replace(teacher=teacher)
 
         examples = jax.eval_shape(arguments, state, self.audio_shape, *self._constants)
-        settings: dict[str, Any] = {"microbatches": config.mesh.microbatches, "schedule": config.mesh.schedule}
+        settings: dict[str, Any] = config.mesh.model_dump(include={"microbatches", "schedule", "chunks"})
         blocks = chain.build(config, self.phase, self._objective)
         return Pipeline(blocks, self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings)
 

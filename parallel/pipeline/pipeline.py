@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from parallel.checks import positive_integer, shape_difference
 from parallel.collectives.groups import axis_group
 from parallel.collectives.operations import all_gather
 from parallel.errors import ParallelError
-from parallel.mesh import DATA, STAGE, replicated
+from parallel.mesh import DATA, STAGE
 from parallel.pipeline import partition
 from parallel.pipeline.blocks import Block, Context, PyTree, as_last
 from parallel.pipeline.packing import Buffers, Packing, bytes_of
@@ -47,6 +47,7 @@ class Pipeline:
         microbatches: The number of parts into which each data shard splits its examples.
         cuts: The name of the first block of each stage but the first. By default the chain is cut by estimated cost.
         schedule: "1f1b" or "gpipe".
+        chunks: The number of separate runs of blocks on each stage.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Pipeline:
         microbatches: int = 1,
         cuts: Sequence[str] | None = None,
         schedule: str = "1f1b",
+        chunks: int | None = None,
     ) -> None:
         blocks = list(blocks)
         _check_chain(blocks, params)
@@ -69,6 +71,8 @@ class Pipeline:
         microbatches = positive_integer("microbatches", microbatches)
         if schedule not in SCHEDULES:
             raise ParallelError(f"There is no schedule {schedule}. Choose from {', '.join(SCHEDULES)}.")
+        if chunks not in (None, 1):
+            raise ParallelError(f"The schedule {schedule} has one chunk on each stage, not {chunks}.")
         self._blocks, self._mesh, self._microbatches = [*blocks[:-1], as_last(blocks[-1])], mesh, microbatches
         self._params, self._batch, shared = jax.eval_shape(lambda *trees: trees, dict(params), batch, shared)
         self._context = Context(_microbatch_shapes(self._batch, mesh.shape[DATA], microbatches), shared)
@@ -79,6 +83,8 @@ class Pipeline:
         else:
             self._ranges = partition.at_cuts(names, () if cuts is None else cuts, stages)
         self._stages = Stages(self._blocks, self._ranges, self._params, self._traced) if stages > 1 else None
+        self.weights: Packing | None = self._stages.weights if self._stages else None
+        """How each stage's parameters, by block name, lie in its part of placed parameters. None with one stage."""
 
     @cached_property
     def _traced(self) -> list[TracedBlock]:
@@ -106,7 +112,7 @@ class Pipeline:
             return params
 
         if (stages := self._stages) is None:
-            return jax.lax.with_sharding_constraint(make_checked(*arguments), replicated(self._mesh))
+            return jax.lax.with_sharding_constraint(make_checked(*arguments), NamedSharding(self._current_mesh(), P()))
 
         def make_for_stage(stage: int, *arguments: Any) -> Buffers:
             return stages.weights.pack(stage, stages.params_of(stage, make_checked(*arguments)))
@@ -161,7 +167,14 @@ class Pipeline:
     def _shard_map(self, function: Callable, inputs: Any, outputs: Any) -> Callable:
         # With check_vma, autodiff hides a psum inside the branches of a switch, which deadlocks; and every block
         # would have to declare which axes its scans vary over.
-        return jax.shard_map(function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+        mesh = self._current_mesh()
+        axes = frozenset(mesh.axis_names) - set(jax.sharding.get_abstract_mesh().manual_axes)
+        return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, axis_names=axes, check_vma=False)
+
+    def _current_mesh(self) -> Mesh | AbstractMesh:
+        """Return the mesh, or that of the enclosing `shard_map` if the call is inside one over a further axis."""
+        enclosing = jax.sharding.get_abstract_mesh()
+        return enclosing if enclosing.manual_axes else self._mesh
 
     def _check_params(self, params: PyTree) -> None:
         if difference := shape_difference(params, self._params):

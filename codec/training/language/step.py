@@ -74,6 +74,7 @@ class LanguageStep(MeshStep):
             microbatches=settings.microbatches,
             cuts=settings.cuts,
             schedule=settings.schedule,
+            chunks=settings.chunks,
         )
 
     def advance(self, state: LanguageState, audio: Array, step: Array, *codec: Any) -> tuple[LanguageState, Metrics]:
