@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 
+from codec.cli.compiled_programs import CompiledPrograms
 from codec.files import cache_folder
 
 
@@ -18,6 +19,9 @@ def cache_compilations(shared: Path | None = None) -> None:
     """
     import jax
 
+    from parallel.runtime.jax_internals import store_compilations_in
+
+    store_compilations_in(CompiledPrograms)
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(shared or cache_folder() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if shared else 0.05)
