@@ -1,4 +1,4 @@
-"""The libraries that some platforms have no wheel of. Only the features that need them import them."""
+"""The libraries that an installation may lack. Only the features that need them import them."""
 
 from importlib import import_module
 from typing import Any
@@ -19,6 +19,10 @@ def array_record() -> Any:
         "array_record.python.array_record_module",
         "Prepared datasets need array-record, which has no wheel for Windows. Use the audio files themselves, or WSL.",
     )
+
+
+def onnx() -> Any:
+    return _imported("onnx", 'The ONNX export needs the onnx package. Run `pip install ".[onnx]"` in the checkout.')
 
 
 def _imported(name: str, advice: str) -> Any:

@@ -22,6 +22,7 @@ class Target(enum.StrEnum):
     encodec = enum.auto()
     dac = enum.auto()
     moshi = enum.auto()
+    onnx = enum.auto()
 
 
 _FILES = {Target.encodec: (".safetensors",), Target.dac: (".pth", ".pt"), Target.moshi: (".safetensors",)}
@@ -40,8 +41,8 @@ def convert(
     preset: Preset = None,
 ) -> None:
     """Convert a model from or to another tool."""
-    from codec import loading, outputs
-    from codec.formats import descript, meta, moshi, native, transformers
+    from codec import loading, optional, outputs
+    from codec.formats import descript, meta, moshi, native, onnx, transformers
 
     writers = {
         Target.native: native.save,
@@ -49,9 +50,12 @@ def convert(
         Target.encodec: meta.write,
         Target.dac: descript.write,
         Target.moshi: moshi.write,
+        Target.onnx: onnx.write,
     }
     target = to or _BY_SUFFIX.get(dest.suffix.lower(), Target.native)
     _check_suffix(dest, target)
+    if target is Target.onnx:
+        optional.onnx()  # Before a download, which may be long.
     with outputs.published(dest, folder=target not in _FILES) as place:
         imported = loading.read(source, preset)
         family = imported.model.config.family
@@ -75,7 +79,8 @@ def _check_suffix(dest: Path, target: Target) -> None:
         return
     if own:
         raise CodecError(f"--to {target} writes {own[0]}, not {suffix}. Name it {dest.with_suffix(own[0])}.")
+    folder = Target.onnx if suffix == ".onnx" else target
     raise CodecError(
-        f"{dest} names a {suffix} file, but a {target} model is a folder. Leave the suffix out. The only single files "
+        f"{dest} names a {suffix} file, but --to {folder} writes a folder. Leave the suffix out. The only single files "
         "that can be written are .safetensors, with --to encodec or --to moshi, and .pth, with --to dac."
     )

@@ -174,10 +174,11 @@ class Upsample(Layer):
 
     @property
     def reach(self) -> tuple[int, int]:
-        return 1, int(self._trim_left > 0)
+        return 1, int(self.trim_left > 0)
 
     @property
-    def _trim_left(self) -> int:
+    def trim_left(self) -> int:
+        """The excess steps that are cut from the start."""
         return self.stride - (math.ceil(self.stride * self.trim_right) if self.causal else self.stride // 2)
 
     @nn.compact
@@ -189,7 +190,7 @@ class Upsample(Layer):
             kernel = _as_two_taps(declare_kernel(self, shape, 2 * inputs, self.norm, axis=0).astype(x.dtype))
         x = elu(x if lengths is None else jnp.where(within(x, lengths), x, 0))
         # Only a norm or a trimmed start sees what the last step spills past the end.
-        zeros = 1, int(self.norm == "group" or self._trim_left > 0)
+        zeros = 1, int(self.norm == "group" or self.trim_left > 0)
         if self.streaming:
             x, zeros = (
                 jnp.concatenate([self.get_variable("past", "input", jnp.zeros_like(x[:, :1])), x], axis=1),
@@ -200,7 +201,7 @@ class Upsample(Layer):
         y = y.reshape(batch, -1, self.features) + declare_bias(self, self.features).astype(x.dtype)
         if self.norm == "group":
             y = _group_norm(self, y, None if lengths is None else (lengths + 1) * self.stride)
-        return y[:, self._trim_left : self._trim_left + steps * self.stride]
+        return y[:, self.trim_left : self.trim_left + steps * self.stride]
 
 
 def _as_two_taps(kernel: Any) -> Any:

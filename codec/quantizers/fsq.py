@@ -32,7 +32,7 @@ class FiniteScalarQuantizer(Quantizer):
 
     def setup(self) -> None:
         # A GPU's reduced precision would move scalars across the boundaries between levels.
-        self.project_in = nn.Dense(self.codebooks * len(self._levels), precision="highest")
+        self.project_in = nn.Dense(self.codebooks * len(self.level_counts), precision="highest")
         self.project_out = nn.Dense(self.dim, precision="highest")
 
     def quantize(
@@ -40,7 +40,7 @@ class FiniteScalarQuantizer(Quantizer):
     ) -> Quantization:
         scalars = self._bounded(self.project_in(latents).reshape(*latents.shape[:2], self.codebooks, -1))
         rounded = jnp.round(scalars)
-        codes = ((rounded.astype(jnp.int32) + self._levels // 2) * self._place_values).sum(-1, dtype=jnp.int32)
+        codes = ((rounded.astype(jnp.int32) + self.level_counts // 2) * self.place_values).sum(-1, dtype=jnp.int32)
         on = (jnp.arange(self.codebooks) < active[:, None])[:, None]
         straight_through = scalars + jax.lax.stop_gradient(rounded - scalars)
         values = self._project_out(jnp.where(on[..., None], straight_through, 0))
@@ -49,7 +49,7 @@ class FiniteScalarQuantizer(Quantizer):
     def decode(self, codes: Int[AnyArray, "batch frames used"]) -> Float[Array, "batch frames dim"]:
         """A code outside the codebook gives NaN."""
         codes = jnp.asarray(codes)[..., None]
-        rounded = (codes // self._place_values % self._levels - self._levels // 2).astype(jnp.float32)
+        rounded = (codes // self.place_values % self.level_counts - self.level_counts // 2).astype(jnp.float32)
         rounded = jnp.where((codes >= 0) & (codes < self.codebook_size), rounded, jnp.nan)
         return self._project_out(jnp.pad(rounded, ((0, 0), (0, 0), (0, self.codebooks - codes.shape[2]), (0, 0))))
 
@@ -69,23 +69,31 @@ class FiniteScalarQuantizer(Quantizer):
         return {"batch_perplexity": usage_metrics(statistics[:used])["perplexity"]}
 
     @property
-    def _levels(self) -> np.ndarray:
+    def level_counts(self) -> np.ndarray:
+        """`levels`, or its default."""
         return np.array(self.levels or _small_factors(self.codebook_size) or (), np.int32)
 
     @property
-    def _place_values(self) -> np.ndarray:
+    def place_values(self) -> np.ndarray:
         """A code is a number whose digits are the scalars' levels, the first one least significant."""
-        return np.cumprod([1, *self._levels[:-1]], dtype=np.int32)
+        return np.cumprod([1, *self.level_counts[:-1]], dtype=np.int32)
+
+    @property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each scalar's shift before tanh, and its half range and offset after it.
+
+        An even number of levels is not symmetric about zero: 4 levels are -2, -1, 0 and 1.
+        """
+        half_range = (self.level_counts - 1) * (1 + _MARGIN) / 2
+        offset = np.where(self.level_counts % 2 == 0, 0.5, 0)
+        return np.arctanh(offset / half_range), half_range, offset
 
     def _bounded(self, scalars: Array) -> Array:
-        """An even number of levels is not symmetric about zero: 4 levels are -2, -1, 0 and 1."""
-        half_range = (self._levels - 1) * (1 + _MARGIN) / 2
-        offset = np.where(self._levels % 2 == 0, 0.5, 0)
-        shift, dtype = np.arctanh(offset / half_range), scalars.dtype
-        return jnp.tanh(scalars + shift.astype(dtype)) * half_range.astype(dtype) - offset.astype(dtype)
+        shift, half_range, offset = (values.astype(scalars.dtype) for values in self.bounds)
+        return jnp.tanh(scalars + shift) * half_range - offset
 
     def _project_out(self, rounded: Array) -> Array:
-        within_one = rounded / (self._levels // 2).astype(rounded.dtype)
+        within_one = rounded / (self.level_counts // 2).astype(rounded.dtype)
         return self.project_out(within_one.reshape(*rounded.shape[:2], -1))
 
     def _usage(self, codes: Array) -> Float[Array, "codebooks codes"]:
