@@ -20,6 +20,7 @@ from codec.cli import (
     evaluate,
     info,
     prepare,
+    stream,
     tokenize,
     train,
     train_lm,
@@ -42,6 +43,7 @@ for _command in (
 ):
     app.command()(_command)
 app.command("eval")(evaluate.evaluate)
+app.add_typer(stream.app, name="stream")
 
 
 def _show_version(wanted: bool) -> None:

@@ -58,11 +58,11 @@ class Engine:
             return WholePass(network, variables, self.rows)
         return SplitPass(InnerLayers(network, variables), OuterLayers(network, variables))
 
-    def encoder_stream(self, codebooks: int) -> streams.Stream:
+    def encoder_stream(self, codebooks: int) -> streams.EncoderStream:
         return streams.EncoderStream(self._encoder, self._variables, self.encoder(codebooks), codebooks)
 
-    def decoder_stream(self) -> streams.Stream:
-        return streams.DecoderStream(self._decoder, self._variables, self.decoder)
+    def decoder_stream(self) -> streams.DecoderStream:
+        return streams.DecoderStream(self._decoder, self._variables)
 
     def quantize(self, latents: np.ndarray, codebooks: int) -> np.ndarray:
         """[frames, codebooks] codes from [frames, dim] latents."""

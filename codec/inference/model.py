@@ -21,8 +21,9 @@ from codec.families import identity
 from codec.families.module import CodecModule
 from codec.inference import checks, recordings
 from codec.inference.engine import Engine
+from codec.inference.packet_streams import LONGEST_GAP, PacketDecoder, PacketEncoder
 from codec.inference.passes import Pass
-from codec.inference.streams import Stream
+from codec.inference.streams import DecoderStream, EncoderStream
 from codec.nn import loudness
 from codec.nn.interface import Variables
 
@@ -147,13 +148,23 @@ class Model:
         latents = frames.reshape(*rows.shape[:2], self.config.latent_dim)
         return latents.mT if np.ndim(codes) == 3 else latents[0].T
 
-    def encoder_stream(self, bandwidth: float | None = None) -> Stream:
+    def encoder_stream(self, bandwidth: float | None = None) -> EncoderStream:
         """A new stream from audio to codes."""
         return self.engine.encoder_stream(self.config.codebooks_at(bandwidth))
 
-    def decoder_stream(self) -> Stream:
+    def decoder_stream(self) -> DecoderStream:
         """A new stream from codes to audio."""
         return self.engine.decoder_stream()
+
+    def packet_encoder(self, bandwidth: float | None = None, *, frames: int = 1) -> PacketEncoder:
+        """A new stream from audio to packets of so many frames each."""
+        encoder = PacketEncoder(self.config, self.fingerprint.codebooks, self.encoder_stream(bandwidth), frames)
+        self.keep_in_run()
+        return encoder
+
+    def packet_decoder(self, *, longest_gap: float = LONGEST_GAP) -> PacketDecoder:
+        """A new stream from packets to audio. It fills at most `longest_gap` seconds of each loss."""
+        return PacketDecoder(self.config, self.fingerprint.codebooks, self.decoder_stream(), longest_gap)
 
     def compress(self, audio: Any, bandwidth: float | None = None, *, lm: bool = False) -> bytes:
         """[channels, samples] to the content of an `.ecdc` file; with `lm`, entropy coded if that is smaller."""

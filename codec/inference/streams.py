@@ -1,5 +1,6 @@
 """Streams for causal models: chunks of any size in, the offline result out."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -12,7 +13,7 @@ import numpy as np
 from codec.config import ModelConfig
 from codec.errors import CodecError
 from codec.families.module import Decoder, Encoder, apply_quantizer, quantizer_variables, with_quantizer_variables
-from codec.inference import checks
+from codec.inference import checks, concealment
 from codec.inference.network import Network
 from codec.inference.passes import Pass
 from codec.nn.interface import Layer, Variables
@@ -21,6 +22,7 @@ from codec.nn.kernels import platforms
 State = dict[str, Any]
 _STRIDES = (64, 8, 1)
 """Frames are taken this many at a time, so that any chunking needs few compilations."""
+_DEQUANTIZED_AT_ONCE = 8
 
 
 class Stream(ABC):
@@ -39,55 +41,69 @@ class Stream(ABC):
     startup_delay: int
     """Samples needed for a stream's first output. Reflect padding mirrors the first frames into the past."""
 
-    def __init__(self, network: Network, offline: Pass, nothing: np.ndarray) -> None:
-        """`offline` codes a recording that ends before the stream has started. `nothing` is an output of no steps."""
-        self._config, self._offline, self._nothing = network.config, offline, nothing
+    def __init__(self, network: Network, nothing: np.ndarray) -> None:
+        """`nothing` is an output of no steps."""
+        self._config, self._nothing = network.config, nothing
         self._steps, self._startup = network.steps_in, _startup_frames(network)
         self._frames_ahead = _frames_ahead(network)
         self.delay = (1 + self._frames_ahead) * self._config.hop if network.encoding else 0
         self.startup_delay = self._startup * self._config.hop
+        self._batched = False
+        self._begin()
+
+    def _begin(self) -> None:
+        """Forget the recording so far."""
         self._state: State | None = None
         self._held: np.ndarray | None = None
-        self._batched = False
-
-    def _bind(self, step: Callable, variables: Variables, on_a_cpu: Variables) -> None:
-        """`step` may be compiled for any device. `push` stays on this one, so on a CPU it can take a faster form.
-
-        A CPU multiplies in true float32 anyway, and is several times slower for one frame when it is asked to.
-        """
-        self.step = self._own_step = jax.tree_util.Partial(partial(step, "highest"), variables)
-        if (platforms.forced() or platforms.current_device().platform) == "cpu":
-            self._own_step = partial(step, "default", on_a_cpu)
 
     @abstractmethod
-    def _rows(self, chunk: Any) -> np.ndarray:
-        """The chunk, checked, as [batch, steps, features]."""
-
     def push(self, chunk: Any) -> np.ndarray:
         """The output that this chunk completes, which may be none."""
-        rows = self._rows(chunk).swapaxes(1, 2)
-        if self._held is not None and (
-            self._held.shape[:2] != rows.shape[:2] or self._batched != (np.ndim(chunk) == 3)
-        ):
+
+    @abstractmethod
+    def _zeros(self, batch: int, steps: int) -> np.ndarray:
+        """A chunk that `push` takes."""
+
+    @abstractmethod
+    def _whole(self, held: np.ndarray) -> Any:
+        """The output for a recording that ends before the stream has started."""
+
+    def warm_up(self, batch: int = 1) -> None:
+        """Compile now what pushes of any size will need, so that none of them waits for it. It changes no output."""
+        scratch = copy.copy(self)
+        scratch._begin()
+        for frames in (self._startup, *_STRIDES):
+            scratch.push(self._zeros(batch, frames * self._steps))
+        scratch.push(self._zeros(batch, 1))
+        scratch.flush()
+
+    def flush(self) -> np.ndarray:
+        """End the recording, and give the rest of its output. The next push starts a new one."""
+        held, state, outputs = self._held, self._state, []
+        try:
+            if held is not None and state is not None:
+                outputs = self._finish(state, held)
+            elif held is not None and held.shape[-1]:
+                outputs = [self._whole(held)]
+            return self._join(outputs, 1 if held is None else len(held))
+        finally:
+            self._begin()
+
+    def _check_continues(self, chunk: Any, rows: np.ndarray) -> None:
+        if self._held is not None and (len(self._held) != len(rows) or self._batched != (np.ndim(chunk) == 3)):
             raise CodecError(f"A chunk of shape {list(np.shape(chunk))} does not continue this stream. Flush it first.")
-        held = rows if self._held is None else np.concatenate([self._held, rows], axis=-1)
-        outputs, self._batched = [], np.ndim(chunk) == 3
+        self._batched = np.ndim(chunk) == 3
+
+    def _run(self, rows: np.ndarray) -> np.ndarray:
+        """Give [batch, steps, features] to the network, and hold back what is too little for a step."""
+        held = rows.mT if self._held is None else np.concatenate([self._held, rows.mT], axis=-1)
+        outputs = []
         while size := self._frames_to_take(held.shape[-1] // self._steps):
             self._state, output = self._own_step(self._state, held[..., : size * self._steps])
             outputs.append(output)
             held = held[..., size * self._steps :]
         self._held = held.copy()
         return self._join(outputs, len(held))
-
-    def flush(self) -> np.ndarray:
-        """End the recording, and give the rest of its output. The next push starts a new one."""
-        held, state, outputs = self._held, self._state, []
-        self._held = self._state = None
-        if held is not None and state is not None:
-            outputs = self._finish(state, held)
-        elif held is not None and held.shape[-1]:
-            outputs = [np.stack(self._offline.clips(list(held.swapaxes(1, 2)))).swapaxes(1, 2)]
-        return self._join(outputs, 1 if held is None else len(held))
 
     def _finish(self, state: State, rest: np.ndarray) -> list[Any]:
         """The outputs of a last, partial frame, and of those that were waiting for what follows them."""
@@ -113,23 +129,134 @@ class Stream(ABC):
 
 
 class EncoderStream(Stream):
-    def __init__(self, network: Network, variables: Variables, offline: Pass, codebooks: int) -> None:
-        super().__init__(network, offline, np.zeros((codebooks, 0), np.int32))
-        faster = self._config.build_quantizer().for_cpu_streams(quantizer_variables(variables), codebooks)
-        step = partial(_encode, self._config, codebooks, self._startup)
-        self._bind(step, variables, with_quantizer_variables(variables, faster))
+    """From audio to codes."""
 
-    def _rows(self, chunk: Any) -> np.ndarray:
-        return checks.audio_rows(self._config, chunk)
+    def __init__(self, network: Network, variables: Variables, offline: Pass, codebooks: int) -> None:
+        super().__init__(network, np.zeros((codebooks, 0), np.int32))
+        self._offline, self._codebooks, self._most_codebooks = offline, codebooks, codebooks
+        step = partial(_encode, self._config, codebooks, self._startup)
+        self.step = self._own_step = jax.tree_util.Partial(partial(step, "highest"), variables)
+        if _own_precision() == "default":
+            faster = self._config.build_quantizer().for_cpu_streams(quantizer_variables(variables), codebooks)
+            self._own_step = partial(step, "default", with_quantizer_variables(variables, faster))
+
+    @property
+    def bandwidth(self) -> float:
+        """The kbps of the codes that come out. It may be set between pushes, up to the one that the stream began with.
+
+        Fewer codebooks are a prefix of more, so a change needs no compilation. It does not apply to `step`.
+        """
+        config = self._config
+        named = (offered for offered in config.bandwidths if config.codebooks_at(offered) == self._codebooks)
+        return next(named, config.kbps(self._codebooks))
+
+    @bandwidth.setter
+    def bandwidth(self, bandwidth: float) -> None:
+        if (codebooks := self._config.codebooks_at(bandwidth)) > self._most_codebooks:
+            raise CodecError(
+                f"This stream was made for at most {self._config.kbps(self._most_codebooks):.3g} kbps. Make it with "
+                "the highest bandwidth that it will need, and then lower its `bandwidth`."
+            )
+        self._codebooks = codebooks
+
+    def push(self, chunk: Any) -> np.ndarray:
+        """The [codebooks, frames] that these [channels, samples] complete, which may be none."""
+        rows = checks.audio_rows(self._config, chunk)
+        self._check_continues(chunk, rows)
+        return self._run(rows)
+
+    def _zeros(self, batch: int, steps: int) -> np.ndarray:
+        return np.zeros((batch, self._config.channels, steps), np.float32)
+
+    def _whole(self, held: np.ndarray) -> np.ndarray:
+        return np.stack(self._offline.clips(list(held.mT))).mT
+
+    def _join(self, outputs: list[Any], rows: int) -> np.ndarray:
+        return super()._join(outputs, rows)[..., : self._codebooks, :]
 
 
 class DecoderStream(Stream):
-    def __init__(self, network: Network, variables: Variables, offline: Pass) -> None:
-        super().__init__(network, offline, np.zeros((network.config.channels, 0), np.float32))
-        self._bind(partial(_decode, self._config, self._startup), variables, variables)
+    """From codes to audio. `push` makes latents first, so that the network's programs serve any number of codebooks."""
 
-    def _rows(self, chunk: Any) -> np.ndarray:
-        return checks.code_rows(self._config, chunk)
+    def __init__(self, network: Network, variables: Variables) -> None:
+        super().__init__(network, np.zeros((network.config.channels, 0), np.float32))
+        self._variables, self._precision = variables, _own_precision()
+        self.step = jax.tree_util.Partial(partial(_decode, self._config, self._startup, "highest"), variables)
+        self._own_step = partial(_synthesise, self._config, self._startup, self._precision, variables)
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._last_latents: np.ndarray | None = None
+        self._lost_in_a_row = 0
+        self._fader = concealment.Fader(self._config.hop)
+
+    def push(self, chunk: Any) -> np.ndarray:
+        """The [channels, samples] for these [codebooks, frames]. Each push may have another number of codebooks."""
+        rows = checks.code_rows(self._config, chunk)
+        self._check_continues(chunk, rows)
+        latents = self._latents(rows)
+        if frames := latents.shape[1]:
+            self._last_latents, self._lost_in_a_row = latents[:, -1:].copy(), 0
+            self._fader.expect([1.0] * frames)
+        return self._run(latents)
+
+    def conceal(self, frames: int = 1, following: Any = None) -> np.ndarray:
+        """Audio in place of so many lost frames, in all rows of a batch. A long loss fades to silence.
+
+        If the codes after the loss have arrived, give them as `following` for a better result, and push them next.
+        """
+        if not isinstance(frames, int | np.integer) or frames < 0:
+            raise CodecError(f"`conceal` takes the number of lost frames, not {frames!r}.")
+        after, batch = None, 1 if self._held is None else len(self._held)
+        if following is not None:
+            rows = checks.code_rows(self._config, following)
+            self._check_continues(following, rows)
+            after, batch = self._latents(rows[:, :1]) if rows.size else None, len(rows)
+        elif self._held is None:
+            self._batched = False
+        pieces = []
+        if self._last_latents is not None:
+            # One frame at a time, for which every live stream has a program.
+            for latents in concealment.latents(self._last_latents, after, frames).swapaxes(0, 1):
+                if self._fader.is_silent:
+                    break
+                self._lost_in_a_row += 1
+                self._fader.expect([concealment.gain(self._lost_in_a_row, self._config.frame_rate)])
+                self._last_latents = latents[:, None]
+                pieces.append(self._run(self._last_latents))
+        shape = (batch, self._config.channels, (frames - len(pieces)) * self._config.hop)
+        return np.concatenate([*pieces, np.zeros(shape if self._batched else shape[1:], np.float32)], axis=-1)
+
+    def _latents(self, rows: np.ndarray) -> np.ndarray:
+        """[batch, frames, dim] from [batch, frames, codebooks], through one program for all sizes."""
+        config, (batch, frames, codebooks), size = self._config, rows.shape, _DEQUANTIZED_AT_ONCE
+        padded = np.zeros((batch, frames + -frames % size, config.codebooks), np.int32)
+        padded[:, :frames, :codebooks] = rows
+        pieces = [
+            _dequantize(config, self._precision, self._variables, padded[:, start : start + size], codebooks)
+            for start in range(0, frames, size)
+        ]
+        return np.concatenate([np.zeros((batch, 0, config.latent_dim), np.float32), *pieces], axis=1)[:, :frames]
+
+    def _zeros(self, batch: int, steps: int) -> np.ndarray:
+        return np.zeros((batch, 1, steps), np.int32)
+
+    def _whole(self, held: np.ndarray) -> np.ndarray:
+        frames = held.shape[-1]
+        padded = np.pad(held, ((0, 0), (0, 0), (0, self._startup - frames)))
+        audio = _synthesise_whole(self._config, self._variables, padded, np.full(len(held), frames, np.int32))
+        return np.asarray(audio)[..., : frames * self._config.hop]
+
+    def _join(self, outputs: list[Any], rows: int) -> np.ndarray:
+        return self._fader.apply(super()._join(outputs, rows))
+
+
+def _own_precision() -> str:
+    """`step` may be compiled for any device. `push` stays on this one, so on a CPU it can take a faster form.
+
+    A CPU multiplies in true float32 anyway, and is several times slower for one frame when it is asked to.
+    """
+    return "default" if (platforms.forced() or platforms.current_device().platform) == "cpu" else "highest"
 
 
 def _startup_frames(network: Network) -> int:
@@ -210,7 +337,34 @@ def _decode(
         )
     with jax.default_matmul_precision(precision):
         latents = apply_quantizer(config, variables, "decode", codes.reshape(-1, *codes.shape[-2:]).mT)
-        latents = latents.reshape(*codes.shape[:-2], *latents.shape[1:])
-        state, audio = _advance(Decoder(config), variables["params"]["decoder"], state, latents, None, 1, startup)
+    latents = latents.reshape(*codes.shape[:-2], *latents.shape[1:])
+    return _synthesise(config, startup, precision, variables, state, latents.mT)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _dequantize(config: ModelConfig, precision: str, variables: Variables, codes: Any, codebooks: Any) -> Any:
+    """The latents of the first `codebooks` codebooks, a number that is not compiled in."""
+
+    def decode(count: int) -> Any:
+        return apply_quantizer(config, variables, "decode", codes[..., :count])
+
+    with jax.default_matmul_precision(precision):
+        return jax.lax.switch(codebooks - 1, [partial(decode, count + 1) for count in range(config.codebooks)])
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _synthesise(
+    config: ModelConfig, startup: int, precision: str, variables: Variables, state: State | None, latents: Any
+) -> Any:
+    """From [..., dim, frames] to [..., channels, samples]."""
+    with jax.default_matmul_precision(precision):
+        state, audio = _advance(Decoder(config), variables["params"]["decoder"], state, latents.mT, None, 1, startup)
     _check_memory(config.decoder_layers(), state)
     return state, audio.mT
+
+
+@partial(jax.jit, static_argnums=0)
+@jax.default_matmul_precision("highest")
+def _synthesise_whole(config: ModelConfig, variables: Variables, latents: Any, lengths: Any) -> Any:
+    audio: Any = Decoder(config).apply({"params": variables["params"]["decoder"]}, latents.mT, lengths)
+    return audio.mT
