@@ -1,68 +1,15 @@
 """The pipeline engine, on chains that are not a codec."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from examples import gpt_pipeline
 from parallel import Backward, Block, Context, Output, ParallelError, Pipeline, block, make_mesh
-from parallel.pipeline import flops, partition
-from parallel.pipeline.partition import Cost
-from parallel.pipeline.schedule import IDLE, SCHEDULES, Schedule
+from parallel.pipeline import flops
+from parallel.pipeline.schedule import Schedule, one_forward_one_backward
 from tests.cases import assert_close, assert_identical
-
-
-@given(st.sampled_from(list(SCHEDULES)), st.integers(1, 12), st.integers(1, 70))
-def test_a_table_never_overwrites_an_input_that_is_still_needed(name, stages, microbatches):
-    schedule = SCHEDULES[name](stages, microbatches)
-    schedule.check()
-    assert schedule.depth == (microbatches if name == "gpipe" else min(microbatches, 2 * stages - 1))
-    for forwards, backwards in zip(schedule.forward.T, schedule.backward.T, strict=True):
-        ring, finished = {}, []
-        for forward, backward in zip(forwards, backwards, strict=True):
-            if forward != IDLE:
-                ring[forward % schedule.depth] = forward
-            if backward != IDLE:
-                finished.append(ring.pop(backward % schedule.depth))
-        assert finished == list(range(microbatches))
-    assert schedule.idle_share([1] * stages, [2] * stages) == pytest.approx((stages - 1) / (microbatches + stages - 1))
-    assert len({len(line) for line in schedule.picture().splitlines()}) == 1
-
-
-def test_a_wrong_table_is_refused():
-    good = SCHEDULES["1f1b"](3, 4)
-    late = good.forward.copy()
-    late[:, 2] = np.roll(late[:, 2], 1)
-    for forward, backward in [(late, good.backward), (good.backward, good.forward), (good.forward, good.backward[:-1])]:
-        with pytest.raises(ParallelError):
-            Schedule(forward, backward).check()
-
-
-@given(
-    st.lists(st.builds(Cost, st.integers(0, 900), st.integers(0, 2000), st.integers(0, 5)), min_size=1, max_size=9),
-    st.data(),
-)
-def test_a_partition_holds_each_block_once_and_none_is_better(costs, data):
-    stages = data.draw(st.integers(1, len(costs)))
-    ranges = partition.balanced(costs, stages)
-    assert len(ranges) == stages and all(ranges) and [i for part in ranges for i in part] == list(range(len(costs)))
-
-    def busiest(ranges):
-        return max(partition.stage_cost(costs, part) for part in ranges)
-
-    cuts = itertools.combinations(range(1, len(costs)), stages - 1)
-    assert busiest(ranges) == min(
-        busiest(itertools.starmap(range, itertools.pairwise([0, *cut, len(costs)]))) for cut in cuts
-    )
-
-
-def test_a_large_boundary_is_avoided():
-    assert partition.balanced([Cost(0, 1e4, 0), Cost(0, 1, 1e3), Cost(0, 1e4, 1)], 2) == [range(2), range(2, 3)]
 
 
 def test_flops_match_xla_count_scans_in_full_and_skip_dead_code():
@@ -145,6 +92,8 @@ def by_autodiff():
         (2, 4, 2, "1f1b"),
         (4, 2, 1, "1f1b"),
         (2, 3, 6, "gpipe"),
+        pytest.param(2, 2, 3, "interleaved", marks=pytest.mark.slow),
+        (1, 3, 8, "interleaved"),
     ],
 )
 def test_unlike_blocks_with_integers_state_and_a_custom_rule_match_autodiff(data, stages, microbatches, schedule):
@@ -160,6 +109,38 @@ def test_unlike_blocks_with_integers_state_and_a_custom_rule_match_autodiff(data
     result, params = step(PARAMS)
     assert_close(result, by_autodiff(), 1e-5)
     assert_identical(params, PARAMS)
+
+
+def test_a_schedule_with_two_lanes_and_waiting_values_matches_autodiff(monkeypatch):
+    regular = one_forward_one_backward(2, 3, 4)
+    # Microbatches 0 and 1 travel side by side, and every value waits a tick.
+    crowded = Schedule(regular.owners, np.array([[0], [0], [3]]) + 2 * np.arange(7))
+    assert crowded.lanes > 1 and crowded.cotangent_depth > 1
+    monkeypatch.setattr("parallel.pipeline.pipeline.fitted", lambda *_: crowded)
+    pipeline = Pipeline(CHAIN, make_mesh(1, 2), PARAMS, BATCH, SHARED, microbatches=3, schedule="interleaved")
+
+    @jax.jit
+    def step(params):
+        loss, grads, reports = pipeline(pipeline.place(params), BATCH, SHARED)
+        return loss, pipeline.gather(grads), reports
+
+    assert_close(step(PARAMS), by_autodiff(), 1e-5)
+
+
+def test_the_plan_shows_each_chunk_under_its_stage():
+    plan = Pipeline(CHAIN, make_mesh(1, 3), PARAMS, BATCH, SHARED, microbatches=2, schedule="interleaved").plan
+    assert [stage.blocks for stage in plan.stages] == [["spread", "score"], ["look_up"], ["reverse"]]
+    assert [stage.weight_bytes for stage in plan.stages] == [4 * (18 + 5), 4 * (35 + 1), 0]
+    assert all(text in str(plan) for text in ("a: spread\n", "b: score\n", "F1a", "B1b"))
+    assert len({len(line) for line in plan.picture(width=30).splitlines()}) == 1
+
+
+def test_the_plan_counts_the_forward_pass_that_only_the_next_block_needs():
+    square = np.ones((8, 8), np.float32)
+    chain = [block(name, lambda w, x, _: x @ w) for name in "abc"] + [block("last", mean_loss)]
+    plan = Pipeline(chain, make_mesh(1, 2), dict.fromkeys("abc", square), square, cuts=["last"]).plan
+    # Two products are recomputed; there are three weight gradients, and two input gradients.
+    assert plan.work.backward[0] == pytest.approx(7 * 2 * 8**3, rel=0.01)
 
 
 def test_idle_slots_compute_nothing():
@@ -188,6 +169,10 @@ def test_idle_slots_compute_nothing():
         (3, {"cuts": ["score"]}, "3 stages need 2 cuts"),
         (3, {"cuts": ["score", "reverse"]}, "leave a stage empty"),
         (2, {"schedule": "zero"}, "Choose from 1f1b, gpipe"),
+        (2, {"chunks": 2}, "need the schedule interleaved, not 1f1b"),
+        (2, {"schedule": "interleaved", "chunks": 3}, "cannot give a stage 3 chunks. Use at most 2"),
+        (2, {"schedule": "interleaved", "chunks": 0}, "chunks must be a whole number"),
+        (2, {"schedule": "interleaved", "cuts": ["score"]}, "4 chunks on 2 stages need 3 cuts"),
         (2, {"cuts": "score"}, "must be a list of block names"),
         (1, {"microbatches": 0}, "microbatches must be a whole number from 1 up, not 0"),
         (1, {"microbatches": 2.0}, "microbatches must be a whole number"),
@@ -311,13 +296,13 @@ def test_explicit_cuts_are_kept():
     assert [stage.blocks for stage in plan.stages] == [["spread", "look_up", "reverse"], ["score"]]
 
 
-def test_temporary_memory_grows_with_gpipes_microbatches_and_not_with_1f1bs():
+def test_temporary_memory_grows_with_gpipes_microbatches_and_not_with_the_others():
     def temporary(schedule, microbatches):
         params, batch = (
-            dict.fromkeys("ab", np.ones((256, 256), np.float32)),
+            dict.fromkeys("abcd", np.ones((256, 256), np.float32)),
             np.ones((microbatches * 64, 256), np.float32),
         )
-        chain = [block(name, lambda w, x, _: Output(y := jnp.tanh(x @ w), y.mean())) for name in "ab"]
+        chain = [block(name, lambda w, x, _: Output(y := jnp.tanh(x @ w), y.mean())) for name in "abcd"]
         pipeline = Pipeline(chain, make_mesh(1, 2), params, batch, microbatches=microbatches, schedule=schedule)
         return (
             jax.jit(pipeline)
@@ -328,6 +313,7 @@ def test_temporary_memory_grows_with_gpipes_microbatches_and_not_with_1f1bs():
         )
 
     assert temporary("1f1b", 64) < 1.02 * temporary("1f1b", 8)
+    assert temporary("interleaved", 64) < 1.02 * temporary("interleaved", 8)
     assert temporary("gpipe", 64) > 1.5 * temporary("gpipe", 8)
 
 

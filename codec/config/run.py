@@ -98,11 +98,11 @@ class MeshConfig(Section):
     microbatches: int = Field(default=1, ge=1, le=65536)
     """Pieces in which a data shard works through its clips."""
     cuts: tuple[str, ...] | None = None
-    """The first block of each stage but the first, as `--dry-run` names them; by default, cut by cost."""
-    schedule: Literal["1f1b", "gpipe"] = "1f1b"
-    """GPipe holds every microbatch's input, and is here for comparison."""
+    """The first block of each chunk but the first, as `--dry-run` names them; by default, cut by cost."""
+    schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
+    """`interleaved` gives each stage several chunks. `gpipe` holds every microbatch's input, and is for comparison."""
     chunks: PositiveCount | None = None
-    """Separate runs of blocks on each stage."""
+    """Separate runs of blocks on each stage: by default 2 with the interleaved schedule, and always 1 otherwise."""
     shard_optimizer: bool = False
     """Give each data shard one slice of the optimisers' moments, and of their update."""
     timeout_seconds: float = Field(default=600, ge=1, le=1e6)

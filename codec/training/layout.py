@@ -9,13 +9,14 @@ import jax
 from jax.sharding import Mesh
 
 from codec.config import Config
-from codec.config.run import RunConfig
+from codec.config.run import MeshConfig, RunConfig
 from codec.errors import CodecError
 from codec.training import chain
 from codec.training.phases import Phase
 from parallel import ParallelError, make_mesh
 from parallel.mesh import DATA
 from parallel.pipeline import partition
+from parallel.pipeline.pipeline import chunks_in_all
 from parallel.runtime import gpus
 
 GPU_INSTALL = "make demo EXTRA=cuda12"
@@ -53,18 +54,26 @@ def checked_mesh(
         nearest = _nearest((shards, settings.stages, settings.microbatches), batch, devices, blocks)
         choices = "; ".join(f"mesh.data={d} mesh.stages={s} mesh.microbatches={m}" for d, s, m in nearest)
         raise CodecError(f"{problem} The nearest layouts that work as things are: {choices}.")
-    try:
-        for names, cuts in chains:
-            if cuts is not None:
-                partition.at_cuts(names, cuts, settings.stages)
-    except ParallelError as error:
-        raise CodecError(f"mesh.cuts: {error}") from None
+    for names, cuts in chains:
+        _check_chunks(settings, names, cuts)
     mesh = make_mesh(shards, settings.stages, available)
     if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
         raise CodecError(
             f"{shards} data shards x {settings.stages} stages leave a process without a device. Use all {devices}."
         )
     return mesh
+
+
+def _check_chunks(settings: MeshConfig, names: list[str], cuts: tuple[str, ...] | None) -> None:
+    try:
+        chunks = chunks_in_all(len(names), settings.stages, settings.schedule, settings.chunks)
+    except ParallelError as error:
+        raise CodecError(f"mesh.chunks: {error}") from None
+    try:
+        if cuts is not None:
+            partition.at_cuts(names, cuts, settings.stages, chunks)
+    except ParallelError as error:
+        raise CodecError(f"mesh.cuts: {error}") from None
 
 
 def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int) -> list[tuple[int, int, int]]:

@@ -17,9 +17,9 @@ _DATA_MOVEMENT = frozenset({
 })  # fmt: skip
 
 
-def count(traced: Any) -> float:
-    """Return the number of floating-point operations in a result of `jax.make_jaxpr`."""
-    return _jaxpr_cost(traced, [True] * len(_unwrap(traced).outvars))[0]
+def count(traced: Any, skipped_outputs: int = 0) -> float:
+    """Return the floating-point operations in a result of `jax.make_jaxpr`, if its first outputs are not needed."""
+    return _jaxpr_cost(traced, [index >= skipped_outputs for index in range(len(_unwrap(traced).outvars))])[0]
 
 
 def _unwrap(jaxpr: Any) -> Any:

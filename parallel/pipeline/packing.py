@@ -5,7 +5,8 @@ Each stage has its own weights, inputs and cotangents, but the branches of a `la
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -59,16 +60,23 @@ class Packing:
     def pack(self, stage: int, tree: PyTree) -> Buffers:
         """Return a stage's pytree as buffers, padded with zeros at the end."""
         buffers = {}
-        for name, flat in self._flatten(stage, tree).items():
+        for name, flat in self._flatten(stage, self._shapes[stage], tree).items():
             buffers[name] = jnp.pad(flat, (0, self._sizes[name] - len(flat)))
         return buffers
 
-    def add(self, stage: int, buffers: Buffers, tree: PyTree) -> Buffers:
-        """Return `buffers + pack(stage, tree)` in the dtypes of `buffers`, without touching the padding."""
-        sums = {}
-        for name, flat in self._flatten(stage, tree).items():
-            total = buffers[name][: len(flat)] + flat.astype(buffers[name].dtype)
-            sums[name] = jax.lax.dynamic_update_slice(buffers[name], total, (0,))
+    def add(self, stage: int, buffers: Buffers, entries: Mapping[Any, PyTree]) -> Buffers:
+        """Add to some entries of a stage's dictionary, in the dtypes of `buffers`, without touching the rest."""
+        shapes, sums = self._shapes[stage], dict(buffers)
+        offsets: Counter[str] = Counter()
+        # A dictionary is packed in the order of its keys. Neighbours are added in one piece.
+        for is_given, keys in groupby(sorted(shapes), entries.__contains__):
+            run = {key: shapes[key] for key in keys}
+            if is_given:
+                for name, flat in self._flatten(stage, run, {key: entries[key] for key in run}).items():
+                    start = offsets[name]
+                    total = sums[name][start : start + len(flat)] + flat.astype(sums[name].dtype)
+                    sums[name] = jax.lax.dynamic_update_slice(sums[name], total, (start,))
+            offsets += _sizes(run)
         return sums
 
     def unpack(self, stage: int, buffers: Buffers) -> PyTree:
@@ -88,9 +96,9 @@ class Packing:
 
         return jax.tree.map(take, self._shapes[stage])
 
-    def _flatten(self, stage: int, tree: PyTree) -> Buffers:
+    def _flatten(self, stage: int, planned: PyTree, tree: PyTree) -> Buffers:
         """Join the leaves of each dtype into one flat array, without padding."""
-        shapes, leaves = jax.tree.leaves(self._shapes[stage]), jax.tree.leaves(tree)
+        shapes, leaves = jax.tree.leaves(planned), jax.tree.leaves(tree)
         if [shape.size for shape in shapes] != [np.size(leaf) for leaf in leaves]:
             raise ParallelError(
                 f"Stage {stage} was planned for arrays of shapes {[shape.shape for shape in shapes]}, not "

@@ -17,11 +17,15 @@ from parallel.errors import ParallelError
 from parallel.mesh import DATA, STAGE
 from parallel.pipeline import partition
 from parallel.pipeline.blocks import Block, Context, PyTree, as_last
-from parallel.pipeline.packing import Buffers, Packing, bytes_of
-from parallel.pipeline.plan import Plan, StagePlan
-from parallel.pipeline.schedule import SCHEDULES
+from parallel.pipeline.costs import work_of
+from parallel.pipeline.fitting import fitted
+from parallel.pipeline.packing import Buffers, Packing
+from parallel.pipeline.plan import Plan
+from parallel.pipeline.schedule import Schedule, gpipe, one_forward_one_backward
 from parallel.pipeline.stages import Stages, run_single_stage
 from parallel.pipeline.tracing import TracedBlock, trace_blocks
+
+SCHEDULES = ("1f1b", "gpipe", "interleaved")
 
 
 class Result(NamedTuple):
@@ -45,9 +49,10 @@ class Pipeline:
         batch: A global batch, whose arrays all have the examples on their first axis. Only shapes and dtypes are used.
         shared: An example of what each call will give the blocks as `context.shared`.
         microbatches: The number of parts into which each data shard splits its examples.
-        cuts: The name of the first block of each stage but the first. By default the chain is cut by estimated cost.
-        schedule: "1f1b" or "gpipe".
-        chunks: The number of separate runs of blocks on each stage.
+        cuts: The name of the first block of each chunk but the first. By default the chain is cut by estimated cost.
+        schedule: "1f1b", "gpipe" or "interleaved". With one stage they are all the same.
+        chunks: The number of separate runs of blocks on each stage. The interleaved schedule has 2 unless told
+            otherwise, and the others have 1.
     """
 
     def __init__(
@@ -69,22 +74,28 @@ class Pipeline:
             raise ParallelError(f"The mesh needs the axes {DATA} and {STAGE}, not {mesh.axis_names}. Use make_mesh.")
         names, stages = [block.name for block in blocks], mesh.shape[STAGE]
         microbatches = positive_integer("microbatches", microbatches)
-        if schedule not in SCHEDULES:
-            raise ParallelError(f"There is no schedule {schedule}. Choose from {', '.join(SCHEDULES)}.")
-        if chunks not in (None, 1):
-            raise ParallelError(f"The schedule {schedule} has one chunk on each stage, not {chunks}.")
+        chunks = chunks_in_all(len(blocks), stages, schedule, chunks)
         self._blocks, self._mesh, self._microbatches = [*blocks[:-1], as_last(blocks[-1])], mesh, microbatches
         self._params, self._batch, shared = jax.eval_shape(lambda *trees: trees, dict(params), batch, shared)
         self._context = Context(_microbatch_shapes(self._batch, mesh.shape[DATA], microbatches), shared)
-        self._schedule = SCHEDULES[schedule if stages > 1 else "1f1b"](stages, microbatches)
-        self._schedule.check()
         if cuts is None and stages > 1:
-            self._ranges = partition.balanced([item.cost for item in self._traced], stages)
+            self._ranges = partition.automatic([item.cost for item in self._traced], stages, chunks)
         else:
-            self._ranges = partition.at_cuts(names, () if cuts is None else cuts, stages)
-        self._stages = Stages(self._blocks, self._ranges, self._params, self._traced) if stages > 1 else None
+            self._ranges = partition.at_cuts(names, () if cuts is None else cuts, stages, chunks)
+        self._schedule = self._make_schedule(schedule, stages)
+        self._schedule.check()
+        self._stages = None
+        if stages > 1:
+            self._stages = Stages(self._blocks, self._ranges, self._schedule, self._params, self._traced)
         self.weights: Packing | None = self._stages.weights if self._stages else None
         """How each stage's parameters, by block name, lie in its part of placed parameters. None with one stage."""
+
+    def _make_schedule(self, name: str, stages: int) -> Schedule:
+        if len(self._ranges) > stages:
+            return fitted(stages, self._microbatches, work_of([item.cost for item in self._traced], self._ranges))
+        if name == "gpipe" and stages > 1:
+            return gpipe(stages, self._microbatches)
+        return one_forward_one_backward(stages, self._microbatches)
 
     @cached_property
     def _traced(self) -> list[TracedBlock]:
@@ -93,15 +104,10 @@ class Pipeline:
     @property
     def plan(self) -> Plan:
         """The blocks, work and weights of each stage, and the schedule. Printing it gives a table."""
-        stages = []
-        for part in self._ranges:
-            names = [self._blocks[index].name for index in part]
-            costs = [self._traced[index].cost for index in part]
-            is_last = part.stop == len(self._blocks)
-            forward = 0 if is_last else sum(cost.forward for cost in costs)
-            backward = sum(cost.backward for cost in costs)
-            stages.append(StagePlan(names, forward, backward, bytes_of([self._params.get(name) for name in names])))
-        return Plan(stages, self._schedule)
+        costs = [item.cost for item in self._traced]
+        names = [[self._blocks[index].name for index in part] for part in self._ranges]
+        weight_bytes = [sum(costs[index].weight_bytes for index in part) for part in self._ranges]
+        return Plan(names, weight_bytes, work_of(costs, self._ranges), self._schedule)
 
     def create(self, make: Callable[..., Mapping[str, PyTree]], *arguments: Any) -> PyTree:
         """Return `place(make(*arguments))`, with each stage computing only its own parameters."""
@@ -118,7 +124,7 @@ class Pipeline:
             return stages.weights.pack(stage, stages.params_of(stage, make_checked(*arguments)))
 
         def on_device(*arguments: Any) -> Buffers:
-            branches = [partial(make_for_stage, stage) for stage in range(len(self._ranges))]
+            branches = [partial(make_for_stage, stage) for stage in range(self._schedule.stages)]
             return jax.lax.switch(jax.lax.axis_index(STAGE), branches, *arguments)
 
         return self._shard_map(on_device, P(), P(STAGE))(*arguments)
@@ -157,11 +163,12 @@ class Pipeline:
         if self._stages is None:
             grads, (loss, reports) = run_single_stage(self._blocks, placed, microbatches, shared)
             return Result(loss, grads, reports)
-        grads, packed = self._stages.run(self._schedule, placed, microbatches, shared)
+        grads, packed = self._stages.run(placed, microbatches, shared)
         losses, reports = [], {}
-        for stage_loss, stage_reports in self._from_all_stages(self._stages.loss_and_reports, packed):
-            losses.append(stage_loss)
-            reports.update(stage_reports)
+        for by_chunk in self._from_all_stages(self._stages.loss_and_reports, packed):
+            for chunk_loss, chunk_reports in by_chunk.values():
+                losses.append(chunk_loss)
+                reports.update(chunk_reports)
         return Result(jnp.stack(losses).sum(), grads, reports)
 
     def _shard_map(self, function: Callable, inputs: Any, outputs: Any) -> Callable:
@@ -184,8 +191,8 @@ class Pipeline:
         if self._stages is None:
             self._check_params(placed)
             return
-        buffers = jax.eval_shape(self._stages.weights.zeros)
-        expected = {name: jax.ShapeDtypeStruct((len(self._ranges) * x.size,), x.dtype) for name, x in buffers.items()}
+        buffers, stages = jax.eval_shape(self._stages.weights.zeros), self._schedule.stages
+        expected = {name: jax.ShapeDtypeStruct((stages * x.size,), x.dtype) for name, x in buffers.items()}
         if shape_difference(placed, expected):
             raise ParallelError(
                 "These parameters are not placed on this pipeline's stages. Give it pipeline.place(params)."
@@ -195,9 +202,20 @@ class Pipeline:
         """Inside `shard_map`, gather every stage's buffers and return the pytree that each one holds."""
         gathered = all_gather(buffers, axis_group(STAGE))
         trees = []
-        for stage in range(len(self._ranges)):
+        for stage in range(self._schedule.stages):
             trees.append(packing.unpack(stage, {dtype: rows[stage] for dtype, rows in gathered.items()}))
         return trees
+
+
+def chunks_in_all(blocks: int, stages: int, schedule: str, chunks: int | None) -> int:
+    """Return the number of chunks into which a chain of this many blocks is cut, given `Pipeline`'s arguments."""
+    if schedule not in SCHEDULES:
+        raise ParallelError(f"There is no schedule {schedule}. Choose from {', '.join(SCHEDULES)}.")
+    default = 2 if schedule == "interleaved" else 1
+    chunks = default if chunks is None else positive_integer("chunks", chunks)
+    if chunks > 1 and schedule != "interleaved":
+        raise ParallelError(f"{chunks} chunks on each stage need the schedule interleaved, not {schedule}.")
+    return 1 if stages == 1 else partition.chunk_count(blocks, stages, chunks)
 
 
 def _check_chain(blocks: Sequence[Block], params: Mapping[str, PyTree]) -> None:

@@ -1,9 +1,12 @@
 """A pipeline's plan, for people to read."""
 
 from dataclasses import dataclass
+from itertools import product
+from string import ascii_lowercase
 from typing import NamedTuple
 
-from parallel.pipeline.schedule import Schedule
+from parallel.pipeline.costs import Work
+from parallel.pipeline.schedule import IDLE, Operations, Schedule
 
 
 class StagePlan(NamedTuple):
@@ -21,8 +24,28 @@ class StagePlan(NamedTuple):
 class Plan:
     """How a pipeline divides its work over stages and time. `str` gives it as a table."""
 
-    stages: list[StagePlan]
+    chunks: list[list[str]]
+    """The names of the blocks in each chunk."""
+    weight_bytes: list[int]
+    """The size of each chunk's weights."""
+    work: Work
     schedule: Schedule
+
+    @property
+    def stages(self) -> list[StagePlan]:
+        """What each stage holds and does, in all its chunks together."""
+        stages = []
+        for stage in range(self.schedule.stages):
+            own = self._chunks_of(stage)
+            stages.append(
+                StagePlan(
+                    [name for chunk in own for name in self.chunks[chunk]],
+                    sum(self.work.forward[chunk] for chunk in own),
+                    sum(self.work.backward[chunk] for chunk in own),
+                    sum(self.weight_bytes[chunk] for chunk in own),
+                )
+            )
+        return stages
 
     @property
     def shares(self) -> list[float]:
@@ -36,22 +59,62 @@ class Plan:
         return max(self.shares) * len(self.stages)
 
     @property
+    def duration(self) -> float:
+        """How long a call takes, as the floating-point operations that one device could do in that time."""
+        return self.schedule.duration(self.work)
+
+    @property
     def idle_share(self) -> float:
-        """The share of device time spent waiting, estimated from counted operations."""
-        forward = [stage.forward for stage in self.stages]
-        backward = [stage.backward for stage in self.stages]
-        return self.schedule.idle_share(forward, backward)
+        """The share of device time spent waiting or exchanging, estimated from counted operations."""
+        return self.schedule.idle_share(self.work)
+
+    def picture(self, width: int = 110) -> str:
+        """Draw the schedule with a row for each lane of each stage and a column for each tick, less a long middle."""
+        table, digits = self.schedule.table, len(str(len(self.schedule.ticks) - 1))
+        cell_width = 1 + digits + len(self._letter(0))
+
+        def cell(direction: str, operations: Operations, place: tuple[int, int, int]) -> str:
+            chunk, microbatch = operations.chunk[place], operations.microbatch[place]
+            return "." * cell_width if chunk == IDLE else f"{direction}{microbatch:0{digits}}{self._letter(chunk)}"
+
+        ticks, at_each_end = range(len(table.forward.chunk)), max(1, width // (2 * cell_width + 1) // 2)
+        parts = [ticks[:at_each_end], ticks[-at_each_end:]] if len(ticks) > 2 * at_each_end else [ticks]
+        rows = []
+        for stage, lane in product(range(self.schedule.stages), range(self.schedule.lanes)):
+            drawn = []
+            for part in parts:
+                places = [(tick, lane, stage) for tick in part]
+                drawn.append(" ".join(cell("F", table.forward, at) + cell("B", table.backward, at) for at in places))
+            rows.append(f"{'' if lane else stage:>3} | " + " ~ ".join(drawn))
+        return "\n".join(rows)
 
     def __str__(self) -> str:
         lines = ["stage   work    weights  blocks"]
         for index, (stage, share) in enumerate(zip(self.stages, self.shares, strict=True)):
-            lines.append(f"{index:>5} {share:>6.1%} {stage.weight_bytes / 1e6:>7.1f} MB  {', '.join(stage.blocks)}")
+            start = f"{index:>5} {share:>6.1%} {stage.weight_bytes / 1e6:>7.1f} MB  "
+            for chunk in self._chunks_of(index):
+                label = f"{self._letter(chunk)}: " if self._is_interleaved else ""
+                lines.append(start + label + ", ".join(self.chunks[chunk]))
+                start = " " * len(start)
+        cell = "the microbatch and the chunk" if self._is_interleaved else "the microbatch"
         return "\n".join(
             [
                 *lines,
                 f"The busiest stage has {self.imbalance:.2f}x the mean work.",
                 f"Devices are idle {self.idle_share:.0%} of the time, by counted operations.",
-                "Schedule (a row a stage, a column a tick; F forward, B backward, then the microbatch):",
-                self.schedule.picture(),
+                f"Schedule (a row a stage, a column a tick; F forward, B backward, then {cell}):",
+                self.picture(),
             ]
         )
+
+    @property
+    def _is_interleaved(self) -> bool:
+        return len(self.chunks) > self.schedule.stages
+
+    def _chunks_of(self, stage: int) -> list[int]:
+        return [chunk for chunk, owner in enumerate(self.schedule.owners) if owner == stage]
+
+    def _letter(self, chunk: int) -> str:
+        """Return the letter that tells a chunk from the others of its stage, or nothing if each stage has one."""
+        place = self.schedule.owners[:chunk].count(self.schedule.owners[chunk])
+        return ascii_lowercase[place % len(ascii_lowercase)] if self._is_interleaved else ""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from parallel.collectives.groups import axis_group
 from parallel.collectives.operations import send_recv
@@ -18,7 +19,7 @@ from parallel.mesh import STAGE
 from parallel.pipeline.averaging import average, widen
 from parallel.pipeline.blocks import Block, Context, PyTree
 from parallel.pipeline.packing import Buffers, Packing
-from parallel.pipeline.schedule import IDLE, Schedule
+from parallel.pipeline.schedule import IDLE, Operations, Schedule, Table
 from parallel.pipeline.tracing import TracedBlock, backward_pass, forward_pass
 
 
@@ -63,107 +64,121 @@ def _count(microbatches: PyTree) -> int:
 class _Carry(NamedTuple):
     """What a stage keeps from one tick to the next."""
 
-    input: Buffers
-    """What the stage before has just sent."""
-    cotangent: Buffers
-    """What the stage after has just sent."""
-    saved_inputs: Buffers
-    """A ring buffer with the inputs of the microbatches that have not yet come back."""
+    inputs: Buffers
+    """Slots for the inputs of the microbatches that have not yet come back."""
+    cotangents: Buffers
+    """Slots for the cotangents that wait for their backward pass."""
     totals: Totals
 
 
 class Stages:
-    """A chain cut into stages. Every device runs the same program, and switches on its own stage."""
+    """A chain cut into chunks. Every device runs the same program, and switches on the chunk that it is due to run."""
 
     def __init__(
         self,
         blocks: Sequence[Block],
         ranges: Sequence[range],
+        schedule: Schedule,
         params: Mapping[str, PyTree],
         traced: Sequence[TracedBlock],
     ) -> None:
-        self.blocks = [blocks[part.start : part.stop] for part in ranges]
-        self.weights = Packing([self.params_of(stage, params) for stage in range(len(ranges))])
+        self._chunks, self._schedule = [blocks[part.start : part.stop] for part in ranges], schedule
+        self.weights = Packing([self.params_of(stage, params) for stage in range(schedule.stages)])
 
-        # The first stage reads the batch, and sends nothing back.
+        # The first chunk reads the batch, and sends nothing back.
         first_blocks = [traced[part.start] for part in ranges[1:]]
         self._inputs = Packing([None, *(first.input for first in first_blocks)])
         self._cotangents = Packing([None, *(first.backward.cotangent for first in first_blocks)])
 
         loss = jax.ShapeDtypeStruct((), jnp.result_type(*(block.backward.loss.dtype for block in traced)))
-        loss_and_reports = []
-        for part in ranges:
+        loss_and_reports: list[dict[int, PyTree]] = [{} for _ in range(schedule.stages)]
+        for chunk, part in enumerate(ranges):
             reports = {}
             for index in part:
                 reports.update(traced[index].backward.report)
-            loss_and_reports.append((loss, reports))
+            loss_and_reports[schedule.owners[chunk]][chunk] = (loss, reports)
         self.loss_and_reports = Packing(loss_and_reports)
+        """Each stage's losses and reports, by chunk."""
 
     def params_of(self, stage: int, params: Mapping[str, PyTree]) -> dict[str, PyTree]:
-        """Return the parameters of the blocks on one stage, by block name."""
-        return {block.name: params[block.name] for block in self.blocks[stage] if block.name in params}
+        """Return the parameters of the blocks in all of one stage's chunks, by block name."""
+        chunks = [chunk for chunk, owner in zip(self._chunks, self._schedule.owners, strict=True) if owner == stage]
+        return {block.name: params[block.name] for chunk in chunks for block in chunk if block.name in params}
 
-    def run(self, schedule: Schedule, weights: Buffers, microbatches: PyTree, shared: PyTree) -> Totals:
+    def run(self, weights: Buffers, microbatches: PyTree, shared: PyTree) -> Totals:
         """Follow the schedule, and return this stage's means over the global batch, in packed buffers.
 
         A stage keeps only the inputs of the microbatches in flight. Its backward pass recomputes everything else.
         """
-        stage, stages, depth = lax.axis_index(STAGE), len(self.blocks), schedule.depth
+        schedule, stage, chunks = self._schedule, lax.axis_index(STAGE), len(self._chunks)
+        earlier, later = zip(*schedule.links, strict=True)
 
-        def on_this_stage(microbatch: jax.Array, idle: Callable, work: Callable, working: int, *operands: Any) -> Any:
-            """Call `work` if this is one of the first `working` stages and has a microbatch. Otherwise call `idle`."""
+        def perform(operation: Operations, idle: Callable, work: Callable, working: int, *operands: Any) -> Any:
+            """Call `work` for the operation's chunk, which is one of the first `working`, or `idle` if it has none."""
 
-            def branch(index: int, *operands: Any) -> Any:
-                context = Context(jax.tree.map(lambda x: x[microbatch], microbatches), shared)
-                return work(index, self.weights.unpack(index, weights), context, *operands)
+            def branch(chunk: int, *operands: Any) -> Any:
+                context = Context(jax.tree.map(lambda x: x[operation.microbatch], microbatches), shared)
+                return work(chunk, self.weights.unpack(schedule.owners[chunk], weights), context, *operands)
 
-            branches: list[Callable] = [idle, *(partial(branch, index) for index in range(working))]
-            busy = (microbatch != IDLE) & (stage < working)
-            return lax.switch(jnp.where(busy, stage + 1, 0), branches, *operands)
+            branches: list[Callable] = [idle, *(partial(branch, chunk) for chunk in range(working))]
+            return lax.switch(operation.chunk - IDLE, branches, *operands)
 
-        def tick(carry: _Carry, row: Any) -> tuple[_Carry, None]:
-            forward, backward = row[0][stage], row[1][stage]  # The microbatch for each direction, or IDLE.
-            slot = forward % depth
+        def tick(carry: _Carry, all_stages: Table) -> tuple[_Carry, None]:
+            def lane(totals: Totals, row: Table) -> tuple[Totals, Any]:
+                # The last chunk's value goes nowhere, so it only has a backward pass.
+                x = _read(carry.inputs, row.forward.slot)
+                output = perform(row.forward, _skip_forward, self._forward, chunks - 1, x)
+                x, received = _read(carry.inputs, row.backward.slot), _read(carry.cotangents, row.cotangent_slot)
+                cotangent, totals = perform(row.backward, _skip_backward, self._backward, chunks, x, received, totals)
+                return totals, (output, cotangent)
 
-            def save(ring: jax.Array, x: jax.Array) -> jax.Array:
-                return ring.at[slot].set(jnp.where(forward == IDLE, ring[slot], x))
-
-            saved_inputs = jax.tree.map(save, carry.saved_inputs, carry.input)
-            # The last stage's value goes nowhere, so it only has a backward pass.
-            output = on_this_stage(forward, _skip_forward, self._forward, stages - 1, carry.input)
-            x = jax.tree.map(lambda ring: ring[backward % depth], saved_inputs)
-            cotangent, totals = on_this_stage(
-                backward, _skip_backward, self._backward, stages, x, carry.cotangent, carry.totals
-            )
-            earlier, later = range(stages - 1), range(1, stages)
-            next_input = send_recv(output, earlier, later, axis_group(STAGE))
-            next_cotangent = send_recv(cotangent, later, earlier, axis_group(STAGE))
-            return _Carry(next_input, next_cotangent, saved_inputs, totals), None
+            rows = jax.tree.map(lambda column: column[:, stage], all_stages)
+            totals, (outputs, cotangents) = lax.scan(lane, carry.totals, rows, unroll=schedule.lanes == 1)
+            next_inputs = send_recv(outputs, earlier, later, axis_group(STAGE))
+            next_cotangents = send_recv(cotangents, later, earlier, axis_group(STAGE))
+            inputs = _write(carry.inputs, rows.arriving_input, next_inputs)
+            return _Carry(inputs, _write(carry.cotangents, rows.arriving_cotangent, next_cotangents), totals), None
 
         zeros = Totals(self.weights.zeros(), self.loss_and_reports.zeros())
-        start = _Carry(self._inputs.zeros(), self._cotangents.zeros(), self._inputs.zeros(depth), widen(zeros))
-        end, _ = lax.scan(tick, start, (schedule.forward, schedule.backward))
+        slots = self._inputs.zeros(schedule.depth), self._cotangents.zeros(schedule.cotangent_depth)
+        end, _ = lax.scan(tick, _Carry(*slots, widen(zeros)), schedule.table)
         return average(end.totals, zeros, _count(microbatches))
 
-    def _unpack_input(self, stage: int, context: Context, x: Buffers) -> PyTree:
-        return context.batch if stage == 0 else self._inputs.unpack(stage, x)
+    def _unpack_input(self, chunk: int, context: Context, x: Buffers) -> PyTree:
+        return context.batch if chunk == 0 else self._inputs.unpack(chunk, x)
 
-    def _forward(self, stage: int, params: PyTree, context: Context, x: Buffers) -> Buffers:
-        output = forward_pass(self.blocks[stage], params, self._unpack_input(stage, context, x), context)
-        return self._inputs.pack(stage + 1, output)
+    def _forward(self, chunk: int, params: PyTree, context: Context, x: Buffers) -> Buffers:
+        output = forward_pass(self._chunks[chunk], params, self._unpack_input(chunk, context, x), context)
+        return self._inputs.pack(chunk + 1, output)
 
     def _backward(
-        self, stage: int, params: PyTree, context: Context, x: Buffers, received: Buffers, totals: Totals
+        self, chunk: int, params: PyTree, context: Context, x: Buffers, received: Buffers, totals: Totals
     ) -> tuple[Buffers, Totals]:
-        is_last = stage == len(self.blocks) - 1
-        cotangent = None if is_last else self._cotangents.unpack(stage + 1, received)
-        stage_input = self._unpack_input(stage, context, x)
-        result = backward_pass(self.blocks[stage], params, stage_input, context, cotangent, starts_chain=stage == 0)
+        stage, is_last = self._schedule.owners[chunk], chunk == len(self._chunks) - 1
+        cotangent = None if is_last else self._cotangents.unpack(chunk + 1, received)
+        chunk_input = self._unpack_input(chunk, context, x)
+        result = backward_pass(self._chunks[chunk], params, chunk_input, context, cotangent, starts_chain=chunk == 0)
         totals = Totals(
             self.weights.add(stage, totals.grads, result.grads),
-            self.loss_and_reports.add(stage, totals.loss_and_reports, (result.loss, result.report)),
+            self.loss_and_reports.add(stage, totals.loss_and_reports, {chunk: (result.loss, result.report)}),
         )
-        return self._cotangents.pack(stage, result.cotangent), totals
+        return self._cotangents.pack(chunk, result.cotangent), totals
+
+
+def _read(slots: Buffers, slot: ArrayLike) -> Buffers:
+    """Return what a slot holds. For IDLE that is the last slot's value, which nothing uses."""
+    return jax.tree.map(lambda rows: rows[slot], slots)
+
+
+def _write(slots: Buffers, chosen: jax.Array, values: Buffers) -> Buffers:
+    """Return the slots with each lane's value in the one chosen for it, unless that is IDLE."""
+
+    def write(rows: jax.Array, lanes: jax.Array) -> jax.Array:
+        for slot, value in zip(chosen, lanes, strict=True):
+            rows = lax.dynamic_update_index_in_dim(rows, jnp.where(slot == IDLE, rows[slot], value), slot, 0)
+        return rows
+
+    return jax.tree.map(write, slots, values)
 
 
 def _skip_forward(x: Buffers) -> Buffers:

@@ -8,8 +8,8 @@ import jax
 
 from parallel.pipeline import flops
 from parallel.pipeline.blocks import Backward, Block, Context, PyTree, run
+from parallel.pipeline.costs import Cost
 from parallel.pipeline.packing import bytes_of
-from parallel.pipeline.partition import Cost
 
 
 class TracedBlock(NamedTuple):
@@ -39,9 +39,21 @@ def backward_pass(
 
     Nothing comes before blocks that start the chain, so their input's cotangent is dropped and never computed.
     """
-    _, pullback = run(blocks, params, x, context)
+    return _both_passes(blocks, params, x, context, cotangent, starts_chain=starts_chain)[1]
+
+
+def _both_passes(
+    blocks: Sequence[Block],
+    params: Mapping[str, PyTree],
+    x: PyTree,
+    context: Context,
+    cotangent: PyTree,
+    *,
+    starts_chain: bool,
+) -> tuple[PyTree, Backward]:
+    value, pullback = run(blocks, params, x, context)
     result = pullback(cotangent)
-    return result._replace(cotangent=None) if starts_chain else result
+    return value, result._replace(cotangent=None) if starts_chain else result
 
 
 def trace_blocks(blocks: Sequence[Block], params: Mapping[str, PyTree], context: Context) -> list[TracedBlock]:
@@ -59,9 +71,16 @@ def trace_blocks(blocks: Sequence[Block], params: Mapping[str, PyTree], context:
 
     traced, cotangent = [], None
     for index in reversed(range(len(blocks))):
-        trace = jax.make_jaxpr(partial(backward_pass, [blocks[index]], starts_chain=index == 0), return_shape=True)
-        jaxpr, backward = trace(own_params[index], inputs[index], context, cotangent)
+        trace = jax.make_jaxpr(partial(_both_passes, [blocks[index]], starts_chain=index == 0), return_shape=True)
+        jaxpr, (value, backward) = trace(own_params[index], inputs[index], context, cotangent)
         cotangent = backward.cotangent
-        cost = Cost(forward_flops[index], flops.count(jaxpr), bytes_of((inputs[index], cotangent)))
+        without_value = flops.count(jaxpr, skipped_outputs=len(jax.tree.leaves(value)))
+        cost = Cost(
+            forward=forward_flops[index],
+            backward=without_value,
+            boundary=bytes_of((inputs[index], cotangent)),
+            recomputed=flops.count(jaxpr) - without_value,
+            weight_bytes=bytes_of(own_params[index]),
+        )
         traced.append(TracedBlock(inputs[index], backward, cost))
     return traced[::-1]
