@@ -92,6 +92,7 @@ def decoded_latents(model, latents):
     return model.module.apply(model.variables, latents.T[None], method=lambda module, x: module.decoder(x))[0].T
 
 
+@pytest.mark.slow
 def test_the_bandwidth_changes_from_push_to_push_and_nothing_is_compiled_after_a_warm_up():
     model, audio = random_model(REFLECTING), real_audio(REFLECTING, 1003)[0]
     encoder, decoder, sent, heard = model.encoder_stream(12.8), model.decoder_stream(), [], []
@@ -128,6 +129,7 @@ def test_lost_frames_repeat_the_last_one_or_lead_to_the_next(knows_what_follows)
     assert relative_error(heard, jax.jit(partial(decoded_latents, model))(latents)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_long_loss_fades_out_and_any_loss_keeps_the_length():
     model = random_model(REFLECTING)
     codes, decoder = model.encode(real_audio(REFLECTING, 200, 2)).codes, model.decoder_stream()
