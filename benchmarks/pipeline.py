@@ -1,4 +1,4 @@
-"""How evenly the 24 kHz step is cut, and how temporary memory grows with the number of microbatches.
+"""How evenly the 24 kHz step is cut, how long its devices wait, and how temporary memory grows with microbatches.
 
 JAX_NUM_CPU_DEVICES=8 python -m benchmarks.pipeline
 """
@@ -32,7 +32,7 @@ def gpt_bytes(microbatches: int, schedule: str) -> int:
 
 
 def growth(name: str, measure: Callable[[int, str], int], least: int = 8) -> None:
-    for schedule in ("1f1b", "gpipe"):
+    for schedule in ("1f1b", "gpipe", "interleaved"):
         few, many = (measure(count, schedule) for count in (least, 64))
         print(f"{name}, {schedule}: {few / 1e6:.2f} MB at {least}, {many / 1e6:.2f} at 64 ({many / few - 1:+.2%})")
 
@@ -41,6 +41,9 @@ if __name__ == "__main__":
     for stages in (2, 3, 4, 6, 8):
         plan = codec_step(stages, 8).pipeline.plan
         print(f"encodec_24khz, {stages} stages: the busiest has {plan.imbalance:.3f}x the mean work")
+        for schedule in ("1f1b", "interleaved"):
+            plan = codec_step(stages, 8, schedule).pipeline.plan
+            print(f"  {schedule}: idle {plan.idle_share:.1%}, a step as long as {plan.duration / 1e9:,.0f} GFLOP")
     growth("GPT on 8 stages", gpt_bytes)
-    growth("GPT on 8 stages", gpt_bytes, 16)  # from 15 on, all of 1F1B's slots are in use
+    growth("GPT on 8 stages", gpt_bytes, 16)  # from 13 on, all of 1F1B's slots are in use
     growth("encodec_24khz on 4 stages", codec_bytes)

@@ -77,9 +77,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stages", type=int, default=min(LAYERS, jax.device_count()))
     parser.add_argument("--microbatches", type=int, default=8)
+    parser.add_argument("--schedule", choices=["1f1b", "gpipe", "interleaved"], default="1f1b")
     parser.add_argument("--steps", type=int, default=100)
     options = parser.parse_args()
-    pipeline, state, step = build(options.stages, options.microbatches)
+    pipeline, state, step = build(options.stages, options.microbatches, options.schedule)
     print(pipeline.plan)
     for number in range(options.steps):
         state, loss = jax.block_until_ready(step(state, batch_at(number, options.microbatches * MICROBATCH)))

@@ -64,16 +64,26 @@ def test_collectives_match_numpy_across_two_processes(tmp_path):
     assert "process 1 did not reach the barrier within 1 s" in processes[0].output
 
 
-@slow
-def test_two_processes_of_two_devices_take_the_step_of_one_device(tmp_path):
+def assert_two_processes_agree_with_one_device(tmp_path, meshes):
     precision = "float64"
     known = {precision: layouts.on_one_device(precision), "initial": layouts._initial()}
     (tmp_path / "expected").write_bytes(pickle.dumps(known))
-    meshes = ["mesh.data=4", "mesh.stages=4,mesh.microbatches=8", "mesh.data=4,mesh.shard_optimizer=true"]
     arguments = ["layouts", tmp_path / "expected", *(f"{mesh},train.precision={precision}" for mesh in meshes)]
     with started(tmp_path, [arguments] * 2, devices=2) as processes:
         assert [process.finish(900) for process in processes] == [0, 0], processes[0].output + processes[1].output
-    assert all(process.output.count("agrees") == 3 for process in processes)
+    assert all(process.output.count("agrees") == len(meshes) for process in processes)
+
+
+@slow
+def test_two_processes_of_two_devices_take_the_step_of_one_device(tmp_path):
+    meshes = ["mesh.data=4", "mesh.stages=4,mesh.microbatches=8", "mesh.data=4,mesh.shard_optimizer=true"]
+    assert_two_processes_agree_with_one_device(tmp_path, meshes)
+
+
+@slow
+def test_an_interleaved_pipeline_through_two_processes_does_too(tmp_path):
+    meshes = ["mesh.stages=4,mesh.microbatches=8,mesh.schedule=interleaved"]
+    assert_two_processes_agree_with_one_device(tmp_path, meshes)
 
 
 @slow

@@ -115,10 +115,11 @@ def test_ctrl_c_saves_and_the_same_command_goes_on_bit_for_bit(finished, run, tm
 
 
 @pytest.mark.slow
-def test_a_checkpoint_goes_from_one_device_to_a_2x2_mesh_and_back(finished, run, tmp_path):
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved"])
+def test_a_checkpoint_goes_from_one_device_to_a_2x2_mesh_and_back(finished, run, tmp_path, schedule):
     shutil.copytree(finished, tmp_path, dirs_exist_ok=True)
     shutil.rmtree(tmp_path / "checkpoints" / "300")
-    for step, mesh in ((251, TWO_BY_TWO), (252, [])):
+    for step, mesh in ((251, [*TWO_BY_TWO, f"mesh.schedule={schedule}"]), (252, [])):
         status, output = run("train", *TINY, *mesh, f"train.steps={step}", "--out", tmp_path)
         assert status == 0 and f"Resuming from step {step - 1}" in output
     rows = [read_rows(folder / "metrics.jsonl")[250:252] for folder in (tmp_path, finished)]

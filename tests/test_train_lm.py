@@ -82,10 +82,13 @@ def test_mistakes_are_named(trained, run, tmp_path):
     assert "another model: books" in run("train-lm", SAMPLE, "-m", tmp_path / "retrained", *SETTINGS)[1]
 
 
-def test_the_layout_does_not_change_the_step():
+@pytest.mark.parametrize(
+    "more", ["mesh.shard_optimizer=true", pytest.param("mesh.schedule=interleaved", marks=pytest.mark.slow)]
+)
+def test_the_layout_does_not_change_the_step(more):
     model, results = random_model(CODEC), []
     audio = real_audio(CODEC, 7200, batch=8).mT
-    for layout in ([], ["mesh.data=2", "mesh.stages=2", "mesh.microbatches=2", "mesh.shard_optimizer=true"]):
+    for layout in ([], ["mesh.data=2", "mesh.stages=2", "mesh.microbatches=2", more]):
         task = LanguageTask(resolve_language(CODEC, SETTINGS + layout, {"books": ""}), model, None, "")
         first = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), task.shapes())
         step = task.step(task.mesh(), 1)

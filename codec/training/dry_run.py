@@ -23,12 +23,14 @@ def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
     with jax.enable_x64(config.train.precision == "float64"):
         for phase, first in Phase.starts(config).items():
             step = Step(config, mesh, phase)
-            say(f"\nFrom step {first}: {phase.value}.\n{step.pipeline.plan}")
-            work = config.mesh.microbatches * max(stage.forward + stage.backward for stage in step.pipeline.plan.stages)
+            plan = step.pipeline.plan
+            say(f"\nFrom step {first}: {phase.value}.\n{plan}")
+            work = config.mesh.microbatches * max(stage.forward + stage.backward for stage in plan.stages)
+            waiting = f" (as long as {plan.duration / 1e9:,.1f} with its waiting)" if len(plan.stages) > 1 else ""
             judge = None if phase is Phase.RECONSTRUCTION else state.discriminator
             averaged = bytes_of((state.generator, judge, state.quantizer))
             say(
-                f"A step is {work / 1e9:,.1f} GFLOP on the busiest device, and averages "
+                f"A step is {work / 1e9:,.1f} GFLOP on the busiest device{waiting}, and averages "
                 f"{averaged / 1e6:,.1f} MB of gradients and codebook statistics over the data shards."
             )
             say(_memory(step))
