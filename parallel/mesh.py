@@ -1,7 +1,8 @@
 """The data x stage mesh, and moving arrays between it and the host."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,8 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from parallel.checks import positive_integer
+from parallel.collectives.groups import axis_group
+from parallel.collectives.operations import broadcast
 from parallel.errors import ParallelError
 
 DATA, STAGE = "data", "stage"
@@ -49,6 +52,16 @@ def _arrange_devices(devices: Sequence[jax.Device], data: int, stages: int) -> n
     return np.array(devices[: data * stages]).reshape(data, stages)
 
 
+def on_each_device(mesh: Mesh, function: Callable, inputs: Any, outputs: Any) -> Callable:
+    """Return the `shard_map` of `function` over the mesh, or inside another over the axes that it has left."""
+    enclosing = jax.sharding.get_abstract_mesh()
+    axes = frozenset(mesh.axis_names) - set(enclosing.manual_axes)
+    current = enclosing if enclosing.manual_axes else mesh
+    # With check_vma, autodiff hides a psum inside the branches of a switch, which deadlocks; and every block
+    # would have to declare which axes its scans vary over.
+    return jax.shard_map(function, mesh=current, in_specs=inputs, out_specs=outputs, axis_names=axes, check_vma=False)
+
+
 def replicated(mesh: Mesh) -> NamedSharding:
     """Return the sharding that gives every device a whole copy."""
     return NamedSharding(mesh, P())
@@ -83,6 +96,21 @@ def global_batch(mesh: Mesh, rows: np.ndarray, batch_size: int) -> jax.Array:
 def to_host(tree: Any) -> Any:
     """Return NumPy copies of the arrays, which stay valid when the originals are donated."""
     return jax.tree.map(np.array, tree)
+
+
+def stages_to_host(mesh: Mesh, array: jax.Array) -> np.ndarray:
+    """Return a NumPy copy of a flat array that is split over the stages. All processes must call this.
+
+    It arrives one stage at a time, so that no device needs room for the whole.
+    """
+    if array.is_fully_addressable:
+        return np.array(array)
+    return np.concatenate([np.array(_row_of_stage(mesh, stage, array)) for stage in range(mesh.shape[STAGE])])
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _row_of_stage(mesh: Mesh, stage: int, array: jax.Array) -> jax.Array:
+    return on_each_device(mesh, lambda row: broadcast(row, stage, axis_group(STAGE)), P(STAGE), P())(array)
 
 
 def put(tree: Any, shardings: Any) -> Any:

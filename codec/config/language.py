@@ -54,4 +54,6 @@ def resolve_language(model: ModelConfig, overrides: Iterable[str], flags: Mappin
     changed = [f"model.{key}" for key in differences(model, config.model)]
     if changed := changed + ["books"] * (config.books != flags["books"]):
         raise CodecError(f"The codec stays as it is, so leave out {', '.join(changed)}. The keys to set are lm.*.")
+    if config.mesh.sync_every > 1:
+        raise CodecError("A language model takes no local steps. Leave out mesh.sync_every.")
     return config

@@ -105,8 +105,16 @@ class MeshConfig(Section):
     """Separate runs of blocks on each stage: by default 2 with the interleaved schedule, and always 1 otherwise."""
     shard_optimizer: bool = False
     """Give each data shard one slice of the optimisers' moments, and of their update."""
+    sync_every: int = Field(default=1, ge=1, le=10_000)
+    """Data shards take this many steps on their own before they average, for slow links. Above 1 the result changes."""
     timeout_seconds: float = Field(default=600, ge=1, le=1e6)
     """The job ends if joining, a batch or a step takes longer. Compiling, saving and validating get ten times this."""
+
+    @model_validator(mode="after")
+    def _check_local_steps(self) -> Self:
+        if self.sync_every > 1 and self.shard_optimizer:
+            raise ValueError("with sync_every above 1 each data shard needs all its moments, so drop shard_optimizer")
+        return self
 
 
 class RunConfig(Section):

@@ -117,6 +117,17 @@ def total_losses(reports: Mapping[str, Any]) -> dict[str, Array]:
     return totals
 
 
+def statistics_shapes(config: Config, params: Mapping[str, Any], batch: Batch, shared: Shared) -> Any:
+    """The shapes of the statistics that the quantizer's block reports, given those of the chain's arguments."""
+    shape = len(batch.audio), config.model.frames(config.clip_samples), config.model.latent_dim
+    latents = jax.ShapeDtypeStruct(shape, config.train.precision)
+
+    def statistics(params: Any, latents: Array, batch: Batch, shared: Shared) -> Any:
+        return _quantize(config, params, latents, Context(batch, shared)).report["statistics"]
+
+    return jax.eval_shape(statistics, params.get("quantizer"), latents, batch, shared)
+
+
 def _normalise(config: Config, _: None, batch: Batch, context: Context) -> Array:
     return normalise(config.model, batch.audio)[0].astype(config.train.precision)
 

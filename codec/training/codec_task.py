@@ -12,15 +12,15 @@ from codec.errors import CodecError
 from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
-from codec.training import contracts, distillation, layout, memory, optimizers, validation
+from codec.training import contracts, distillation, layout, local_steps, memory, optimizers, validation
 from codec.training import state as states
 from codec.training.display import Display
 from codec.training.health import CodecHealth
 from codec.training.inputs import Inputs
 from codec.training.logs import Logs
+from codec.training.mesh_step import MeshStep
 from codec.training.phases import Phase
 from codec.training.state import Start, TrainState
-from codec.training.step import Step
 
 _KMEANS_FRAMES_A_CODE = 4
 
@@ -71,6 +71,11 @@ class CodecTask:
         display.say(f"Model: {sizes} ({(weights + codes) / 25e4:.1f} MB).")
         if teacher := distillation.teacher(self.config):
             display.say(f"The first codebook learns layer {teacher.layers} of {self.config.distillation.teacher}.")
+        if (every := self.config.mesh.sync_every) > 1:
+            display.say(
+                f"Data shards step on their own and average every {every} steps (mesh.sync_every). "
+                "The result differs from the ordinary step's, and depends on their number."
+            )
         if self._adversarial_only:
             display.say(
                 "The losses are adversarial only, so validation's scores may worsen while the sound improves. "
@@ -115,8 +120,8 @@ class CodecTask:
             )
         return states.initial(config, inputs.sampler, start, tuple(self.losses))
 
-    def step(self, mesh: Mesh, number: int) -> Step:
-        return Step(self.config, mesh, Phase.at(self.config, number), self.losses)
+    def step(self, mesh: Mesh, number: int) -> MeshStep:
+        return local_steps.step_for(self.config, mesh, Phase.at(self.config, number), self.losses)
 
     def health(self, skipped: int, warn: Callable[[str], None]) -> CodecHealth:
         return CodecHealth(self.config, skipped, warn)

@@ -121,10 +121,14 @@ class _Loop:
         phases = self.task.phases
         state = beginning.state
         unrecorded: _TakenStep | None = None
+        step: MeshStep
         with self.options.stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
             for number in steps:
                 new_program = number == steps.start or number in phases
                 if new_program:
+                    if number > steps.start:  # The next program may keep the state on other stages.
+                        job.doing("gathering the state", number, long=True)
+                        state = step.gather(state)
                     step = self._compile(number)
 
                 job.doing("loading data", number)
@@ -142,10 +146,15 @@ class _Loop:
                     self._start_recording(beginning, waited + time.monotonic() - started_at)
 
                 # Reading the metrics of the step before, and not this one's, keeps the devices busy meanwhile.
-                shared_signal = self._record(unrecorded) if unrecorded else 0
+                shared_signal = self._record(unrecorded)
                 unrecorded = _TakenStep(number, metrics, waited)
                 # Several processes act only on the signal that a step has told them all about.
                 signal = stop.signal if job.alone else shared_signal
+                if not step.meets_after(number):
+                    continue  # There is no one state to save, so even a signal waits.
+                if step.is_local:
+                    signal = self._record(unrecorded) or signal
+                    unrecorded = None
 
                 saving = bool(signal) or due(config, number, settings.checkpoint_every) or self.task.keeps(number)
                 if saving or due(config, number, settings.validate_every):
@@ -185,9 +194,7 @@ class _Loop:
         state = step.place(state)
         self.job.meet(number)
         self.job.doing("computing", number, long=True)
-        if step.needs_priming(state):
-            state, _ = jax.block_until_ready(step(state, audio, number))
-        return state
+        return jax.block_until_ready(step.prime(state, audio, number))
 
     def _start_recording(self, beginning: Beginning, first_step_seconds: float) -> None:
         self.job.doing("starting the logs", beginning.done, long=True)
@@ -196,10 +203,12 @@ class _Loop:
             self.recorder = self.cleanup.enter_context(closing(recorder))
         self.job.meet(beginning.done)
 
-    def _record(self, taken: _TakenStep) -> int:
+    def _record(self, taken: _TakenStep | None) -> int:
         """Check, show and log a step's metrics. Returns the signal that any process had received before that step."""
+        if taken is None:
+            return 0
         number, metrics, waited = taken
-        values = {key: float(value) for key, value in jax.device_get(metrics).items()}
+        values = {key: float(value.item()) for key, value in jax.device_get(metrics).items()}
         signal = int(values.pop("signal"))
         self.health.check(number, values)
         self.data_health.check()

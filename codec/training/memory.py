@@ -33,6 +33,8 @@ def of_state_and_batch(config: RunConfig, shapes: Any) -> list[Need]:
     moments = bytes_of([value for name, value in shapes._asdict().items() if name.endswith("optimizer")])
     whole = bytes_of(shapes)
     placed = whole - moments + moments // (shards if config.mesh.shard_optimizer else 1)
+    if not hasattr(config, "lm"):
+        placed //= config.mesh.stages
     batch = config.train.batch_size * config.clip_samples * config.model.channels * 4
     clips = f"a batch of {config.train.batch_size:,} clips"
     return [

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from codec.config.run import RunConfig
@@ -24,8 +24,11 @@ State = Any
 class MeshStep(ABC):
     """Steps are numbered from 1."""
 
+    is_local = False
+    """Whether the data shards hold one state only after the steps that `meets_after` names."""
+
     def __init__(self, config: RunConfig, mesh: Mesh, shapes: State) -> None:
-        self.mesh, self._shapes, self._sharded = mesh, shapes, config.mesh.shard_optimizer
+        self.mesh, self.state_shapes, self._sharded = mesh, shapes, config.mesh.shard_optimizer
         self._true_float32 = config.train.true_float32
         self.audio_shape = jax.ShapeDtypeStruct(
             (config.train.batch_size, config.clip_samples, config.model.channels), jnp.float32
@@ -45,21 +48,44 @@ class MeshStep(ABC):
         """Whether the next call will only measure something, so that the step has to be taken again."""
         return False
 
+    def prime(self, state: State, audio: Array, step: int) -> State:
+        """Prepare a placed state for the first step of this program."""
+        return self(state, audio, step)[0] if self.needs_priming(state) else state
+
+    def meets_after(self, step: int) -> bool:
+        return True
+
+    @property
+    def placed_shapes(self) -> State:
+        """The shapes of the state as it lies on the devices."""
+        return self.state_shapes
+
     @cached_property
     def shardings(self) -> State:
-        shardings = jax.tree.map(lambda _: replicated(self.mesh), self._shapes)
+        shardings = jax.tree.map(lambda _: replicated(self.mesh), self.state_shapes)
         if self._sharded:
-            moments = {name: value for name, value in self._shapes._asdict().items() if name.endswith("optimizer")}
+            moments = {name: value for name, value in self.state_shapes._asdict().items() if name.endswith("optimizer")}
             shardings = shardings._replace(**jax.tree.map(lambda leaf: sliced(self.mesh, leaf.shape), moments))
         return shardings
 
     @cached_property
     def traced(self) -> Any:
-        mesh, everywhere = self.mesh, replicated(self.mesh)
-        given = self.shardings, by_example(mesh), everywhere, by_device(mesh), everywhere
-        step = jax.jit(self._step, in_shardings=given, out_shardings=(self.shardings, everywhere), donate_argnums=0)
-        integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (mesh.size,)))
-        return step.trace(self._shapes, self.audio_shape, *integers, self._constants)
+        audio, everywhere, signals = self._argument_shardings()
+        given, results = (
+            (self.shardings, audio, everywhere, signals, everywhere),
+            (self.shardings, self._metric_sharding),
+        )
+        step = jax.jit(self._step, in_shardings=given, out_shardings=results, donate_argnums=0)
+        integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (self.mesh.size,)))
+        return step.trace(self.placed_shapes, self.audio_shape, *integers, self._constants)
+
+    def _argument_shardings(self) -> tuple[NamedSharding, ...]:
+        """Those of the audio, of what every device has, and of the signals."""
+        return by_example(self.mesh), replicated(self.mesh), by_device(self.mesh)
+
+    @property
+    def _metric_sharding(self) -> NamedSharding:
+        return replicated(self.mesh)
 
     @cached_property
     def compiled(self) -> Any:
@@ -84,10 +110,13 @@ class MeshStep(ABC):
         return put(state, self.shardings)
 
     def gather(self, state: State) -> State:
-        """A whole copy on every device. All processes must call this."""
+        """The whole state, as `place` takes it. All processes must call this."""
         return jax.device_put(state, replicated(self.mesh)) if self._sharded else state
 
     def _step(self, state: State, audio: Array, step: Array, signals: Array, constants: Any) -> tuple[State, Metrics]:
         with jax.default_matmul_precision("highest") if self._true_float32 else nullcontext():
             state, metrics = self.advance(state, audio, step, *constants)
-        return state, metrics | {"signal": signals.max()}
+        return state, metrics | {"signal": self._highest_signal(signals)}
+
+    def _highest_signal(self, signals: Array) -> Array:
+        return signals.max()

@@ -22,18 +22,21 @@ InputAxes = Callable[[Sequence[str], int], int]
 _FROZEN = {"nothing": (), "quantizer": ("quantizer",), "encoder": ("encoder", "quantizer")}
 
 
-def for_generator(config: Config) -> optax.GradientTransformation:
-    """The codec's optimiser, with clipping, weight decay and freezing."""
+def for_generator(config: Config, norm: Array | None = None) -> optax.GradientTransformation:
+    """The codec's optimiser, with clipping, weight decay and freezing.
+
+    `norm` is that of the whole gradient, for a caller that updates only a part of the weights.
+    """
     settings, frozen = config.optimizer, _FROZEN[config.train.freeze]
     # Zero gradients would not be enough: a run may have had moments before it was frozen, and weights decay.
     freeze = optax.freeze(lambda params: {network: network in frozen for network in params})  # type: ignore[arg-type]
     optimizer = chosen(config, partial(_input_axes_in, config.model))
-    return _between([_clipping(settings.clip_norm)], optimizer, [_decay(config), freeze])
+    return _between([_clipping(settings.clip_norm, norm)], optimizer, [_decay(config), freeze])
 
 
-def for_discriminator(config: Config) -> optax.GradientTransformation:
-    settings = config.optimizer
-    return _between([_clipping(settings.discriminator_clip_norm)], _adam(config), [_decay(config, "discriminator")])
+def for_discriminator(config: Config, norm: Array | None = None) -> optax.GradientTransformation:
+    clipping = _clipping(config.optimizer.discriminator_clip_norm, norm)
+    return _between([clipping], _adam(config), [_decay(config, "discriminator")])
 
 
 def chosen(config: RunConfig, input_axes: InputAxes | None = None) -> optax.GradientTransformation:
@@ -69,8 +72,10 @@ def _input_axes_in(model: ModelConfig, path: Sequence[str], ndim: int) -> int:
     return next(layer for layer in layers if layer.name == path[1]).input_axes(path[-1], ndim)
 
 
-def _clipping(norm: float | None) -> optax.GradientTransformation:
-    return optax.clip_by_global_norm(norm) if norm else optax.identity()
+def _clipping(limit: float | None, norm: Array | None) -> optax.GradientTransformation:
+    if not limit:
+        return optax.identity()
+    return optax.clip_by_global_norm(limit) if norm is None else optax.scale(limit / jnp.maximum(norm, limit))
 
 
 def _decay(config: Config, *network: str) -> optax.GradientTransformation:
