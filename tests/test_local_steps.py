@@ -64,10 +64,21 @@ def test_sharded_moments_are_refused(refused):
     assert "drop shard_optimizer" in refused("train", "tiny", "mesh.sync_every=2", "mesh.shard_optimizer=true")
 
 
+def _within_a_device(line):
+    """Whether a collective's groups have one device each, in any of the three ways that XLA writes groups."""
+    if named := re.search(r"replica_groups=mesh\[(.*?)\] \{(.*?)\}", line):
+        return all(f"{axis}=1," in f"{named[1]}," for axis in named[2].split(","))
+    return bool(re.search(r"replica_groups=(\{\{0\},|\[\d+,1\])", line))
+
+
 def bytes_exchanged(compiled):
     """What a device sends in a program's collectives, in units that leave out the factor (devices - 1) / devices."""
     total = 0
-    for result, kind in re.findall(r"= (.*?) (all-\w[\w-]*|collective-permute|reduce-scatter)\(", compiled.as_text()):
+    for line in compiled.as_text().splitlines():
+        match = re.search(r"= (.*?) (all-[\w-]+|collective-permute|reduce-scatter)\(", line)
+        if not match or _within_a_device(line):
+            continue
+        result, kind = match.groups()
         for bits, shape in re.findall(r"[a-z](\d+)\[([\d,]*)\]", result):
             size = int(bits) // 8 * int(np.prod([int(length) for length in shape.split(",") if length]))
             total += size * (2 if kind == "all-reduce" else 1)

@@ -102,4 +102,4 @@ def test_a_dotted_name_or_an_empty_folder_takes_a_model(ok):
     Path("empty").mkdir()
     for name in ("speech-v1.2", "empty"):
         ok("convert", "model", name)
-        assert sorted(os.listdir(name)) == ["config.json", "model.safetensors"]
+        assert sorted(os.listdir(name)) == ["README.md", "config.json", "model.safetensors"]

@@ -42,7 +42,7 @@ def convert(
 ) -> None:
     """Convert a model from or to another tool."""
     from codec import loading, optional, outputs
-    from codec.formats import descript, meta, moshi, native, onnx, transformers
+    from codec.formats import card, descript, meta, moshi, native, onnx, transformers
 
     writers = {
         Target.native: native.save,
@@ -67,6 +67,8 @@ def convert(
                 f"Use --to {own} for a {_FILES[own][0]} file, or --to transformers or --to native for a folder."
             )
         writers[target](imported.model, place)
+        if target not in _FILES:
+            card.write(imported.model, place, target.value, source)
     print(f"Wrote {dest} ({target}) from {source} ({imported.kind}).")
     if target is not Target.native and imported.model.language_models.paths():
         print(f"Its language model was left out: only a native folder can hold one. Keep {source} for --lm files.")

@@ -8,7 +8,6 @@ import typer
 from codec.cli.options import Preset
 
 if TYPE_CHECKING:
-    from codec.inference.model import Model
     from codec.runs.folder import Run
 
 
@@ -25,6 +24,7 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
     from codec import loading
     from codec.data import token_folders
     from codec.formats.presets import NeedsPreset
+    from codec.inference import description
     from codec.runs import models
 
     if (location := Path(path).expanduser()).is_file():
@@ -51,7 +51,7 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
             "size": f"{unknown.values:,} values",
         }
     model = imported.model
-    facts = {"kind": imported.kind} | _model_facts(model)
+    facts = {"kind": imported.kind} | description.facts(model)
     if language := model.language_models.matching(model.fingerprint.codebooks) or model.language_models.newest:
         stale = language.books != model.fingerprint.codebooks
         facts["for --lm"] = f"language model {language.fingerprint}" + ", trained for other codebooks" * stale
@@ -123,26 +123,3 @@ def _token_facts(path: Path) -> dict[str, str]:
         "length": f"{frames:,} frames ({duration} at {tokens.sample_rate} Hz)",
         "codebooks": f"{tokens.codebooks} of {tokens.codebook_size} at {tokens.frame_rate:g} Hz ({kbps:.3g} kbps)",
     } | ({"left out": f"{failed:,}, listed in {path / folder.FAILED}"} if failed else {})
-
-
-def _model_facts(model: "Model") -> dict[str, str]:
-    import jax
-
-    config, kind, code_dim = model.config, model.config.quantizer.kind, model.config.build_quantizer().code_dim
-    weights, codes = (
-        sum(leaf.size for leaf in jax.tree.leaves(model.variables.get(name))) for name in ("params", "codebook")
-    )
-    values = f"{weights:,} parameters" + (f" and {codes:,} codebook values" if codes else "")
-    traits = [
-        *config.traits(),
-        *(["loudness scale"] if config.loudness_scale else []),
-        *([f"{config.segment_seconds:g} s segments"] if config.segment_seconds else []),
-    ]
-    return {
-        "audio": config.describe_audio(),
-        "architecture": ", ".join(traits),
-        "quantizer": f"{config.codebooks} codebooks of {config.codebook_size} x {code_dim} ({kind})",
-        "bandwidths": f"{config.describe_bandwidths()} kbps",
-        "fingerprint": str(model.fingerprint),
-        "size": f"{values} ({4 * (weights + codes) / 1e6:.1f} MB)",
-    }

@@ -44,6 +44,9 @@ class RunLink(Protocol):
     def writer_of(self, model: "Model", fingerprint: identity.Fingerprint) -> "Model":
         """The run's model for codes with this fingerprint, or `model` if the run has no better one."""
 
+    def describe(self, model: "Model") -> tuple[dict[str, str], list[list[str]]]:
+        """For a model card: facts about the training, and a table of scores that may be empty."""
+
 
 class Model:
     """What `codec.load` returns. Arrays are channels-first, with an optional leading batch axis.
@@ -182,10 +185,11 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model to a new folder that `codec.load` reads, with any language models. Returns its path."""
-        from codec.formats import native  # That package makes models, so it imports this one.
+        from codec.formats import card, native  # That package makes models, so it imports this one.
 
         with outputs.published(path := Path(folder).expanduser(), folder=True) as place:
             native.save(self, place)
+            card.write(self, place)
         return path
 
     # The rest is shared with the package's other modules. It is not in the docs, and may change in any release.

@@ -259,6 +259,13 @@ def _own_precision() -> str:
     return "default" if (platforms.forced() or platforms.current_device().platform) == "cpu" else "highest"
 
 
+def delays(config: ModelConfig) -> tuple[int, int]:
+    """The samples by which decoded audio lags behind a live input, and those that its first output waits for."""
+    encoder, decoder = Network(config, encoding=True), Network(config, encoding=False)
+    first = max(_startup_frames(encoder), _frames_ahead(encoder) + _startup_frames(decoder))
+    return (1 + _frames_ahead(encoder)) * config.hop, first * config.hop
+
+
 def _startup_frames(network: Network) -> int:
     """The frames that a stream's first step needs. Refuses a network that cannot stream."""
     config = network.config

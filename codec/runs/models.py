@@ -1,8 +1,10 @@
 """The models of a run: the newest, the best, those kept for good, and those inside its checkpoints."""
 
+import copy
 import json
 import re
 import shutil
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,13 +22,15 @@ from codec.config import ModelConfig, validate
 from codec.errors import CodecError, CodecWarning
 from codec.families.identity import Fingerprint
 from codec.families.module import with_quantizer_variables
-from codec.formats import detect, folders, native
+from codec.formats import card, detect, folders, native
 from codec.formats.weights import SafetensorsFile
 from codec.inference.model import Model
 from codec.nn.interface import Variables
+from codec.runs import cards
 from codec.runs.folder import BEST, CHECKPOINTS, FORMAT, KEPT, MODEL, VALIDATION, Run
 
 _FINGERPRINT = "([0-9a-f]{16})-([0-9a-f]{16})"
+_WRITING_CARDS = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,11 @@ class RunModels:
                 stacklevel=2,
             )
 
+    def describe(self, model: Model) -> tuple[dict[str, str], list[list[str]]]:
+        if not self.run.exists():  # It has been moved or removed since the model was loaded.
+            return {"steps": "not recorded" if self.step is None else f"{self.step:,}"}, []
+        return cards.training(self.run, self.step), cards.scores(self.run, self.step, model.config)
+
     def writer_of(self, model: Model, fingerprint: Fingerprint) -> Model:
         same_codes = model.fingerprint.codebooks == fingerprint.codebooks
         if model.fingerprint == fingerprint or (same_codes and self.chosen):
@@ -100,6 +109,18 @@ def save(model: Model, step: int, folder: Path) -> None:
     native.save(Model(model.config, model.variables, model.name), folder, {FORMAT: label})
 
 
+def write_cards(run: Run, model: Model, step: int) -> None:
+    """Bring the cards of the folders that hold this model up to date.
+
+    Saving and validating both call this, from two threads. Whichever is later has both the folder and the scores.
+    """
+    described = _attached(copy.copy(model), RunModels(run, step, chosen=True))
+    with _WRITING_CARDS:
+        for item in saved(run):
+            if (item.step, item.fingerprint) == (step, model.fingerprint):
+                card.write(described, item.folder)
+
+
 def keep(run: Run, model: Model, step: int | None) -> None:
     """Put a model in `kept/`, from which nothing removes it. Several commands may do this at once, beside training."""
 
@@ -118,6 +139,7 @@ def keep(run: Run, model: Model, step: int | None) -> None:
     try:
         with outputs.published(run / KEPT / f"{number}-{model.fingerprint}", folder=True) as place:
             save(model, number, place)
+            card.write(_attached(copy.copy(model), RunModels(run, number, chosen=True)), place)
     except CodecError:
         if not is_kept():
             raise

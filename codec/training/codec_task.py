@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 
 from codec.config import Config
 from codec.errors import CodecError
+from codec.formats import transformers
 from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
@@ -69,6 +70,8 @@ class CodecTask:
         # Codebooks that the optimiser trains are among the parameters.
         sizes = f"{weights:,} parameters" + (f" and {codes:,} codebook values" if codes else "")
         display.say(f"Model: {sizes} ({(weights + codes) / 25e4:.1f} MB).")
+        if obstacle := transformers.obstacle(model):
+            display.say(f"Export: {obstacle}")
         if teacher := distillation.teacher(self.config):
             display.say(f"The first codebook learns layer {teacher.layers} of {self.config.distillation.teacher}.")
         if (every := self.config.mesh.sync_every) > 1:
@@ -131,6 +134,7 @@ class CodecTask:
         score = validation.validate(model, clips, logs, number)
         if number:
             self._best.offer(model, number, score, clips, run)
+            models.write_cards(run, model, number)
 
     def keeps(self, number: int) -> bool:
         return self.config.train.keep_every > 0 and number % self.config.train.keep_every == 0
@@ -140,6 +144,7 @@ class CodecTask:
         if self.keeps(number):
             models.keep(run, model, number)
         models.save(model, number, run / MODEL)
+        models.write_cards(run, model, number)
 
     def is_exported(self, state: TrainState, number: int, run: Run) -> bool:
         newest = models.saved_in(run / MODEL)

@@ -1,7 +1,8 @@
 """The folders of Hugging Face transformers' codecs, in and out.
 
-Each family has a module here, named as its `model_type` is, with two functions. `read(settings, tensors, folder)` gives
-the model. `export(model)` gives its config, its feature extractor's config and its tensors.
+Each family has a module here, named as its `model_type` is, with three functions. `read(settings, tensors, folder)`
+gives the model. `expressible(config)` refuses a config that transformers cannot express, and returns any other.
+`export(model)` gives its config, its feature extractor's config and its tensors.
 """
 
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from codec import files
+from codec.config import ModelConfig
 from codec.errors import CodecError
 from codec.formats.folders import Folder
 from codec.formats.imported import Imported
@@ -50,9 +52,20 @@ def _refuse_a_pointer(folder: Folder) -> None:
         raise CodecError(f"{folder} does not hold its codec, but names it. Load {target} instead.")
 
 
+def obstacle(config: ModelConfig) -> str | None:
+    """Why transformers cannot express models with this config, if it cannot."""
+    if config.family not in _FAMILIES:
+        return f"transformers cannot express a model of the family {config.family}. Use --to native or --to onnx."
+    try:
+        _FAMILIES[config.family].expressible(config)
+    except CodecError as error:
+        return str(error)
+    return None
+
+
 def write(model: Model, folder: Path) -> None:
-    if model.config.family not in _FAMILIES:
-        raise CodecError(f"transformers cannot express a model of the family {model.config.family}. Use --to native.")
+    if reason := obstacle(model.config):
+        raise CodecError(reason)
     settings, extractor, stored = _FAMILIES[model.config.family].export(model)
     with files.new_folder(folder) as draft:
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from codec.config import ModelConfig
 from codec.errors import CodecError
+from codec.families.dac import DacConfig
 from codec.formats import dac_tensors, descript
 from codec.formats.folders import Folder
 from codec.formats.tensors import Tensors, fold_weight_norm
@@ -16,13 +18,18 @@ def read(settings: dict[str, Any], stored: Tensors, folder: Folder) -> Model:
     return dac_tensors.from_torch(descript.without_prefix(stored, folder), sample_rate, codebooks, folder)
 
 
-def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], Tensors]:
-    config = dac_tensors.as_dac(model.config)
+def expressible(any_config: ModelConfig) -> DacConfig:
+    config = dac_tensors.as_dac(any_config)
     if config.codebook_size != 1 << config.bits:
         raise CodecError(
             f"transformers cannot express a DAC whose codebook_size={config.codebook_size} is not a power of two. "
             "Use --to dac or --to native."
         )
+    return config
+
+
+def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], Tensors]:
+    config = expressible(model.config)
     audio = {"sampling_rate": config.sample_rate, "hop_length": config.hop}
     settings = {
         "model_type": "dac",

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from codec.config import validate
+from codec.config import ModelConfig, validate
 from codec.errors import CodecError
 from codec.families.encodec import EncodecConfig
 from codec.families.identity import OWN_NAME, meta_name
@@ -68,12 +68,17 @@ def _config_from(settings: dict[str, Any], codebooks: int, origin: object) -> En
     return config.with_codebook_counts([math.floor(kbps / unit + 1e-9) for kbps in offered] or [codebooks])
 
 
-def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensors]:
-    config = encodec_tensors.as_encodec(model.config)
+def expressible(any_config: ModelConfig) -> EncodecConfig:
+    config = encodec_tensors.as_encodec(any_config)
     if reasons := _inexpressible(config):
         raise CodecError(
             f"transformers cannot express a model {' or '.join(reasons)}. Use --to encodec or --to native."
         )
+    return config
+
+
+def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensors]:
+    config = expressible(model.config)
     settings = {theirs: getattr(config, ours) for theirs, ours in _SAME.items()}
     for theirs, (ours, choices) in _TRANSLATED.items():
         settings[theirs] = next(key for key, value in choices.items() if value == getattr(config, ours))

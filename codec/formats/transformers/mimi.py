@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from codec.config import validate
+from codec.config import ModelConfig, validate
 from codec.errors import CodecError
 from codec.families.mimi import MimiConfig
 from codec.formats import mimi_tensors, tensors
@@ -127,14 +127,19 @@ def _rope_base(settings: dict[str, Any], origin: object) -> Any:
     return base
 
 
-def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensors]:
-    config = mimi_tensors.as_mimi(model.config)
+def expressible(any_config: ModelConfig) -> MimiConfig:
+    config = mimi_tensors.as_mimi(any_config)
     reasons = {
         f"whose codebook_size={config.codebook_size} is not a power of two": config.codebook_size != 1 << config.bits,
         "whose quantizer.codebook_dim equals its latent_dim": _lacks_projections(config),
     }
     if obstacles := [reason for reason, holds in reasons.items() if holds]:
         raise CodecError(f"transformers cannot express a Mimi {' or '.join(obstacles)}. Use --to moshi or --to native.")
+    return config
+
+
+def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensors]:
+    config = expressible(model.config)
     settings = {theirs: getattr(config, ours) for theirs, ours in _SAME.items()} | _FIXED | _derived(config)
     settings |= {
         "model_type": "mimi",

@@ -1,0 +1,113 @@
+"""Model cards: the README.md of a model's folder, with the metadata that the Hugging Face hub reads."""
+
+import hashlib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import yaml
+
+from codec import files
+from codec.errors import CodecError
+from codec.inference import description
+from codec.inference.model import Model
+from codec.inference.streams import delays
+
+NAME = "README.md"
+_LIBRARIES = {"native": "encodec-jax", "transformers": "transformers", "onnx": "onnx"}
+_USES = {
+    "native": """import codec
+
+model = codec.load(FOLDER_OR_HUB_ID)
+encoded = model.encode(codec.read_audio("speech.wav", model.sample_rate, model.channels))
+audio = model.decode(encoded)""",
+    "transformers": """from transformers import AutoFeatureExtractor, AutoModel
+
+model = AutoModel.from_pretrained(FOLDER_OR_HUB_ID)
+extractor = AutoFeatureExtractor.from_pretrained(FOLDER_OR_HUB_ID)""",
+    "onnx": """import onnxruntime
+
+# `audio` is float32 [batch, channels, samples]. codec.json lists the bitrates and describes any streaming graphs.
+encoder, decoder = (onnxruntime.InferenceSession(f"{name}.onnx") for name in ("encoder", "decoder"))
+inputs = [value.name for value in decoder.get_inputs()]
+encoded = dict(zip([value.name for value in encoder.get_outputs()], encoder.run(None, {"audio": audio})))
+decoded = decoder.run(["audio"], {name: encoded[name] for name in inputs})[0]""",
+}
+
+
+def write(model: Model, folder: Path, kind: str = "native", source: str | None = None) -> None:
+    """Write the card of a folder of this kind, unless somebody has written or edited one there.
+
+    `source` is what the model was converted from.
+    """
+    path = folder / NAME
+    if not path.exists() or _is_unedited(path.read_bytes()):
+        body = _text(model, kind, source).encode("utf-8", "replace")
+        files.write_bytes(path, body + _seal(body))
+
+
+def _seal(body: bytes) -> bytes:
+    digest = hashlib.sha256(body).hexdigest()[:12]
+    return f"<!-- Written by encodec-jax, which never replaces an edited card ({digest}). -->\n".encode()
+
+
+def _is_unedited(content: bytes) -> bool:
+    body = content[: -len(_seal(b""))]
+    return content == body + _seal(body)
+
+
+def _text(model: Model, kind: str, source: str | None) -> str:
+    config = model.config
+    metadata = {
+        "library_name": _LIBRARIES[kind],
+        "pipeline_tag": "audio-to-audio",
+        "tags": ["audio", "neural-audio-codec", config.family],
+    }
+    if source and _is_hub_id(source):
+        metadata["base_model"] = source
+    facts = description.facts(model) | {"delay": _delay(model)}
+    sections = [
+        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"# A neural audio codec of the family {_plain(config.family)}",
+        _facts_table(facts),
+        f"## Use\n\n```python\n{_USES[kind]}\n```",
+    ]
+    if model.run_link:
+        training, scores = model.run_link.describe(model)
+        sections += ["## Training", _facts_table(training)]
+        if scores:
+            sections += ["## Scores", "These are means over the run's validation clips.", _table(scores)]
+    elif source:
+        sections += ["## Origin", f"It was converted from {_plain(shortened(source))}, whose licence applies."]
+    return "\n\n".join(sections) + "\n\n"
+
+
+def _delay(model: Model) -> str:
+    try:
+        running, first = (f"{1000 * samples / model.sample_rate:.4g} ms" for samples in delays(model.config))
+    except CodecError:
+        return "it cannot stream"
+    return running if first == running else f"{running}, and {first} for a stream's first output"
+
+
+def shortened(source: str) -> str:
+    """A card gets published, so of a local path it shows only the last part."""
+    return source if _is_hub_id(source) else Path(source).name or source
+
+
+def _is_hub_id(source: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not Path(source.partition("/")[0]).exists()
+
+
+def _facts_table(facts: Mapping[str, str]) -> str:
+    return _table([["", ""], *([key.capitalize(), value] for key, value in facts.items())])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(_plain, row))} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])
+
+
+def _plain(text: str) -> str:
+    """Text that Markdown shows as it is."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
