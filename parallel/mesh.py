@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from parallel.checks import positive_integer
@@ -52,11 +52,16 @@ def _arrange_devices(devices: Sequence[jax.Device], data: int, stages: int) -> n
     return np.array(devices[: data * stages]).reshape(data, stages)
 
 
+def current_mesh(mesh: Mesh) -> Mesh | AbstractMesh:
+    """Return the mesh, or that of the enclosing `shard_map` if the call is inside one over a further axis."""
+    enclosing = jax.sharding.get_abstract_mesh()
+    return enclosing if enclosing.manual_axes else mesh
+
+
 def on_each_device(mesh: Mesh, function: Callable, inputs: Any, outputs: Any) -> Callable:
     """Return the `shard_map` of `function` over the mesh, or inside another over the axes that it has left."""
-    enclosing = jax.sharding.get_abstract_mesh()
-    axes = frozenset(mesh.axis_names) - set(enclosing.manual_axes)
-    current = enclosing if enclosing.manual_axes else mesh
+    axes = frozenset(mesh.axis_names) - set(jax.sharding.get_abstract_mesh().manual_axes)
+    current = current_mesh(mesh)
     # With check_vma, autodiff hides a psum inside the branches of a switch, which deadlocks; and every block
     # would have to declare which axes its scans vary over.
     return jax.shard_map(function, mesh=current, in_specs=inputs, out_specs=outputs, axis_names=axes, check_vma=False)

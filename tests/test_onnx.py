@@ -103,7 +103,7 @@ def test_a_stream_gives_the_offline_result(exported, name, rest):
 @pytest.mark.parametrize("name", sorted(CONFIGS.keys() - set(STREAMING)))
 def test_a_model_that_cannot_stream_has_no_streaming_pair(exported, name):
     assert exported(name).description["streams"] is None
-    assert sorted(os.listdir(exported(name).folder)) == ["codec.json", "decoder.onnx", "encoder.onnx"]
+    assert set(os.listdir(exported(name).folder)) - {"README.md"} == {"codec.json", "decoder.onnx", "encoder.onnx"}
 
 
 @pytest.mark.slow

@@ -2,12 +2,12 @@
 
 import jax
 
-from codec.training import layout, memory
+from codec.training import layout, local_steps, memory
 from codec.training.codec_task import CodecTask
 from codec.training.display import Display
+from codec.training.mesh_step import MeshStep
 from codec.training.phases import Phase
 from codec.training.state import shapes
-from codec.training.step import Step
 from parallel.pipeline.packing import bytes_of
 from parallel.runtime.topology import tpu_devices
 
@@ -22,17 +22,17 @@ def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
     say(f"Layout: {layout.describe(config, mesh, len(devices))}.")
     with jax.enable_x64(config.train.precision == "float64"):
         for phase, first in Phase.starts(config).items():
-            step = Step(config, mesh, phase)
+            step = local_steps.step_for(config, mesh, phase)
             plan = step.pipeline.plan
             say(f"\nFrom step {first}: {phase.value}.\n{plan}")
             work = config.mesh.microbatches * max(stage.forward + stage.backward for stage in plan.stages)
             waiting = f" (as long as {plan.duration / 1e9:,.1f} with its waiting)" if len(plan.stages) > 1 else ""
             judge = None if phase is Phase.RECONSTRUCTION else state.discriminator
             averaged = bytes_of((state.generator, judge, state.quantizer))
-            say(
-                f"A step is {work / 1e9:,.1f} GFLOP on the busiest device{waiting}, and averages "
-                f"{averaged / 1e6:,.1f} MB of gradients and codebook statistics over the data shards."
-            )
+            exchange = f"averages {averaged / 1e6:,.1f} MB of gradients and codebook statistics over the data shards"
+            if step.is_local:
+                exchange = "exchanges nothing with the other data shards until they meet"
+            say(f"A step is {work / 1e9:,.1f} GFLOP on the busiest device{waiting}, and {exchange}.")
             say(_memory(step))
             if tpu:
                 moved = step.compiled.cost_analysis()["bytes accessed"] / 1e9
@@ -41,7 +41,7 @@ def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
                 display.warn(f"training would be refused here. {shortage}")
 
 
-def _memory(step: Step) -> str:
+def _memory(step: MeshStep) -> str:
     total, temporary = memory.of_step(step.compiled, 1).device, step.compiled.memory_analysis().temp_size_in_bytes
     return (
         f"Memory a device, as compiled: {total / 1e6:,.1f} MB "

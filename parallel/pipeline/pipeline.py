@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from parallel.checks import positive_integer, shape_difference
 from parallel.collectives.groups import axis_group
 from parallel.collectives.operations import all_gather
 from parallel.errors import ParallelError
-from parallel.mesh import DATA, STAGE
+from parallel.mesh import DATA, STAGE, current_mesh, on_each_device
 from parallel.pipeline import partition
 from parallel.pipeline.blocks import Block, Context, PyTree, as_last
 from parallel.pipeline.costs import work_of
@@ -118,7 +118,9 @@ class Pipeline:
             return params
 
         if (stages := self._stages) is None:
-            return jax.lax.with_sharding_constraint(make_checked(*arguments), NamedSharding(self._current_mesh(), P()))
+            return jax.lax.with_sharding_constraint(
+                make_checked(*arguments), NamedSharding(current_mesh(self._mesh), P())
+            )
 
         def make_for_stage(stage: int, *arguments: Any) -> Buffers:
             return stages.weights.pack(stage, stages.params_of(stage, make_checked(*arguments)))
@@ -172,16 +174,7 @@ class Pipeline:
         return Result(jnp.stack(losses).sum(), grads, reports)
 
     def _shard_map(self, function: Callable, inputs: Any, outputs: Any) -> Callable:
-        # With check_vma, autodiff hides a psum inside the branches of a switch, which deadlocks; and every block
-        # would have to declare which axes its scans vary over.
-        mesh = self._current_mesh()
-        axes = frozenset(mesh.axis_names) - set(jax.sharding.get_abstract_mesh().manual_axes)
-        return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, axis_names=axes, check_vma=False)
-
-    def _current_mesh(self) -> Mesh | AbstractMesh:
-        """Return the mesh, or that of the enclosing `shard_map` if the call is inside one over a further axis."""
-        enclosing = jax.sharding.get_abstract_mesh()
-        return enclosing if enclosing.manual_axes else self._mesh
+        return on_each_device(self._mesh, function, inputs, outputs)
 
     def _check_params(self, params: PyTree) -> None:
         if difference := shape_difference(params, self._params):
