@@ -1,4 +1,7 @@
-"""Rewrite the tables of keys from the schema: `python docs/update_configuration.py`."""
+"""Rewrite the tables of keys from the schema: `python docs/update_configuration.py`.
+
+A key's description is its docstring. Each page keeps its own text as far as the first line that this script writes.
+"""
 
 import json
 from collections.abc import Iterable
@@ -6,28 +9,93 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from codec.config import Config
+from codec.config import Config, ModelConfig
 from codec.config.language import resolve_language
 from codec.config.run import RunConfig
 from codec.families.encodec import EncodecConfig
 
+HEADER = "| key | default | meaning |"
+FIRST_HEADING = "### The ten keys to know first"
+FIRST_KEYS = (
+    "train.steps",
+    "train.batch_size",
+    "data.clip_seconds",
+    "optimizer.learning_rate",
+    "model.sample_rate",
+    "model.bandwidths",
+    "model.codebooks",
+    "discriminator.start_step",
+    "train.precision",
+    "mesh.microbatches",
+)
+SECTIONS = {
+    "train": ("The run", "[Runs and outputs](runs.md) says which keys may change when a run resumes."),
+    "data": ("The data", "[Data](data.md) describes the sources, the validation split and augmentation."),
+    "optimizer": ("The optimiser", "The warm-up and the two kinds of decay multiply one another."),
+    "loss": ("The losses", "[Changing the recipe](extending.md) has examples. A weight of 0 turns a loss off."),
+    "discriminator": (
+        "The discriminators",
+        "A discriminator learns to tell decoded audio from real audio, and the codec learns to fool it.",
+    ),
+    "quantizer": (
+        "Training the quantizer",
+        "These keys say how the quantizer trains. Its kind and its size are [keys of the model](#every-model).",
+    ),
+    "distillation": ("Distillation", "[Changing the recipe](extending.md#distillation) explains the method."),
+    "mesh": (
+        "The layout over devices",
+        "[Choosing a layout](layouts.md) explains when to use each key. A block is one layer, the quantizer or a loss.",
+    ),
+    "model": (
+        "Every model",
+        "A frame is the stretch of audio that gets one code from each codebook. All families have these keys, though\n"
+        "some have other defaults.",
+    ),
+}
+"""The heading and the introduction of each section's table, in the order of the page."""
+ENCODEC = (
+    "EnCodec's network",
+    "These keys belong to the family `encodec`. [The spectral codec](spectral.md), [DAC](dac.md) and [Mimi](mimi.md)\n"
+    "list their own on their pages.",
+)
 
-def rows(config: RunConfig, sections: Iterable[str]) -> str:
-    lines = ["| key | default | meaning |", "|---|---|---|"]
-    for section in sections:
-        part = getattr(config, section)
-        for key, field in type(part).model_fields.items():
-            value = to_jsonable_python(getattr(part, key))
-            default, meaning = json.dumps(value).replace('"', ""), str(field.description)
-            lines.append(f"| `{section}.{key}` | {default} | {' '.join(meaning.split())} |")
+
+def keys_of(config: RunConfig, *sections: str) -> list[str]:
+    return [f"{section}.{key}" for section in sections for key in type(getattr(config, section)).model_fields]
+
+
+def table(config: RunConfig, keys: Iterable[str]) -> str:
+    lines = [HEADER, "|---|---|---|"]
+    for key in keys:
+        section_name, name = key.split(".")
+        section = getattr(config, section_name)
+        default = json.dumps(to_jsonable_python(getattr(section, name))).replace('"', "")
+        meaning = " ".join(type(section).model_fields[name].description.split())
+        lines.append(f"| `{key}` | `{default}` | {meaning} |")
     return "\n".join(lines) + "\n"
 
 
-language = resolve_language(EncodecConfig(), [], {"books": ""})
-tables = {
-    "configuration.md": rows(Config(), Config.model_fields),
-    "entropy.md": rows(language, ["lm", "optimizer", "train"]),
-}
-for name, table in tables.items():
+def codec_tables() -> str:
+    config = Config()
+    shared = [f"model.{key}" for key in ModelConfig.model_fields]
+    groups = {text: shared if name == "model" else keys_of(config, name) for name, text in SECTIONS.items()}
+    groups[ENCODEC] = [key for key in keys_of(config, "model") if key not in shared]
+    parts = [f"{FIRST_HEADING}\n\n{table(config, FIRST_KEYS)}"]
+    for (heading, introduction), keys in groups.items():
+        parts.append(f"### {heading}\n\n{introduction}\n\n{table(config, keys)}")
+    return "\n".join(parts)
+
+
+def language_table() -> str:
+    config = resolve_language(EncodecConfig(), [], {"books": ""})
+    return table(config, keys_of(config, "lm", "optimizer", "train"))
+
+
+def replace_from(first_line: str, name: str, text: str) -> None:
     page = Path(__file__).with_name(name)
-    page.write_text(page.read_text().partition("| key | default |")[0] + table)
+    page.write_text(page.read_text().partition(first_line)[0] + text)
+
+
+if __name__ == "__main__":
+    replace_from(FIRST_HEADING, "configuration.md", codec_tables())
+    replace_from(HEADER, "entropy.md", language_table())

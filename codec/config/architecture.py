@@ -30,27 +30,32 @@ class ModelConfig(Section):
     """
 
     family: str = "encodec"
-    """The kind of encoder and decoder. The other keys of `model` depend on it."""
+    """The kind of encoder and decoder: `encodec`, `spectral`, `dac`, `mimi`, or one that you have registered. It
+    decides which other keys `model` has."""
     sample_rate: int = Field(default=24000, ge=1000, le=384000)
-    """The audio's sample rate in Hz."""
+    """The sample rate in Hz at which the model works. Audio files are resampled to it."""
     channels: Literal[1, 2] = 1
-    """Mono or stereo."""
+    """The number of audio channels that the model codes: 1 for mono or 2 for stereo."""
     latent_dim: int = Field(default=128, ge=1, le=8192)
-    """Size of a frame's vector."""
+    """The size of the vector that the encoder gives the quantizer for each frame."""
     codebooks: int = Field(default=32, ge=1, le=256)
-    """Codes in each frame at the highest bandwidth."""
+    """The number of codebooks in the quantizer. Each one that is in use adds one code to every frame."""
     codebook_size: int = Field(default=1024, ge=2, le=65536)
-    """The number of values that a code can take. Files spend whole bits on it, so a power of two wastes none."""
+    """The number of values that a code can take. Files spend whole bits on a code, so a power of two wastes none."""
     bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = (1.5, 3.0, 6.0, 12.0, 24.0)
-    """The bitrates on offer, in kbps. Each uses as many codebooks as fit in it. Empty means that of all codebooks."""
+    """The bitrates that the model offers, in kbps and in rising order. Each uses as many codebooks as fit in it. An
+    empty list offers only the bitrate of all the codebooks."""
     loudness_scale: bool = False
-    """Divide each segment (or the whole input) by its RMS, and store that beside the codes."""
+    """If true, each segment (or the whole input) is divided by its RMS level, which is stored beside the codes. Such a
+    model cannot stream."""
     segment_seconds: float | None = Field(default=None, ge=0.01, le=60)
-    """Code the input in independent segments of this length."""
+    """The length in seconds of the independent segments in which audio is coded, or null for no segments. A model with
+    segments cannot stream."""
     overlap: float = Field(default=0.01, ge=0, le=0.5)
-    """The share of a segment that the next one overlaps."""
+    """The share of each segment that the next one overlaps, if `model.segment_seconds` is set."""
     quantizer: SerializeAsAny[QuantizerChoice] = Field(default_factory=lambda: QuantizerChoice.model_validate({}))
-    """The quantizer, as `{kind: rvq}` or `{kind: fsq}` with that kind's own keys."""
+    """The quantizer, which turns each frame's vector into codes. It is written `{kind: NAME}` with that kind's own
+    keys, and the built-in kinds are `rvq`, `fsq`, `factorized` and `split`."""
 
     default_quantizer: ClassVar[str] = "rvq"
     """The kind of quantizer that the family has unless a config names another."""

@@ -26,13 +26,13 @@ _RECIPE = {
 
 class LanguageConfig(Section):
     frames: int = Field(default=8, ge=1, le=64)
-    """How many earlier frames a prediction sees."""
+    """The number of earlier frames that the language model sees when it predicts a code."""
     embedding: int = Field(default=64, ge=1, le=512)
-    """Size of a code's vector."""
+    """The size of the vector that stands for a code in the language model."""
     width: int = Field(default=192, ge=1, le=4096)
-    """Size of the hidden layers."""
+    """The size of the language model's hidden layers."""
     layers: int = Field(default=1, ge=0, le=8)
-    """Gated blocks that run once a frame, and again as many that run once a code."""
+    """The number of gated blocks that run once for each frame. As many again run once for each code."""
 
 
 class LanguageRun(RunConfig):
@@ -40,7 +40,7 @@ class LanguageRun(RunConfig):
 
     lm: LanguageConfig = LanguageConfig()
     books: str
-    """The fingerprint of its codebooks."""
+    """The fingerprint of the codec's codebooks."""
 
     @property
     def codebooks(self) -> int:

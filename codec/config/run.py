@@ -14,33 +14,38 @@ Speed = Annotated[float, Field(ge=0.25, le=4)]
 
 class DataConfig(Section):
     sources: tuple[str, ...] = ()
-    """Audio to train on (`--data`). Empty means the bundled sample."""
+    """The audio to train on, as `--data` gives it. An empty list means the bundled sample."""
     weights: tuple[Annotated[float, Field(gt=0, le=1e30)], ...] = ()
-    """Each source's relative share of the clips. Empty means by duration."""
+    """Each source's relative share of the training clips, in the order of `data.sources`. With an empty list, a
+    source's share follows its duration."""
     valid: str | None = None
-    """Audio to validate on (`--valid`). Without it, files are held out of the sources."""
+    """The audio to validate on, as `--valid` gives it. With null, some files are held out of the training sources."""
     valid_share: float = Field(default=0.02, ge=0, le=0.5)
-    """The share of each source's files held out: at least one, unless this is 0 or there is only one file."""
+    """The share of each source's files that is held out for validation when `data.valid` is null. At least one file is
+    held out, unless the share is 0 or there is only one file."""
     valid_clips: int = Field(default=64, ge=1, le=4096)
-    """Validation uses at most this many clips, spread evenly over its files."""
+    """The largest number of clips that a validation scores. They are spread evenly over the validation files."""
     valid_clip_seconds: float = Field(default=4.0, ge=0.1, le=60)
-    """Length of a validation clip."""
+    """The length of a validation clip in seconds."""
     clip_seconds: float = Field(default=1.0, gt=0, le=60)
-    """Length of a training clip."""
+    """The length of a training clip in seconds."""
     loudness_lufs: float | None = Field(default=None, ge=-60, le=0)
-    """Bring each training clip to this loudness before its gain, and avoid quiet ones; null to leave them."""
+    """The loudness in LUFS to which each training clip is brought before its random gain. Very quiet clips are then
+    drawn again. With null, clips keep their own level."""
     rotate_phase: bool = False
-    """Turn the phase of all frequencies of each training clip by one random angle."""
+    """If true, the phase of all frequencies in each training clip is turned by one random angle."""
     speed: tuple[Speed, Speed] = (1.0, 1.0)
-    """Each training clip is played at a random speed in this range, which also moves its pitch."""
+    """The lowest and the highest speed at which a training clip is played. Each clip gets a random speed in this range,
+    which also moves its pitch."""
     flip_sign: bool = False
-    """Negate half of the training clips."""
+    """If true, a random half of the training clips have their samples negated."""
     gain_db: tuple[Decibels, Decibels] = (0.0, 0.0)
-    """Each clip gets a random gain in this range, lowered where it would clip."""
+    """The lowest and the highest gain in dB for a training clip. Each clip gets a random gain in this range, which is
+    lowered if the audio would clip."""
     mix: tuple[NonNegativeFloat, NonNegativeFloat] = (0.0, 0.0)
-    """The chances that a clip is the sum of two draws, and of three."""
+    """The chance that a training clip is the sum of two random clips, and the chance that it is the sum of three."""
     threads: int = Field(default=4, ge=1, le=256)
-    """Threads that read clips, in each process."""
+    """The number of threads that read training clips in each process."""
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:
@@ -58,57 +63,69 @@ class DataConfig(Section):
 
 class BaseOptimizerConfig(Section):
     name: Literal["adam", "muon"] = "adam"
-    """Muon learns faster in short runs."""
+    """The optimiser, which is `adam` or `muon`. Muon learns faster in short runs."""
     learning_rate: PositiveFloat = 3e-4
-    """The peak rate."""
+    """The learning rate at its peak, before warm-up and decay are applied to it."""
     betas: tuple[Decay, Decay] = (0.5, 0.9)
-    """Adam's decay rates for the first and second moments."""
+    """Adam's decay rates for the first and second moments. With Muon they apply to the weights that it leaves to
+    Adam."""
     warmup_steps: Count = 0
-    """Steps of linear warm-up, counted from each network's first."""
+    """The number of steps over which the learning rate rises linearly to its peak. Each network counts them from its
+    own first step."""
     final_share: float = Field(default=1.0, ge=0, le=1)
-    """Cosine decay ends, at `train.steps`, on this share of the peak rate; 1 for no decay."""
+    """The share of the peak learning rate that a cosine decay reaches at `train.steps`. With 1 there is no cosine
+    decay."""
     rate_decay: float = Field(default=1.0, gt=0, le=1)
-    """Each step multiplies the rate by this; 1 for no exponential decay."""
+    """The factor by which each step multiplies the learning rate. With 1 there is no exponential decay."""
 
 
 class BaseTrainConfig(Section):
     steps: PositiveCount = 400_000
-    """The run ends after this step."""
+    """The number of steps after which the run ends. Raise it to extend a finished run."""
     batch_size: PositiveCount = 64
-    """Clips a step, over all devices and processes."""
+    """The number of clips in one step, counted over all devices and processes."""
     seed: int = Field(default=0, ge=0, lt=2**31)
-    """The seed of the first weights, the clips and every other random draw."""
+    """The seed for the first weights, the choice of clips and every other random draw."""
     true_float32: bool = False
-    """Multiply float32 at full precision. Otherwise a GPU uses TF32 and a TPU bfloat16, which are faster."""
+    """If true, float32 values are multiplied at full precision. Otherwise a GPU uses TF32 and a TPU uses bfloat16,
+    which are faster."""
     log_every: PositiveCount = 100
-    """Steps between lines of `metrics.jsonl`."""
+    """The number of steps between lines of the run's `metrics.jsonl`."""
     checkpoint_every: PositiveCount = 2000
-    """Steps between checkpoints."""
+    """The number of steps between checkpoints."""
     validate_every: Count = 2000
-    """Steps between validations; 0 for none."""
+    """The number of steps between validations. With 0 the run never validates."""
     keep_checkpoints: int = Field(default=3, ge=2)
-    """How many of the newest checkpoints stay."""
+    """The number of checkpoints that a run keeps. The oldest are deleted first."""
 
 
 class MeshConfig(Section):
     data: PositiveCount | None = None
-    """Data shards; by default all the devices left."""
+    """The number of data shards, each of which works on an equal part of the batch. With null it is the number of
+    devices divided by `mesh.stages`."""
     stages: PositiveCount = 1
-    """Pipeline stages."""
+    """The number of pipeline stages, which is the number of devices over which each data shard spreads the model."""
     microbatches: int = Field(default=1, ge=1, le=65536)
-    """Pieces in which a data shard works through its clips."""
+    """The number of pieces in which a data shard works through its part of the batch. More pieces need less memory, and
+    give the same step up to rounding."""
     cuts: tuple[str, ...] | None = None
-    """The first block of each chunk but the first, as `--dry-run` names them; by default, cut by cost."""
+    """The blocks at which the pipeline is cut, under the names that `--dry-run` prints. Each one begins a new stage, or
+    a new chunk with the interleaved schedule. With null, the cuts are chosen to balance the work."""
     schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
-    """`interleaved` gives each stage several chunks. `gpipe` holds every microbatch's input, and is for comparison."""
+    """The order in which pipeline stages work through the microbatches. `1f1b` alternates forward and backward passes,
+    and `interleaved` also gives each stage several chunks of the model. `gpipe` holds every microbatch's input, and is
+    there for comparison."""
     chunks: PositiveCount | None = None
-    """Separate runs of blocks on each stage: by default 2 with the interleaved schedule, and always 1 otherwise."""
+    """The number of chunks, or separate runs of blocks, on each pipeline stage. With the interleaved schedule, null
+    means 2. The other schedules always have 1."""
     shard_optimizer: bool = False
-    """Give each data shard one slice of the optimisers' moments, and of their update."""
+    """If true, each data shard holds and updates only one slice of the optimisers' moments, which saves memory."""
     sync_every: int = Field(default=1, ge=1, le=10_000)
-    """Data shards take this many steps on their own before they average, for slow links. Above 1 the result changes."""
+    """The number of steps that data shards take on their own before they average their weights. A value above 1 is for
+    slow links between devices, and is the one layout setting that changes the result by more than rounding."""
     timeout_seconds: float = Field(default=600, ge=1, le=1e6)
-    """The job ends if joining, a batch or a step takes longer. Compiling, saving and validating get ten times this."""
+    """The seconds that a job waits for its processes to join, for a batch or for a step, before it ends. Compiling,
+    saving and validating may take ten times as long."""
 
     @model_validator(mode="after")
     def _check_local_steps(self) -> Self:

@@ -13,21 +13,28 @@ Window = Annotated[int, Field(ge=16, le=16384, multiple_of=8)]
 
 class QuantizerConfig(Section):
     decay: Decay = 0.99
-    """The decay of the residual quantizer's moving averages."""
+    """The decay of the moving averages from which the `rvq` and `split` quantizers compute their codebooks."""
     replace_below: float = Field(default=0.1, ge=0, lt=1)
-    """Replace a code whose usage falls below this share of the mean usage; 0 for never."""
+    """A code of the `rvq` or `split` quantizer is replaced when its usage falls below this share of the mean usage.
+    With 0, no code is replaced."""
     kmeans_frames: int = Field(default=16384, ge=0, le=10**15)
-    """Frames that k-means fits the first codebooks to, or on which imported ones are counted; 0 for neither."""
+    """The number of frames to which k-means fits the codebooks before the first step. With `--init`, the usage of the
+    imported codes is counted on these frames instead. With 0, neither happens."""
     bandwidth_dropout: bool = True
-    """Train each step at a random one of `model.bandwidths`, not always the highest."""
+    """If true, each step trains at a random one of `model.bandwidths`, so that one model learns them all. Otherwise
+    every step uses the highest."""
     dropout_by_example: bool = False
-    """With `bandwidth_dropout`, draw a bandwidth for each clip, and not one for the whole batch."""
+    """If true, `quantizer.bandwidth_dropout` draws a bandwidth for each clip. Otherwise it draws one for the whole
+    batch."""
     dropout_to: Literal["bandwidths", "any_count"] = "bandwidths"
-    """What `bandwidth_dropout` draws from: `model.bandwidths`, or each number of codebooks from 1 to the highest's."""
+    """The choices from which `quantizer.bandwidth_dropout` draws. `bandwidths` means those in `model.bandwidths`, and
+    `any_count` means every number of codebooks from 1 to that of the highest bandwidth."""
     dropout_share: float = Field(default=1.0, ge=0, le=1)
-    """The share of the batch, rounded down, that `bandwidth_dropout` applies to. The rest use the most codebooks."""
+    """The share of the batch, rounded down to whole clips, to which `quantizer.bandwidth_dropout` applies. The other
+    clips train at the highest bandwidth."""
     skip_share: float = Field(default=0.0, ge=0, lt=1)
-    """The chance that a clip reaches the decoder unquantized (rvq and split only). The codebooks still learn it."""
+    """The chance that a training clip reaches the decoder without being quantized. The codebooks still learn from that
+    clip. Of the built-in quantizers, only `rvq` and `split` allow this."""
 
 
 class DiscriminatorChoice(Choice):
@@ -44,19 +51,21 @@ class LossChoice(Choice):
 
 class DiscriminatorConfig(Section):
     start_step: PositiveCount | None = 1
-    """The first step with a discriminator; null for never."""
+    """The step at which the discriminators start to train. With null, the run has no discriminator."""
     warmup_steps: Count = 0
-    """Steps for which it trains before the generator listens to it."""
+    """The number of steps for which the discriminators train before the codec starts to learn from them."""
     update_probability: float = Field(default=1.0, gt=0, le=1)
-    """The chance that a step updates it. The paper uses 2/3 at 24 kHz and 1/2 at 48 kHz."""
+    """The chance that a step updates the discriminators. The EnCodec paper uses 2/3 at 24 kHz and 1/2 at 48 kHz."""
     windows: tuple[Window, ...] = Field(default=(1024, 2048, 512, 256, 128), max_length=64)
-    """The STFT size of each spectrogram discriminator."""
+    """The STFT sizes in samples of the spectrogram discriminators. There is one discriminator for each size."""
     filters: int = Field(default=32, ge=1, le=1024)
-    """Channels of each layer."""
+    """The number of channels in the hidden layers of each discriminator in `discriminator.windows`."""
     leaky_slope: float = Field(default=0.3, ge=0, le=1)
-    """The negative slope of the discriminator's leaky ReLU. AudioCraft uses 0.3, encodec-pytorch 0.2."""
+    """The negative slope of the leaky ReLU in each discriminator in `discriminator.windows`. AudioCraft uses 0.3, and
+    encodec-pytorch uses 0.2."""
     extra: tuple[SerializeAsAny[DiscriminatorChoice], ...] = Field(default=(), max_length=64)
-    """Further discriminators, each as `{kind: NAME}` with that kind's own keys."""
+    """The discriminators to train beside those in `discriminator.windows`. Each is written `{kind: NAME}` with that
+    kind's own keys."""
 
     @model_validator(mode="after")
     def _check_not_empty(self) -> Self:
@@ -67,31 +76,40 @@ class DiscriminatorConfig(Section):
 
 class LossConfig(Section):
     waveform: NonNegativeFloat = 0.1
-    """Weight of the L1 loss on samples."""
+    """The weight of the L1 loss between the decoded samples and the original ones."""
     mel: NonNegativeFloat = 2.0
-    """Weight of the multi-scale mel loss."""
+    """The weight of the multi-scale mel loss, which compares the spectrograms of the decoded and the original audio."""
     adversarial: NonNegativeFloat = 4.0
-    """Weight of the adversarial loss."""
+    """The weight of the adversarial loss, which rewards the codec when the discriminators take its output for real
+    audio."""
     feature: NonNegativeFloat = 4.0
-    """Weight of the feature-matching loss."""
+    """The weight of the feature-matching loss, which compares the discriminators' hidden layers on the decoded and the
+    original audio."""
     commitment: NonNegativeFloat = 1.0
-    """Plain weight of the commitment loss, which is outside the balancer."""
+    """The weight of the commitment loss, which keeps the encoder's output near the codebooks. It is always a plain
+    factor, because this loss does not go through the balancer."""
     mel_windows: tuple[Window, ...] = Field(default=(64, 128, 256, 512, 1024), min_length=1)
-    """STFT sizes of the mel loss."""
+    """The STFT sizes in samples at which the mel loss compares the audio."""
     mel_form: Literal["power", "log_magnitude", "compressed_spectrum"] = "power"
-    """EnCodec's mel loss on power and its logarithm, DAC's on log magnitudes, or one that adds compressed spectra."""
+    """The form of the mel loss. `power` is EnCodec's, on mel power and its logarithm. `log_magnitude` is DAC's, on log
+    magnitudes. `compressed_spectrum` adds distances between compressed spectra to a mel distance."""
     adversarial_form: Literal["hinge", "least_squares"] = "hinge"
-    """The loss of the discriminators, and the generator's that goes with it. DAC uses least squares."""
+    """The form of the discriminators' loss and of the codec's adversarial loss. EnCodec uses `hinge`, and DAC uses
+    `least_squares`."""
     adversarial_reduction: Literal["mean", "sum"] = "mean"
-    """How losses are joined over the discriminators, and over each one's feature maps. DAC sums them."""
+    """The adversarial and feature-matching losses are combined over the discriminators, and over each one's feature
+    maps, by their `mean` or their `sum`. DAC uses the sum."""
     extra: tuple[SerializeAsAny[LossChoice], ...] = Field(default=(), max_length=64)
-    """Further losses on the decoded audio, each as `{kind: NAME, weight: 1}` with that kind's own keys."""
+    """The losses on the decoded audio to add to the built-in ones. Each is written `{kind: NAME, weight: 1}` with that
+    kind's own keys."""
     balancer: bool = True
-    """Make each weight a loss's share of the gradient's norm. If false, a weight just multiplies its loss."""
+    """If true, the balancer rescales each loss on the decoded audio, so that its weight sets its share of the
+    gradient's norm. Otherwise a weight simply multiplies its loss."""
     balancer_decay: Decay = 0.999
-    """The decay of the balancer's running gradient norms."""
+    """The decay of the moving average that the balancer keeps of each loss's gradient norm."""
     reference_batch: PositiveCount = 8
-    """The balanced gradient has the size that AudioCraft's has with this batch on each device."""
+    """The balancer's gradient has the size that AudioCraft's has with this many clips on each device. That size
+    therefore does not depend on the layout."""
 
     @property
     def adversarial_only(self) -> bool:
@@ -101,35 +119,46 @@ class LossConfig(Section):
 
 class DistillationConfig(Section):
     teacher: str | None = Field(default=None, min_length=1)
-    """The hub id or folder of a wav2vec2, HuBERT or WavLM model, whose hidden state the first codebook learns."""
+    """The hub id or folder of a wav2vec2, HuBERT or WavLM model, whose hidden state the first codebook learns to
+    predict. With null there is no distillation."""
     layer: Count | None = None
-    """The teacher's layer whose output is learnt, counted from 1; by default the middle one."""
+    """The layer of `distillation.teacher` whose output the first codebook learns, counted from 1. With null it is the
+    middle layer."""
     weight: NonNegativeFloat = 200.0
-    """Plain weight of the cosine distance to the teacher. It must be large to count beside the balancer's gradient."""
+    """The factor on the distillation loss, which is a cosine distance to the teacher's hidden state. This loss does not
+    go through the balancer, so the factor must be large to count beside the balanced losses."""
 
 
 class OptimizerConfig(BaseOptimizerConfig):
     discriminator_learning_rate: PositiveFloat = 3e-4
-    """The discriminator's peak rate. Its optimiser is always Adam."""
+    """The discriminators' learning rate at its peak. Their optimiser is always Adam."""
     clip_norm: PositiveFloat | None = None
-    """Scale the codec's gradient down to this norm when it is larger; null for never."""
+    """The largest norm that the codec's gradient may have. A larger gradient is scaled down to it, and null sets no
+    limit."""
     discriminator_clip_norm: PositiveFloat | None = None
-    """Scale the discriminators' gradient down to this norm when it is larger; null for never."""
+    """The largest norm that the discriminators' gradient may have. A larger gradient is scaled down to it, and null
+    sets no limit."""
     weight_decay: NonNegativeFloat = 0.0
-    """Each step shrinks every trained weight by this times the learning rate, as AdamW does."""
+    """The strength of weight decay. As in AdamW, each step shrinks the trained weights in
+    `optimizer.weight_decay_blocks` by this value times the learning rate."""
     weight_decay_blocks: tuple[str, ...] = Field(default=("*",), max_length=256)
-    """The blocks whose weights decay, as `--dry-run` names them. `*` stands for any text."""
+    """The blocks to which `optimizer.weight_decay` applies, under the names that `--dry-run` prints. In a name, `*`
+    stands for any text."""
     average_decay: Decay = 0.99
-    """The decay of the averaged weights, which are the ones validated and exported; 0 for the latest weights."""
+    """The decay of the moving average of the codec's weights. Validation and the saved model use these averaged
+    weights, and with 0 they are simply the latest ones."""
 
 
 class TrainConfig(BaseTrainConfig):
     precision: Literal["float32", "bfloat16", "float64"] = "float32"
-    """The dtype of convolutions and LSTMs. With bfloat16 all else stays float32. float64 is for comparing layouts."""
+    """The number type in which convolutions and LSTMs train. With `bfloat16`, which is meant for GPUs and TPUs,
+    everything else stays in `float32`. `float64` is for comparing layouts."""
     freeze: Literal["nothing", "quantizer", "encoder"] = "nothing"
-    """With `--init`: `quantizer` keeps what codes mean; `encoder` freezes both, so audio also keeps its codes."""
+    """The part of an `--init` model that training leaves unchanged. `quantizer` keeps what each code means. `encoder`
+    freezes the encoder and the quantizer, so the same audio also keeps the same codes."""
     keep_every: Count = 0
-    """Keep the model of every Nth step for good, as `RUN@STEP`; 0 for none."""
+    """The number of steps between models that the run keeps for good, each of which loads as `RUN@STEP`. With 0, the
+    run keeps no such models."""
 
 
 class Config(RunConfig):

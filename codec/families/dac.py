@@ -26,21 +26,22 @@ class DacConfig(ModelConfig):
 
     family: str = "dac"
     sample_rate: int = Field(default=44100, ge=1000, le=384000)
-    """The audio's sample rate in Hz."""
+    """The sample rate in Hz at which the model works. Audio files are resampled to it."""
     latent_dim: int = Field(default=1024, ge=1, le=8192)
-    """Size of a frame's vector."""
+    """The size of the vector that the encoder gives the quantizer for each frame."""
     codebooks: int = Field(default=9, ge=1, le=256)
-    """Codes in each frame at the highest bandwidth."""
+    """The number of codebooks in the quantizer. Each one that is in use adds one code to every frame."""
     bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = ()
-    """The bitrates on offer, in kbps. Empty means that of each number of codebooks."""
+    """The bitrates that the model offers, in kbps and in rising order. An empty list offers one for each number of
+    codebooks."""
     filters: int = Field(default=64, ge=1, le=1024)
-    """The encoder's channels at the sample rate. They double at each stride."""
+    """The number of channels in the encoder's layers that run at the sample rate. It doubles with each downsampling."""
     strides: Strides = (2, 4, 8, 8)
-    """The encoder's downsampling factors, in its order."""
+    """The encoder's downsampling factors, in its order. Their product is the number of samples in a frame."""
     decoder_width: int = Field(default=1536, ge=2, le=16384)
-    """The decoder's channels at the frame rate. They halve at each stride."""
+    """The number of channels in the decoder's layers that run at the frame rate. It halves with each upsampling."""
     decoder_strides: Strides | None = None
-    """The decoder's upsampling factors, in its order. By default they are the encoder's in reverse."""
+    """The decoder's upsampling factors, in its order. With null they are `model.strides` in reverse."""
 
     default_quantizer = "factorized"
     size_keys = "model.filters or model.decoder_width"

@@ -20,11 +20,13 @@ class EncodecConfig(ModelConfig, SEANetConfig):
     """The defaults are Meta's 24 kHz model."""
 
     trim_right: float = Field(default=1.0, ge=0, le=1)
-    """The share of a causal upsampling's excess that is cut from its end. Below 1 the decoder looks ahead."""
+    """Each upsampling in a causal decoder makes surplus samples, and this share of them is cut from the end. Below 1
+    the rest is cut from the start, so the decoder looks ahead."""
     output_tanh: bool = False
-    """End the decoder with tanh."""
+    """If true, the decoder ends with tanh, which keeps its samples between -1 and 1."""
     decoder: SEANetConfig | None = None
-    """Keys in which the decoder differs from the encoder."""
+    """The network keys in which the decoder differs from the encoder, such as `{filters: 64}`. With null, the decoder
+    mirrors the encoder."""
 
     size_keys = "model.filters or model.lstm_layers"
 

@@ -28,37 +28,41 @@ class MimiConfig(ModelConfig):
     bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = (0.1375, 0.275, 0.55, 1.1, 2.2, 4.4)
 
     norm: Literal["weight", "none"] = "none"
-    """Normalisation of the SEANet's convolutions. The released model has its weight norm folded into the kernels."""
+    """The normalisation of the SEANet's convolutions, which is `weight` or `none`. The released model has its weight
+    norm folded into the kernels."""
     shortcut: Literal["conv", "identity"] = "identity"
-    """The path around a residual branch."""
+    """The path around each residual branch, which is a convolution (`conv`) or the unchanged input (`identity`)."""
     filters: int = Field(default=64, ge=1, le=1024)
-    """Channels at the sample rate. They double at each stride."""
+    """The number of channels in the layers that run at the sample rate. It doubles with each downsampling."""
     strides: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(4, 5, 6, 8), min_length=1, max_length=8)
-    """The SEANet's downsampling factors in the encoder's order. A frame is twice their product."""
+    """The SEANet's downsampling factors, in the encoder's order. The number of samples in a frame is twice their
+    product."""
     residual_layers: int = Field(default=1, ge=0, le=8)
-    """Residual units at each resolution."""
+    """The number of residual units at each resolution of the encoder and the decoder."""
     dilation_base: int = Field(default=2, ge=1, le=8)
-    """Residual unit `j` has dilation `dilation_base ** j`."""
+    """The factor by which the dilation grows from one residual unit to the next at the same resolution. The first has
+    dilation 1."""
     compress: int = Field(default=2, ge=1)
-    """A residual branch is this many times narrower than its input."""
+    """The factor by which a residual branch has fewer channels than its input."""
     kernel_size: Kernel = 7
-    """The kernel size of the SEANet's first convolution."""
+    """The kernel size of the first convolution in the SEANet encoder and in its decoder."""
     last_kernel_size: Kernel = 3
-    """The kernel size of the SEANet's last convolution."""
+    """The kernel size of the last convolution in the SEANet encoder and in its decoder."""
     residual_kernel_size: Kernel = 3
-    """The kernel size of the first convolution in a residual branch."""
+    """The kernel size of the first convolution in each residual branch."""
     transformer_layers: int = Field(default=8, ge=0, le=64)
-    """Layers in each of the two transformers, which are `latent_dim` wide."""
+    """The number of layers in the encoder's transformer, and again in the decoder's. Both are `model.latent_dim`
+    wide."""
     heads: int = Field(default=8, ge=1, le=256)
-    """Attention heads in each layer."""
+    """The number of attention heads in each transformer layer."""
     mlp_dim: int = Field(default=2048, ge=1, le=65536)
-    """The hidden width of each layer's MLP."""
+    """The hidden width of the MLP in each transformer layer."""
     attention_window: int = Field(default=250, ge=1, le=8192)
-    """The steps that a step attends to, itself included. There are two steps in a frame."""
+    """The number of time steps that each transformer step attends to, itself included. A frame has two steps."""
     rope_base: float = Field(default=10000.0, ge=1, le=1e12)
-    """The base of the rotary position embedding's wavelengths."""
+    """The base of the wavelengths of the transformers' rotary position embedding."""
     layer_scale: float = Field(default=0.01, gt=0, le=1)
-    """The value at which the learned scales of the attention and MLP branches start."""
+    """The first value of the learned scales on each transformer layer's attention and MLP branches."""
 
     default_quantizer: ClassVar[str] = "split"
     size_keys: ClassVar[str] = "model.filters, model.latent_dim or model.transformer_layers"

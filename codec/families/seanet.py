@@ -18,33 +18,39 @@ class SEANetConfig(Section):
     """The keys of one SEANet. An EnCodec's decoder may set them differently from its encoder."""
 
     causal: bool = True
-    """No output depends on later input, so the model can stream."""
+    """If true, no output depends on later input. A model must be causal to stream."""
     norm: Norm = "weight"
-    """Normalisation of the convolutions. `group` spans the whole input."""
+    """The normalisation of the convolutions, which is `weight`, `group` or `none`. Group norm spans the whole input, so
+    it needs `model.causal=false`."""
     padding: Literal["reflect", "zero"] = "reflect"
-    """What convolutions see beyond the ends of the signal."""
+    """The padding that convolutions see beyond the ends of the signal, which is its mirror image (`reflect`) or zeros
+    (`zero`). With zeros, a stream gives its first output sooner."""
     shortcut: Literal["conv", "identity"] = "conv"
-    """The path around a residual branch."""
+    """The path around each residual branch, which is a convolution (`conv`) or the unchanged input (`identity`)."""
     filters: int = Field(default=32, ge=1, le=1024)
-    """Channels at the sample rate. They double at each stride."""
+    """The number of channels in the layers that run at the sample rate. It doubles with each downsampling."""
     strides: tuple[Annotated[int, Field(ge=1, le=64)], ...] = Field(default=(2, 4, 5, 8), min_length=1, max_length=8)
-    """The downsampling factors in the encoder's order, which is the reverse of the PyTorch tools' `ratios`."""
+    """The encoder's downsampling factors, whose product is the number of samples in a frame. They are in the encoder's
+    order, which is the reverse of the PyTorch tools' `ratios`."""
     residual_layers: int = Field(default=1, ge=0, le=8)
-    """Residual units at each resolution."""
+    """The number of residual units at each resolution of the encoder and the decoder."""
     dilation_base: int = Field(default=2, ge=1, le=8)
-    """Residual unit `j` has dilation `dilation_base ** j`."""
+    """The factor by which the dilation grows from one residual unit to the next at the same resolution. The first has
+    dilation 1."""
     compress: int = Field(default=2, ge=1)
-    """A residual branch is this many times narrower than its input."""
+    """The factor by which a residual branch has fewer channels than its input."""
     kernel_size: Kernel = 7
-    """The kernel size of the first convolution."""
+    """The kernel size of the first convolution in the encoder and in the decoder."""
     last_kernel_size: Kernel = 7
-    """The kernel size of the last convolution."""
+    """The kernel size of the last convolution in the encoder and in the decoder."""
     residual_kernel_size: Kernel = 3
-    """The kernel size of the first convolution in a residual branch."""
+    """The kernel size of the first convolution in each residual branch."""
     lstm_layers: int = Field(default=2, ge=0, le=8)
-    """LSTM layers at the frame rate; 0 for none."""
+    """The number of LSTM layers in the encoder, and again in the decoder. They run at the frame rate, and 0 leaves them
+    out."""
     plain_outer_blocks: int = Field(default=0, ge=0)
-    """Blocks without a norm, counted from the audio (AudioCraft's `disable_norm_outer_blocks`)."""
+    """The number of blocks that have no normalisation, counted inwards from the audio. AudioCraft calls this
+    `disable_norm_outer_blocks`."""
 
     @property
     def hop(self) -> int:

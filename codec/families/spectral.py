@@ -16,21 +16,23 @@ from codec.nn.spectral_frames import Analysis, Synthesis, spectrum_width
 class SpectralConfig(ModelConfig):
     family: str = "spectral"
     sample_rate: int = Field(default=16000, ge=1000, le=384000)
-    """The audio's sample rate in Hz."""
+    """The sample rate in Hz at which the model works. Audio files are resampled to it."""
     latent_dim: int = Field(default=64, ge=1, le=8192)
-    """Size of a frame's vector."""
+    """The size of the vector that the encoder gives the quantizer for each frame."""
     codebooks: int = Field(default=12, ge=1, le=256)
-    """Codes in each frame at the highest bandwidth."""
+    """The number of codebooks in the quantizer. Each one that is in use adds one code to every frame."""
     bandwidths: tuple[Annotated[float, Field(gt=0, le=1e7)], ...] = ()
-    """The bitrates on offer, in kbps. Each uses as many codebooks as fit in it. Empty means that of all codebooks."""
+    """The bitrates that the model offers, in kbps and in rising order. Each uses as many codebooks as fit in it. An
+    empty list offers only the bitrate of all the codebooks."""
     stride: int = Field(default=320, ge=4, le=8192)
-    """Samples from one frame to the next. A frame is twice as long, and so is a stream's delay."""
+    """The number of samples from the start of one frame to the start of the next. A frame covers two strides, which is
+    also the delay of a stream."""
     width: int = Field(default=256, ge=1, le=8192)
     """The size of a frame's vector inside the encoder and the decoder."""
     encoder_blocks: int = Field(default=1, ge=0, le=64)
-    """The encoder's gated blocks. Each sees one frame further back."""
+    """The number of gated blocks in the encoder. Each lets it see one frame further back."""
     decoder_blocks: int = Field(default=1, ge=0, le=64)
-    """The decoder's gated blocks. Each sees one frame further back."""
+    """The number of gated blocks in the decoder. Each lets it see one frame further back."""
 
     size_keys = "model.width or model.stride"
 

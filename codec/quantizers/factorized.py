@@ -83,7 +83,7 @@ class FactorizedQuantizer(Quantizer):
     unread_collections = ("ema",)
 
     codebook_dim: Annotated[int, Field(ge=1, le=8192)] = 8
-    """The number of dimensions in which codes are looked up."""
+    """The size of the vector to which each stage projects its input before it looks up a code."""
 
     def setup(self) -> None:
         shape = (self.codebooks, self.codebook_size, self.codebook_dim)

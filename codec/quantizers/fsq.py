@@ -28,7 +28,8 @@ class FiniteScalarQuantizer(Quantizer):
     """
 
     levels: tuple[Annotated[int, Field(ge=3)], ...] = ()
-    """The number of values of each scalar. Their product is `codebook_size`. By default they are its small factors."""
+    """The number of values to which each of a codebook's scalars is rounded. Their product must be
+    `model.codebook_size`, and an empty list takes that number's small factors."""
 
     def setup(self) -> None:
         # A GPU's reduced precision would move scalars across the boundaries between levels.

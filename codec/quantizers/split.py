@@ -28,7 +28,7 @@ class SplitQuantizer(Quantizer):
     """
 
     codebook_dim: Annotated[int, Field(ge=1, le=8192)] = 256
-    """The size of a code's vector, to which each part projects the latents."""
+    """The size of the vectors in the codebooks. The semantic and the acoustic part each project the latents to it."""
 
     unread_collections = ("ema",)
     can_skip = True
