@@ -12,7 +12,7 @@ from scipy import signal
 import codec
 from codec.data.audio import resample
 from codec.data.corpus import Recording
-from codec.evaluation import alignment, clips, perceptual
+from codec.evaluation import alignment, clips, decoded, perceptual
 from codec.formats import native
 from tests.cases import LIKE_24KHZ, SPEECH, random_model
 
@@ -92,6 +92,13 @@ def test_missing_spare_short_and_doubled_files_are_named(ok, refused):
     assert "such as one/c.flac" in output and "a.wav lasts 0.2 s, and its original 2.2 s" in output
     write("theirs/one/a.ogg", SPOKEN[:35000])
     assert "both one/a.ogg and one/a.wav" in refused(*command)
+
+
+def test_a_folder_that_is_named_twice_is_not_compared_with_itself():
+    one, two = Path("source/one"), Path("source/two")
+    arguments = ["source/one", "source/two", "source/one@8", str(two.absolute()), "source/two/../one@8.0"]
+    assert decoded.parse_all(arguments) == [(two, None), (one, 8)]
+    assert decoded.parse_all(["source/one@6", "source/one@8"]) == [(one, 6), (one, 8)]
 
 
 def test_saved_audio_replaces_only_saved_audio(ok, refused):

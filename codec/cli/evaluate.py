@@ -39,13 +39,13 @@ def evaluate(
     from codec.data import corpus, sources
     from codec.evaluation import opus, perceptual, report, saving, scoring, tables
     from codec.evaluation.clips import FileNames, choose
-    from codec.evaluation.decoded import DecodedFolder, parse
+    from codec.evaluation.decoded import DecodedFolder, parse_all
     from codec.loading import load
     from codec.wav2vec2.recogniser import Recogniser
 
     runtime.cache_compilations()
     report.check_folder(out)
-    stated = dict.fromkeys(map(parse, decoded or []))
+    stated = parse_all(decoded or [])
     if save_audio:
         saving.check_folder(out, [Path(source).expanduser(), *(path for path, _ in stated)])
     scores, found = scoring.SPECTRAL | perceptual.available(visqol), sources.index(source)

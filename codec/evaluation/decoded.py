@@ -4,7 +4,7 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -33,6 +33,15 @@ class Match(NamedTuple):
     """Where the clip begins in the file, in seconds."""
     seconds: float
     """How long the whole file should be."""
+
+
+def parse_all(arguments: Iterable[str]) -> list[tuple[Path, float | None]]:
+    """A folder that is named twice, by any path, counts once for each stated bitrate, or once if it has none."""
+    distinct: dict[tuple[Path, float | None], Path] = {}
+    for path, kbps in map(parse, arguments):
+        distinct.setdefault((path.resolve(), kbps), path)
+    with_rate = {folder for folder, kbps in distinct if kbps}
+    return [(path, kbps) for (folder, kbps), path in distinct.items() if kbps or folder not in with_rate]
 
 
 def parse(argument: str) -> tuple[Path, float | None]:
