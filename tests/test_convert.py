@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import zipfile
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -172,6 +173,17 @@ def test_the_codec_inside_a_sharded_musicgen_comes_from_the_hub_alone(tmp_path, 
     with pytest.raises(
         codec.CodecError, match=r"someone/else is not a local path, and the .* hub did not give it: 403"
     ):
+        codec.load("someone/else")
+
+
+@pytest.mark.parametrize("text", ["\n\n403 Forbidden: None.\nCannot access content", "403 Forbidden for url 'x'"])
+def test_a_refusal_by_the_hub_says_what_to_check(monkeypatch, text):
+    def download(repository, name):
+        (cause := OSError(text)).response = SimpleNamespace(status_code=403)
+        raise errors.LocalEntryNotFoundError("An error happened") from cause
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(codec.CodecError, match=r"did not give it: 403 Forbidden\. Check the name\. .* `hf auth login`"):
         codec.load("someone/else")
 
 

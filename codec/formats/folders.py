@@ -3,10 +3,15 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from codec.errors import CodecError
+
+_NO_ACCESS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
+"""The hub answers alike for a repository that does not exist and one that this user may not see."""
+_ACCESS_ADVICE = "Check the name. A private or gated model needs `hf auth login`, with an account that has access."
 
 
 @dataclass(frozen=True)
@@ -68,13 +73,14 @@ class _HubFiles:
         except (OSError, ValueError, errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
             if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
                 return None
-            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            reason = _reason(error)
             no_answer = isinstance(error, errors.LocalEntryNotFoundError | errors.HfHubHTTPError)
             if no_answer and any(self._cached(main) for main in self._main_files):
                 self._failure = reason
                 return None
+            advice = f" {_ACCESS_ADVICE}" if _status(error) in _NO_ACCESS else ""
             raise CodecError(
-                f"{self._repository} is not a local path, and the Hugging Face hub did not give it: {reason}"
+                f"{self._repository} is not a local path, and the Hugging Face hub did not give it: {reason}.{advice}"
             ) from None
 
     def _cached(self, name: str) -> Path | None:
@@ -82,3 +88,15 @@ class _HubFiles:
 
         path = huggingface_hub.try_to_load_from_cache(self._repository, name)
         return Path(path) if isinstance(path, str) else None
+
+
+def _status(error: BaseException) -> int | None:
+    """The HTTP status behind a failed download, if there was an answer."""
+    responses = (getattr(link, "response", None) for link in (error, error.__cause__))
+    return next((response.status_code for response in responses if response is not None), None)
+
+
+def _reason(error: BaseException) -> str:
+    """Why a download failed, in a few words. The client writes `None` where the server gave no explanation."""
+    first_line = str(error.__cause__ or error).strip().partition("\n")[0]
+    return first_line.removesuffix(".").removesuffix(": None").partition(" for url ")[0]
