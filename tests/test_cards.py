@@ -10,6 +10,8 @@ from huggingface_hub import ModelCard
 import codec
 from codec.config import resolve
 from codec.formats import transformers
+from codec.runs import models
+from codec.runs.folder import Record, Run
 from tests.cases import LIKE_24KHZ, random_model, write_corpus
 
 
@@ -35,6 +37,23 @@ def test_a_runs_folders_and_exports_tell_its_data_steps_and_scores(recipe, ok):
     Path("run/model/README.md").unlink()
     ok("train", "run", "train.steps=8")
     assert "| Steps | 8 |" in Path("run/model/README.md").read_text()
+
+
+@pytest.mark.parametrize("kind", ["file", "link", "folder"])
+def test_a_users_readme_outlives_a_restart_and_the_repair_of_a_kept_model(tmp_path, kind):
+    run, model = Run(tmp_path), random_model(LIKE_24KHZ)
+    run.write_record(Record(began_from="random weights", config={}))
+    best, kept = run / "best", run / f"kept/3-{model.fingerprint}"
+    make = {"file": Path.touch, "link": lambda path: path.symlink_to("elsewhere"), "folder": Path.mkdir}[kind]
+    for folder in (best, kept):
+        folder.mkdir(parents=True)
+        make(folder / "README.md")
+    before = [(folder / "README.md").lstat().st_ino for folder in (best, kept)]
+    models.save(model, 3, best)
+    models.write_cards(run, model, 3)
+    models.keep_before_training(run, done=0)
+    assert models.saved_in(best) is None and models.saved_in(kept).step == 3
+    assert [(folder / "README.md").lstat().st_ino for folder in (best, kept)] == before
 
 
 def test_a_converted_model_names_its_origin_and_its_library(ok, tmp_path):

@@ -1,6 +1,7 @@
 """Model cards: the README.md of a model's folder, with the metadata that the Hugging Face hub reads."""
 
 import hashlib
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -41,9 +42,15 @@ def write(model: Model, folder: Path, kind: str = "native", source: str | None =
     `source` is what the model was converted from.
     """
     path = folder / NAME
-    if not path.exists() or _is_unedited(path.read_bytes()):
+    if not os.path.lexists(path) or _is_unedited(path):
         body = _text(model, kind, source).encode("utf-8", "replace")
         files.write_bytes(path, body + _seal(body))
+
+
+def remove(folder: Path) -> None:
+    """Remove the folder's card, unless somebody has written or edited it."""
+    if _is_unedited(folder / NAME):
+        (folder / NAME).unlink()
 
 
 def _seal(body: bytes) -> bytes:
@@ -51,7 +58,12 @@ def _seal(body: bytes) -> bytes:
     return f"<!-- Written by encodec-jax, which never replaces an edited card ({digest}). -->\n".encode()
 
 
-def _is_unedited(content: bytes) -> bool:
+def _is_unedited(path: Path) -> bool:
+    """A link, and whatever cannot be read, is somebody's own."""
+    try:
+        content = b"" if path.is_symlink() else path.read_bytes()
+    except OSError:
+        return False
     body = content[: -len(_seal(b""))]
     return content == body + _seal(body)
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import shutil
 import threading
 import warnings
 from collections.abc import Iterator
@@ -124,22 +123,26 @@ def write_cards(run: Run, model: Model, step: int) -> None:
 def keep(run: Run, model: Model, step: int | None) -> None:
     """Put a model in `kept/`, from which nothing removes it. Several commands may do this at once, beside training."""
 
-    def same() -> list[Path]:
-        return [i.folder for i in kept(run) if i.fingerprint == model.fingerprint and step in (None, i.step)]
+    def same() -> list[Saved]:
+        return [item for item in kept(run) if item.fingerprint == model.fingerprint and step in (None, item.step)]
 
     def is_kept() -> bool:
-        return any(saved_in(folder) and native.is_folder(folder) for folder in same())
+        return any(saved_in(item.folder) and native.is_folder(item.folder) for item in same())
+
+    def write(number: int, folder: Path) -> None:
+        save(model, number, folder)
+        card.write(_attached(copy.copy(model), RunModels(run, number, chosen=True)), folder)
 
     if is_kept():
         return
-    for incomplete in same():
-        shutil.rmtree(incomplete)
+    if incomplete := same():
+        write(incomplete[0].step, incomplete[0].folder)  # In place, since it may hold an edited card.
+        return
     (run / KEPT).mkdir(exist_ok=True)
     number = _step_of(run, model) if step is None else step
     try:
         with outputs.published(run / KEPT / f"{number}-{model.fingerprint}", folder=True) as place:
-            save(model, number, place)
-            card.write(_attached(copy.copy(model), RunModels(run, number, chosen=True)), place)
+            write(number, place)
     except CodecError:
         if not is_kept():
             raise
@@ -163,7 +166,16 @@ def keep_before_training(run: Run, done: int) -> None:
     if done == 0 and (run / BEST).exists():
         with suppress(_Unreadable):
             keep(run, *_read(run / BEST))
-        shutil.rmtree(run / BEST)
+        _remove_model(run / BEST)
+
+
+def _remove_model(folder: Path) -> None:
+    """An edited card stays, as does anything else that the user has put there."""
+    for name in ("model.safetensors", "config.json"):
+        (folder / name).unlink(missing_ok=True)
+    card.remove(folder)
+    with suppress(OSError):
+        folder.rmdir()
 
 
 def saved_in(folder: Path) -> Saved | None:
