@@ -12,7 +12,8 @@ from codec.config import resolve
 from codec.data import SAMPLE, sources
 from codec.data.clips import ClipSampler
 from codec.runs.checkpoints import Checkpoints
-from codec.training import layout, state
+from codec.training import layout, layout_notes, state
+from codec.training.display import Display
 from codec.training.local_steps import step_for
 from codec.training.phases import Phase
 from codec.training.step import Step
@@ -58,6 +59,18 @@ def test_whatever_needs_one_state_brings_about_a_meeting():
     periods = "train.checkpoint_every=13", "train.validate_every=0", "train.keep_every=21", "train.steps=27"
     step = step_of("mesh.data=2", "mesh.sync_every=8", "discriminator.start_step=6", *periods)
     assert [number for number in range(1, 28) if step.meets_after(number)] == [5, 8, 13, 16, 21, 24, 26, 27]
+
+
+def test_settings_without_effect_and_extra_meetings_are_pointed_out(capsys):
+    def notes(shards, *overrides):
+        layout_notes.show(resolve("tiny", overrides), make_mesh(shards), Display())
+        return capsys.readouterr().out
+
+    assert notes(2) == ""
+    assert "no effect with one stage" in notes(2, "mesh.schedule=interleaved")
+    assert "no effect with one data shard" in (alone := notes(1, "mesh.sync_every=7")) and "differs" not in alone
+    assert "The result differs" in (even := notes(2, "mesh.sync_every=4")) and "Warning" not in even
+    assert "also meet for train.validate_every=10," in notes(2, "mesh.sync_every=4", "train.validate_every=10")
 
 
 def test_sharded_moments_are_refused(refused):
@@ -145,7 +158,8 @@ def test_a_run_stops_at_a_meeting_and_resumes_exactly_or_in_another_layout(recip
     assert "The result differs" in ok("train", recipe, *settings, "--out", "whole")
     with monkeypatch.context() as patch:
         stop_after(patch, 1)
-        assert "Saved step 3" in run("train", recipe, *settings, "--out", "broken")[1]
+        output = run("train", recipe, *settings, "--out", "broken")[1]
+        assert output.count("Stopping at step 3,") == 1 and "Saved step 3" in output
     ok("train", "broken")
     config = resolve(recipe, settings)
     assert_identical(checkpoint("broken", config), checkpoint("whole", config))

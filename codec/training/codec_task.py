@@ -74,11 +74,6 @@ class CodecTask:
             display.say(f"Export: {obstacle}")
         if teacher := distillation.teacher(self.config):
             display.say(f"The first codebook learns layer {teacher.layers} of {self.config.distillation.teacher}.")
-        if (every := self.config.mesh.sync_every) > 1:
-            display.say(
-                f"Data shards step on their own and average every {every} steps (mesh.sync_every). "
-                "The result differs from the ordinary step's, and depends on their number."
-            )
         if self._adversarial_only:
             display.say(
                 "The losses are adversarial only, so validation's scores may worsen while the sound improves. "

@@ -2,7 +2,7 @@
 
 import jax
 
-from codec.training import layout, local_steps, memory
+from codec.training import layout, layout_notes, local_steps, memory
 from codec.training.codec_task import CodecTask
 from codec.training.display import Display
 from codec.training.mesh_step import MeshStep
@@ -20,6 +20,7 @@ def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
     devices = tpu_devices(tpu) if tpu else jax.devices()
     mesh, state = layout.mesh_for(config, devices), shapes(config)
     say(f"Layout: {layout.describe(config, mesh, len(devices))}.")
+    layout_notes.show(config, mesh, display)
     with jax.enable_x64(config.train.precision == "float64"):
         for phase, first in Phase.starts(config).items():
             step = local_steps.step_for(config, mesh, phase)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
 from functools import cache
+from itertools import count
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from codec import files
 from codec.config import differences
 from codec.runs.folder import TENSORBOARD, Run
 from codec.runs.history import Command
-from codec.training import layout, memory, startup
+from codec.training import layout, layout_notes, memory, startup
 from codec.training.display import Display
 from codec.training.health import DataHealth, Health
 from codec.training.mesh_step import MeshStep, Metrics, State
@@ -54,6 +55,7 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
         task.introduce(display)
         memory.check([*task.needs(), memory.of_activations(config)])
         mesh = task.mesh()
+        layout_notes.show(config, mesh, display)
         if advice := layout.idle_gpu_advice():
             display.warn(advice)
 
@@ -113,6 +115,7 @@ class _Loop:
     cleanup: ExitStack
     recorder: Recorder | None = None
     """Only process 0 has one, from its first step on."""
+    stop_announced: bool = False
 
     def run(self, beginning: Beginning, steps: range, batches: Iterator[np.ndarray]) -> int:
         """Take `steps`. Returns the signal that stopped the run before the last of them, or 0."""
@@ -151,6 +154,8 @@ class _Loop:
                 # Several processes act only on the signal that a step has told them all about.
                 signal = stop.signal if job.alone else shared_signal
                 if not step.meets_after(number):
+                    if stop.signal:
+                        self._announce_stop(step, number)
                     continue  # There is no one state to save, so even a signal waits.
                 if step.is_local:
                     signal = self._record(unrecorded) or signal
@@ -167,6 +172,15 @@ class _Loop:
                     return signal
             self._finish(settings.steps)
         return 0
+
+    def _announce_stop(self, step: MeshStep, number: int) -> None:
+        """The next meeting may be minutes away, and a run that goes on in silence seems to have missed the signal."""
+        if not self.stop_announced:
+            meeting = next(filter(step.meets_after, count(number)))
+            self.display.say(
+                f"Stopping at step {meeting}, when the data shards next meet. Ctrl-C now ends the run without saving."
+            )
+            self.stop_announced = True
 
     def _take(self, step: MeshStep, state: State, audio: jax.Array, number: int, signal: int) -> tuple[State, Metrics]:
         if self.profiler is None:
