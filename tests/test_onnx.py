@@ -159,7 +159,8 @@ def test_the_command_writes_a_described_folder_and_never_replaces_one(saved, ok,
     assert description["bandwidths"] == [{"kbps": 8.0, "codebooks": 4}]
     before = contents(tmp_path)
     assert "exists already" in refused("convert", saved, "out", "--to", "onnx")
-    assert "--to onnx writes a folder" in refused("convert", saved, "other.onnx")
+    assert "a folder. Leave the suffix out, and give --to onnx." in refused("convert", saved, "other.onnx")
+    assert all("is an ONNX export" in refused("info", source) for source in ("out", "out/encoder.onnx"))
     with disk_full_at(2000):
         assert "Could not write other" in refused("convert", saved, "other", "--to", "onnx")
     assert contents(tmp_path) == before and sorted(os.listdir()) == ["model", "out"]

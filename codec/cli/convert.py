@@ -82,7 +82,8 @@ def _check_suffix(dest: Path, target: Target) -> None:
     if own:
         raise CodecError(f"--to {target} writes {own[0]}, not {suffix}. Name it {dest.with_suffix(own[0])}.")
     folder = Target.onnx if suffix == ".onnx" else target
+    flag = "" if folder is target else f", and give --to {folder}"
     raise CodecError(
-        f"{dest} names a {suffix} file, but --to {folder} writes a folder. Leave the suffix out. The only single files "
-        "that can be written are .safetensors, with --to encodec or --to moshi, and .pth, with --to dac."
+        f"{dest} names a {suffix} file, but --to {folder} writes a folder. Leave the suffix out{flag}. The only single "
+        "files that can be written are .safetensors, with --to encodec or --to moshi, and .pth, with --to dac."
     )

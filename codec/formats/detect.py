@@ -74,12 +74,16 @@ def _read_folder(folder: folders.Folder, preset: str | None) -> Imported:
     for name in _KNOWN_FILES:
         if path := folder.find(name):
             return _read_file(path, preset)
+    if _is_onnx_export(folder):
+        raise _onnx_refusal(folder)
     raise CodecError(f"{folder} holds no model: it has none of config.json, {', '.join(_KNOWN_FILES)}.")
 
 
 def _read_file(path: Path, preset: str | None) -> Imported:
     if path.name == "config.json":
         return _read_folder(folders.local(path.parent), preset)
+    if path.suffix.lower() == ".onnx":
+        raise _onnx_refusal(path)
     file = open_weights(path)
     entries = next(filter(None, (state_dict(file, _at(file.content, place)) for place in _PLACES)), {})
     from_audiocraft = isinstance(file, TorchFile) and isinstance(file.content, dict) and "xp.cfg" in file.content
@@ -102,6 +106,19 @@ def _read_file(path: Path, preset: str | None) -> Imported:
             f"{path} holds only a model's weights. Give its folder, with config.json beside model.safetensors."
         )
     raise CodecError(f"{path} is {_identify(file, entries)}.")
+
+
+def _is_onnx_export(folder: folders.Folder) -> bool:
+    from codec.formats import onnx  # Loading a model has no other need of the exporter.
+
+    return (folder.json(onnx.DESCRIPTION) or {}).get("format") == onnx.FORMAT
+
+
+def _onnx_refusal(origin: object) -> CodecError:
+    return CodecError(
+        f"{origin} is an ONNX export, which runs in onnxruntime and cannot be loaded here. "
+        "Give the model that it was converted from."
+    )
 
 
 def _without_wrapper(path: Path, entries: dict[str, Any]) -> dict[str, Any]:
