@@ -166,6 +166,18 @@ def test_a_player_conceals_by_its_clock_and_follows_a_sender_that_paused(model):
     assert [decoder.push(packet).size for packet in whole[9:12]] == [HOP] * 3
 
 
+def test_a_decoder_takes_the_encoders_lists_and_names_what_it_cannot_take(model):
+    whole = sent(model, 4 * HOP)
+    np.testing.assert_allclose(heard(model, [whole[:2], [], whole[2:]])[0], heard(model, whole)[0], atol=1e-5)
+    for wrong in (None, "text", np.zeros((2, 3), np.int32), (whole[0], "address")):
+        with pytest.raises(codec.CodecError, match="takes bytes"):
+            model.packet_decoder().push(wrong)
+    with pytest.raises(codec.CodecError, match="0 to 60 seconds, not None"):
+        model.packet_decoder(longest_gap=None)
+    with pytest.raises(codec.CodecError, match="at least 1, not 0"):
+        model.decoder_stream().warm_up(0)
+
+
 def test_another_model_and_a_later_version_are_named(model):
     whole, decoder = sent(model, 5 * HOP), model.packet_decoder()
     with pytest.raises(codec.CodecError, match="another model, whose fingerprint starts with 00000007"):

@@ -55,15 +55,29 @@ def test_an_odd_last_byte_is_left_out_with_a_warning():
         assert parsed(RAW + b"\1") == RAW
 
 
+@pytest.mark.parametrize("length", [20, len(RAW)])
+def test_samples_that_start_like_an_mp3_are_kept(length):
+    raw = b"\xff\xfb\x10\x00" + RAW[:length]
+    assert parsed(raw) == raw
+
+
+@pytest.mark.parametrize("between", [b"", b"LIST\4\0\0\0INFO"])
+def test_a_second_wav_is_not_dropped_in_silence(between):
+    first = wav(np.frombuffer(RAW, "<i2"))
+    with pytest.warns(CodecWarning, match="several WAV files"):
+        assert parsed(first + between + first) == RAW
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
         (wav(AUDIO.T, 8000, subtype="PCM_U8"), "8-bit PCM at 8000 Hz.*arecord -f S16_LE -r 2000 -c 1"),
         (wav(AUDIO.T, subtype="FLOAT"), "32-bit floating point"),
         (wav(AUDIO.T, 8000, format="FLAC"), "FLAC format.*ffmpeg"),
+        (wav(np.tile(AUDIO, 20).T, 8000, format="MP3", subtype=None), "MP3 or AAC format.*ffmpeg"),
         (wav(AUDIO.T)[:30], "ends inside its WAV header"),
     ],
-    ids=["arecord", "float", "flac", "cut"],
+    ids=["arecord", "float", "flac", "mp3 without a tag", "cut"],
 )
 def test_other_audio_is_refused_with_the_way_out(data, message):
     with pytest.raises(codec.CodecError, match=message):
@@ -98,6 +112,7 @@ def test_a_file_comes_back_at_its_length(stream):
     assert len(output) == 44 + len(RAW)
     status, said, output = stream("decode", data[:81] + data[88:-1])
     assert status == 0 and "1 lost and concealed" in said and "its end may be missing" in said
+    assert "the input was empty" in stream("decode", b"")[1]
 
 
 def test_what_cannot_work_gets_one_message(stream, tmp_path):
@@ -105,6 +120,7 @@ def test_what_cannot_work_gets_one_message(stream, tmp_path):
     for arguments, message in [
         (("decode", stream("encode", RAW)[2], "-m", other), "made with another model"),
         (("decode", RAW), "hold no stream"),
+        (("encode", stream("encode", RAW)[2]), "holds packets, not audio"),
         (("encode", RAW, "-m", whole_files), "not causal"),
         (("encode", RAW, "--frames", 0), "holds 1 to 255 frames, not 0"),
     ]:

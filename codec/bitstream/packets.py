@@ -76,6 +76,12 @@ def kbps(config: ModelConfig, codebooks: int, frames: int) -> float:
     return (packet + DESCRIPTION_BYTES / _description_interval(config, frames)) * config.frame_rate / frames * 8 / 1000
 
 
+def starts_with_description(data: bytes) -> bool:
+    """Of any model and version, as every stream does."""
+    fields, check = data[: _FIELDS.size], data[_FIELDS.size : DESCRIPTION_BYTES]
+    return data[:1] == bytes([_MARK]) and zlib.crc32(fields).to_bytes(4) == check
+
+
 def _description_interval(config: ModelConfig, frames: int) -> int:
     """The packets in a second, and at least one."""
     return max(1, config.sample_rate // (frames * config.hop))
@@ -90,7 +96,7 @@ class Writer:
 
     def __init__(self, config: ModelConfig, model: int, frames: int) -> None:
         if not isinstance(frames, int | np.integer) or not 1 <= frames <= most_frames(config):
-            raise CodecError(f"A packet of this model holds 1 to {most_frames(config)} frames, not {frames}.")
+            raise CodecError(f"A packet of this model holds 1 to {most_frames(config)} frames, not {frames!r}.")
         self._config = config
         self._next = Description(model, secrets.randbits(16), number=0, codebooks=0, frames=int(frames))
         self._repeats_left = 0
@@ -172,7 +178,7 @@ class Reader:
 
     def _description(self) -> Description | None:
         given, config = self._first_bytes(DESCRIPTION_BYTES), self._config
-        if zlib.crc32(given[:-4]).to_bytes(4) != given[-4:]:
+        if not starts_with_description(given):
             return None
         _, version, model, stream, number, codebooks, frames, end = _FIELDS.unpack(given[:-4])
         if version != VERSION or model != self._model:

@@ -61,6 +61,8 @@ def encode(
             f"of codes in {packets.kbps(config, codebooks, frames):.3g} kbps of packets."
         )
         for data in pipes.chunks(_AUDIO_BYTES):
+            if packets.starts_with_description(data):
+                raise CodecError("The input holds packets, not audio. `codec stream decode` takes those.")
             for packet in encoder.push(parser.push(data)):
                 pipes.write(packet)
         for packet in [*encoder.push(parser.flush()), *encoder.flush()]:
@@ -126,6 +128,8 @@ def _report(counts: "Counts", interrupted: bool) -> None:
             f"The input's {counts.skipped_bytes:,} bytes hold no stream from `codec stream encode`, or less than a "
             "second of one. An .ecdc file needs `codec decompress`."
         )
+    if not counts.decoded and not interrupted:
+        _say("Warning: the input was empty, so there is no audio.")
     if counts.lost or counts.late or counts.skipped_bytes:
         _say(
             f"Warning: {counts.decoded:,} packets were decoded, {counts.lost:,} lost and concealed, and "

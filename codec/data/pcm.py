@@ -1,10 +1,12 @@
 """16-bit PCM as it comes down a pipe, with a WAV header or without."""
 
+import re
 import struct
 import warnings
 
 import numpy as np
 
+from codec.data.decoders import mpeg_frames
 from codec.errors import CodecError, CodecWarning
 
 _FULL_SCALE = 32768
@@ -13,6 +15,7 @@ _MAX_HEADER_BYTES = 1 << 24
 _MAX_TAG_BYTES = 1 << 16
 _UNKNOWN_SIZE = 0x7F00_0000
 """A program that writes to a pipe gives a size of at least this, or of zero."""
+_WAV_START = re.compile(b"(RIFF|RF64)....WAVE", re.DOTALL)
 _OTHER_FORMATS = {
     b"fLaC": "FLAC",
     b"OggS": "Ogg",
@@ -59,6 +62,8 @@ class Parser:
         self._declared: int | None = None
         """The bytes of audio that a WAV header still promises."""
         self._tag_bytes = 0
+        self._tags = b""
+        """The first of the bytes after that audio."""
 
     def push(self, data: bytes) -> np.ndarray:
         """The [channels, samples] that these bytes complete."""
@@ -73,6 +78,7 @@ class Parser:
             if not self._tag_bytes and not _is_tag(self._bytes):
                 self._declared = None  # The header's size was wrong.
                 return np.concatenate([audio, self._take(len(self._bytes))], axis=-1)
+            self._tags += self._bytes[: _MAX_TAG_BYTES - len(self._tags)]
             self._tag_bytes, self._bytes = self._tag_bytes + len(self._bytes), b""
         return audio
 
@@ -80,7 +86,9 @@ class Parser:
         """The rest, at the end of the input."""
         if not self._past_header and self._bytes.startswith((b"RIFF", b"RF64")):
             raise CodecError("The input ends inside its WAV header.")
-        if self._tag_bytes > _MAX_TAG_BYTES:
+        if _WAV_START.search(self._tags):
+            _warn("the input holds several WAV files, and only the first was read. Give raw PCM to join recordings.")
+        elif self._tag_bytes > _MAX_TAG_BYTES:
             _warn(f"{self._tag_bytes:,} bytes after the end that the WAV header gives were not read as audio.")
         if self._tag_bytes:
             self._bytes = b""
@@ -102,8 +110,11 @@ class Parser:
         if kind := "MP4" if given[4:8] == b"ftyp" else _OTHER_FORMATS.get(given[:4]):
             raise self._refusal(f"The input is in the {kind} format")
         if given[:4] not in (b"RIFF", b"RF64") or given[8:12] != b"WAVE":
-            self._past_header = True
-            return True
+            # An MP3 need not have a tag. Raw samples seldom look like a frame, and then wait only for the next one.
+            if is_mpeg := mpeg_frames.opens_stream(given):
+                raise self._refusal("The input is in the MP3 or AAC format")
+            self._past_header = is_mpeg is not None
+            return self._past_header
         start = 12
         while len(given) >= start + 8:
             name, size = struct.unpack_from("<4sI", given, start)

@@ -99,8 +99,8 @@ class PacketDecoder:
     """What `model.packet_decoder` returns. It never waits for a missing packet, so it adds no delay."""
 
     def __init__(self, config: ModelConfig, fingerprint: str, stream: DecoderStream, longest_gap: float) -> None:
-        if not 0 <= longest_gap <= 60:
-            raise CodecError(f"longest_gap must be 0 to 60 seconds, not {longest_gap}.")
+        if not isinstance(longest_gap, int | float | np.number) or not 0 <= longest_gap <= 60:
+            raise CodecError(f"longest_gap must be 0 to 60 seconds, not {longest_gap!r}.")
         self._config, self._stream = config, stream
         self._longest_gap = round(longest_gap * config.frame_rate)
         self._reader = packets.Reader(config, packets.model_number(fingerprint))
@@ -118,12 +118,13 @@ class PacketDecoder:
         """Compile now all that later calls could need."""
         self._stream.warm_up()
 
-    def push(self, data: bytes) -> np.ndarray:
+    def push(self, data: bytes | list[bytes]) -> np.ndarray:
         """The [channels, samples] that these bytes complete. They may be packets, or any piece of a run of packets.
 
+        A list, such as the encoder gives, stands for its items in a row.
         Packets of another model or a later version raise CodecError, after which the decoder can go on.
         """
-        self._read(data, ended=False)
+        self._read(_joined(data), ended=False)
         return self._output()
 
     def conceal(self) -> np.ndarray:
@@ -232,3 +233,14 @@ class PacketDecoder:
         self._decode()
         audio, self._audio = self._audio, []
         return np.concatenate([np.zeros((self._config.channels, 0), np.float32), *audio], axis=-1)
+
+
+def _joined(data: bytes | list[bytes]) -> bytes:
+    pieces = data if isinstance(data, list) else [data]
+    for piece in pieces:
+        if not isinstance(piece, bytes | bytearray | memoryview):
+            raise CodecError(
+                f"A packet decoder takes bytes or a list of them, not {type(piece).__name__}. "
+                "For arrays of codes, use `model.decoder_stream`."
+            )
+    return b"".join(pieces)

@@ -70,6 +70,8 @@ class Stream(ABC):
 
     def warm_up(self, batch: int = 1) -> None:
         """Compile now what pushes of any size will need, so that none of them waits for it. It changes no output."""
+        if not isinstance(batch, int | np.integer) or batch < 1:
+            raise CodecError(f"`warm_up` takes the number of rows in a batch, which is at least 1, not {batch!r}.")
         scratch = copy.copy(self)
         scratch._begin()
         for frames in (self._startup, *_STRIDES):

@@ -16,6 +16,7 @@ _READ_BYTES = 1 << 18
 _LOOKAHEAD = 1 << 15
 """Enough for `_FRAMES_TO_SYNC` frames of the largest size."""
 _FRAMES_TO_SYNC = 3
+_HEADER_BYTES = 7
 _DECODER_DELAY = 529
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
 _AAC_RATES = (96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350)
@@ -72,6 +73,19 @@ def first_frame(content: Content) -> tuple[int, Form, bytes] | None:
     data = content.read(offset, _LOOKAHEAD)
     found = _header(data, 0)
     return (offset, found[0], data[: found[1]]) if found and _starts_stream(data, 0) else None
+
+
+def opens_stream(data: bytes) -> bool | None:
+    """Whether the first bytes from a pipe are frames, or None if it takes more of them to tell."""
+    forms, place = set(), 0
+    for _ in range(_FRAMES_TO_SYNC):
+        if place + _HEADER_BYTES > len(data):
+            return None
+        if (found := _header(data, place)) is None:
+            return False
+        forms.add(found[0])
+        place += found[1]
+    return len(forms) == 1
 
 
 def declared_run(content: Content) -> Run | None:
@@ -156,7 +170,7 @@ def _starts_stream(data: bytes, place: int) -> bool:
 
 def _header(data: bytes, place: int) -> tuple[Form, int] | None:
     """The form and the size of the frame that starts here, if one does."""
-    if place + 7 > len(data) or data[place] != 0xFF or (second := data[place + 1]) < 0xE0:
+    if place + _HEADER_BYTES > len(data) or data[place] != 0xFF or (second := data[place + 1]) < 0xE0:
         return None
     if second & 0xF6 != 0xF0:
         return _mpeg_header(second, data[place + 2], data[place + 3] >= 0xC0)
