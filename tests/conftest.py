@@ -18,10 +18,13 @@ os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 import pytest
 from hypothesis import settings
 
+from codec import traces
 from codec.cli.compiled_programs import CompiledPrograms
 from parallel.runtime.jax_internals import store_compilations_in
 
 store_compilations_in(CompiledPrograms)  # Workers share the folder, and some tests fill the disk.
+# Commands that run in this process keep no traces, since a test may replace code that no key shows.
+traces.keep_in = lambda folder: None
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.cases", "tests.layouts")

@@ -19,7 +19,8 @@ from codec.training.step import Step
 from parallel.mesh import global_batch, local_examples, to_host
 from tests.cases import assert_close
 
-STEPS = {"float32": 1, "float64": 5}
+STEPS = {"float32": [1], "float64": [1, 2, 3, 101, 110]}
+"""In step 101 the adversarial losses share a backward pass, and step 110 measures their norms for ten steps."""
 TOLERANCE = {"float32": 1e-4, "float64": 1e-5}
 FAR = 100.0
 SKIPPED_BATCHES = {"float32": 1261, "float64": 0}
@@ -76,7 +77,7 @@ def outcome(step):
     first, history = start(config), []
     with jax.enable_x64(config.train.precision == "float64"):
         current = primed(step)
-        for number in range(1, STEPS[config.train.precision] + 1):
+        for number in STEPS[config.train.precision]:
             audio = sampler().batch(number + SKIPPED_BATCHES[config.train.precision], range(config.train.batch_size))
             current, metrics = take(step, current, number, audio)
             history.append(to_host(metrics))

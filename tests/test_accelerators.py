@@ -49,23 +49,26 @@ def products(text):
     return [line for line in text.splitlines() if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
 
 
-def loop_turns(text):
-    """No loop of the step lies in another, or in a function that is called twice."""
+def loop_turns(text, open_loops=0):
+    """No loop of the step lies in another, or in a function that is called twice.
+
+    Each discriminator has a loop of at most two turns, whose bound is not a constant.
+    """
     bounds = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
-    assert len(bounds) == text.count("stablehlo.while")
-    return sum(map(int, bounds))
+    assert len(bounds) + open_loops == text.count("stablehlo.while")
+    return sum(map(int, bounds)) + 2 * open_loops
 
 
 @pytest.mark.slow
 def test_the_24khz_step_leaves_the_host_little_to_drive():
-    config = resolve("encodec_24khz", ["mesh.data=1", "train.batch_size=2"])
+    config = resolve("encodec_24khz", ["mesh.data=1", "train.batch_size=2", "mesh.microbatches=1"])
     traced = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced
     text = lowered(traced, "cuda")
     # Each has two branches. JAX 0.10 also writes the choice of a platform as a case, with one.
     conditionals = len(re.findall(r"^ *\}, \{$", text, re.MULTILINE))
-    print(f"{conditionals} conditionals and {loop_turns(text)} turns of a loop")
-    assert 0 < conditionals <= 4 and loop_turns(text) <= 150
-    assert loop_turns(traced.lower().as_text()) >= 8 * 75 + 32
+    print(f"{conditionals} conditionals and {loop_turns(text, 5)} turns of a loop")
+    assert 0 < conditionals <= 4 and loop_turns(text, 5) <= 150
+    assert loop_turns(traced.lower().as_text(), 5) >= 8 * 75 + 32
 
 
 @pytest.mark.parametrize("exact", [pytest.param(False, marks=pytest.mark.slow), True])

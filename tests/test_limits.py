@@ -27,7 +27,7 @@ def at_most_megabytes(limit):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["train.batch_size=1e9"], "GB of that is for the activations of 1,000,000,000 clips"),
+        (["train.batch_size=1e9", "mesh.microbatches=1"], "GB of that is for the activations of 1,000,000,000 clips"),
         (["train.batch_size=1e9", "--dry-run"], "6,400.0 GB of that is for a batch of 1,000,000,000 clips"),
         (["quantizer.kmeans_frames=1e10"], "1,920.0 GB of that is for k-means"),
         (["model.filters=1024", "model.lstm_layers=8"], "for the weights with their optimiser's moments"),
@@ -41,8 +41,10 @@ def test_what_cannot_fit_is_refused_with_its_size(refused, tmp_path, monkeypatch
 
 def test_a_compiled_step_that_cannot_fit_is_not_run(recipe, ok, refused, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "host_bytes", lambda: 500_000)
-    assert "is for the compiled step" in refused("train", recipe) and not (tmp_path / "runs").exists()
-    assert "training would be refused here" in ok("train", recipe, "--dry-run")
+    assert "is for the compiled step" in refused("train", recipe, "mesh.microbatches=1")
+    assert not (tmp_path / "runs").exists()
+    assert "training would be refused here" in ok("train", recipe, "mesh.microbatches=1", "--dry-run")
+    assert "training would try more microbatches here" in ok("train", recipe, "--dry-run")
 
 
 def test_a_containers_limit_counts(tmp_path, monkeypatch):

@@ -22,11 +22,12 @@ def step():
 
 @pytest.mark.slow
 @jax.enable_x64(True)
-def test_the_step_equals_two_plain_gradients():
+@pytest.mark.parametrize("number", [1, 101])
+def test_the_step_equals_two_plain_gradients(number):
     step = step_for(config_for("train.precision=float64"))
     config, audio = step.config, sampler().batch(1, range(8))
     before = to_host(primed(step))
-    after, metrics = take(step, before, 1)
+    after, metrics = take(step, before, number, audio)
     discriminator = Ensemble(config.discriminator)
 
     def generate(params):
@@ -66,6 +67,30 @@ def test_the_step_equals_two_plain_gradients():
     )
     moments = to_host((after.generator_optimizer[0].mu, after.discriminator_optimizer[0].mu))
     assert_close(jax.tree.map(lambda mu: mu / (1 - config.optimizer.betas[0]), moments), expected, 1e-8, floor=1e-3)
+
+
+@pytest.mark.slow
+def test_a_shared_backward_pass_gives_the_gradient_of_separate_ones(step):
+    before = to_host(primed(step))
+    shared, metrics = to_host(take(step, before, 101))
+    separate, _ = to_host(take(step_for(config_for("loss.separate_norms_every=1")), before, 101))
+    assert_close(shared.generator_optimizer[0].mu, separate.generator_optimizer[0].mu, 1e-4, floor=1e-3)
+    for name in ("adversarial", "feature"):
+        assert_identical(shared.balancer[name], before.balancer[name])
+        assert separate.balancer[name].weight > before.balancer[name].weight
+        assert metrics[f"balancer/{name}_norm"] == pytest.approx(before.balancer[name].mean)
+    assert_close(shared.balancer["mel"], separate.balancer["mel"], 1e-5)
+
+
+@pytest.mark.parametrize(("number", "span"), [(100, 1), (109, 0), (110, 10)])
+def test_a_measured_norm_counts_for_the_steps_since_the_last(step, number, span):
+    before = to_host(primed(step))
+    after, metrics = to_host(take(step, before, number))
+    expected = before.balancer["feature"]
+    for _ in range(span):
+        total, weight = (step.config.loss.balancer_decay * np.float64(value) for value in expected)
+        expected = total + metrics["balancer/feature_norm"], weight + 1
+    assert tuple(after.balancer["feature"]) == pytest.approx(tuple(expected), rel=1e-4)
 
 
 def test_priming_changes_only_the_balancer(step):

@@ -11,6 +11,7 @@ batches, and a step in bfloat16 too.
 import json
 import math
 import os
+import platform
 import statistics
 import subprocess
 import sys
@@ -31,6 +32,7 @@ from tests.cases import relative_error
 WORKERS = os.environ | {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     "PYTHONWARNINGS": "ignore",
+    "PYTHONDONTWRITEBYTECODE": "",  # An installed package has its bytecode.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     # Both sides keep freed memory, as `codec train` does, since fresh pages are slow.
     "MALLOC_ARENA_MAX": "1",
@@ -82,6 +84,20 @@ def median(answers: list[Answer]) -> float:
     return statistics.median(answer["seconds"] for answer in answers[1:])
 
 
+def mean(answers: list[Answer]) -> float:
+    return statistics.mean(answer["seconds"] for answer in answers[1:])
+
+
+def processor() -> str:
+    """The CPU's name, its cores, and the widest vector instructions that it has."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    flags = (facts.get("flags") or facts.get("Features", "")).split()
+    sets = {"avx512f": "AVX-512", "avx2": "AVX2", "avx": "AVX", "sve": "SVE", "asimd": "NEON"}
+    widest = next((name for flag, name in sets.items() if flag in flags), "no known vector instructions")
+    return f"{facts.get('model name', platform.machine())}, {len(os.sched_getaffinity(0))} cores with {widest}"
+
+
 def report(
     case: str, sides: Mapping[str, list[Answer]], share: float | None = None, seconds: float | None = None
 ) -> None:
@@ -89,17 +105,19 @@ def report(
 
     `seconds` is the length of audio that must be coded as fast as it arrives.
     """
-    print(f"{case} ({len(sides[OURS]) - 1} runs)")
+    # One training step in ten is longer than the others, and a median would hide it.
+    typical = mean if case.startswith("train") else median
+    print(f"{case} ({typical.__name__} of {len(sides[OURS]) - 1} runs)")
     for name, answers in sides.items():
         times = [answer["seconds"] for answer in answers[1:]]
-        line = f"  {name:13}{1000 * median(answers):7.1f} ms ({1000 * min(times):.1f} to {1000 * max(times):.1f}), "
+        line = f"  {name:13}{1000 * typical(answers):7.1f} ms ({1000 * min(times):.1f} to {1000 * max(times):.1f}), "
         line += f"{max(answer['bytes'] for answer in answers) / 1e6:,.0f} MB"
         if name == OURS and share:
-            line += f", {share / median(answers):.0%} of the matrix-product rate"
+            line += f", {share / typical(answers):.0%} of the matrix-product rate"
         if seconds:
-            line += f", {seconds / median(answers):.2f}x real time"
+            line += f", {seconds / typical(answers):.2f}x real time"
         if name != OURS:
-            line += f"; ours is {median(answers) / median(sides[OURS]):.2f}x as fast"
+            line += f"; ours is {typical(answers) / typical(sides[OURS]):.2f}x as fast"
         if name != OURS and "result" in answers[0]:
             line += f", and differs by {relative_error(sides[OURS][0]['result'], answers[0]['result']):.0e}"
         print(line, flush=True)
@@ -116,6 +134,8 @@ def run_cases(suite: Suite, chosen: Sequence[str], folder: Path, python: str, ra
         their_worker = [python, "-m", f"benchmarks.versus.{suite.their_worker}", folder, *case.split()]
         cases[case] = {OURS: our_worker(folder, *case.split())}
         cases[case] |= {tool: [*their_worker, tool] for tool in suite.peers[case]}
+        if "onnxruntime" in cases[case]:
+            cases[case]["onnxruntime"] = [sys.executable, "-m", "benchmarks.versus.exported", folder, *case.split()]
     # An accelerator's host has the cores and the memory to compile all cases at once, which takes most of the time.
     for together in [{case: sides} for case, sides in cases.items()] if ON_A_CPU else [cases]:
         for case, answers in workers(together, suite.rounds):
@@ -141,7 +161,7 @@ def main(scratch: Path, python: str, *words: str) -> None:
 
     product = dict(workers({"": {OURS: our_worker(scratch, "product", str(PRODUCT))}}, ENCODEC.rounds))
     rate = 2 * PRODUCT**3 / median(product[""][OURS])
-    print(f"A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s. Times are medians, with their range.")
+    print(f"{processor()}. JAX {jax.__version__}. A large matrix product runs at {rate / 1e9:,.0f} GFLOP/s.")
     for suite in SUITES:
         folder = Path(tempfile.mkdtemp(dir=scratch))
         chosen = [case for case in suite.peers if wanted(suite.prefix + case)]

@@ -54,6 +54,13 @@ def _export(model: codec.Model, folder: Path) -> None:
     transformers.write(model, folder / "transformers")
 
 
+def _export_to_onnx(model: codec.Model, codebooks: int, folder: Path) -> None:
+    """An exported encoder searches all the codebooks on offer, so it gets only those that the other sides search."""
+    from codec.formats import onnx
+
+    onnx.write(codec.Model(model.config.with_codebook_counts([codebooks]), model.variables), folder / "onnx")
+
+
 def _coding_work(model: codec.Model, folder: Path, shape: str) -> Work:
     audio, codes = (np.load(folder / f"{name}-{shape}.npy").mT for name in ("audio", "codes"))
     calls = {
@@ -79,6 +86,8 @@ def _prepare_encodec(folder: Path, python: str) -> Work:
     (folder / "config.json").write_text(json.dumps(plain))
     subprocess.run([python, "-m", "benchmarks.versus.theirs", folder, "prepare"], check=True)
     _export(model := codec.load(folder / "weights.safetensors", "encodec_24khz"), folder)
+    if "onnxruntime" in _CODING_PEERS:
+        _export_to_onnx(model, config.model.codebooks, folder)
     step = flops.count(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced.jaxpr)
     work = {f"train {BATCH}x1 {precision}": step for precision in PRECISIONS}
     for shape in CODED:
@@ -112,12 +121,13 @@ def _family(name: str, preset: str, maker: str, shape: str, streams: bool) -> Su
     return Suite(f"{name} ", peers, "their_families", partial(_prepare_family, preset, maker, shape), rounds=5)
 
 
+_CODING_PEERS = ["encodec", "transformers", *(["onnxruntime"] if ON_A_CPU else [])]
 _ENCODEC_PEERS = {
     **{f"train {BATCH}x1 {precision}": ["AudioCraft"] for precision in PRECISIONS},
-    **{f"{direction} {shape}": ["encodec", "transformers"] for shape in CODED for direction in DIRECTIONS},
+    **{f"{direction} {shape}": _CODING_PEERS for shape in CODED for direction in DIRECTIONS},
     **{f"stream {direction} 1x10": [] for direction in DIRECTIONS},
 }
-ENCODEC = Suite("", _ENCODEC_PEERS, "theirs", _prepare_encodec, rounds=7)
+ENCODEC = Suite("", _ENCODEC_PEERS, "theirs", _prepare_encodec, rounds=10)
 SUITES = [
     ENCODEC,
     _family("dac", "dac_44khz", "descript", "1x2" if ON_A_CPU else "1x10", streams=False),

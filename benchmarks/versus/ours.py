@@ -1,5 +1,6 @@
 """The cases with this package, through the calls that a user makes."""
 
+import itertools
 from pathlib import Path
 
 import jax
@@ -8,6 +9,9 @@ import numpy as np
 import codec
 from benchmarks.versus.worker import Call, serve
 from codec.cli import runtime
+
+_FIRST_STEP = 1000
+"""A run's first steps all measure the balancer's norms. The timed steps are those that follow."""
 
 
 def _compiled(call: Call) -> Call:
@@ -53,8 +57,6 @@ def train(folder: Path, shape: str, precision: str) -> Call:
 
     audio = np.load(folder / f"audio-{shape}.npy").mT
     settings = [f"train.batch_size={len(audio)}", "mesh.data=1", "quantizer.bandwidth_dropout=false"]
-    # The step is the same in any number of pieces. On a CPU, one clip's activations are quicker to reach.
-    settings.append(f"mesh.microbatches={len(audio) if jax.default_backend() == 'cpu' else 1}")
     config = resolve("encodec_24khz", [*settings, "model.bandwidths=[6]", f"train.precision={precision}"])
     judge = encodec_tensors.discriminator_from_torch(state.shapes(config).discriminator, load_file(folder / "judge"))
     step = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)
@@ -64,9 +66,12 @@ def train(folder: Path, shape: str, precision: str) -> Call:
 
     assert step.compiled  # Compiles it now.
 
+    numbers = itertools.count(_FIRST_STEP)
+
     def call() -> np.ndarray:
         nonlocal current
-        current, metrics = jax.block_until_ready(step(current, global_batch(step.mesh, audio, len(audio)), 1))
+        batch = global_batch(step.mesh, audio, len(audio))
+        current, metrics = jax.block_until_ready(step(current, batch, next(numbers)))
         assert metrics["train/skipped"] == 0
         return np.array([metrics[f"loss/{name}"] for name in ("waveform", "mel")])
 

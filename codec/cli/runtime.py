@@ -12,15 +12,17 @@ from codec.files import cache_folder
 
 
 def cache_compilations(shared: Path | None = None) -> None:
-    """Keep compiled programs between commands, unless the user has chosen a place.
+    """Keep traced and compiled programs between commands, unless the user has chosen a place.
 
     Several processes need a `shared` folder. Only the first writes to the cache, and if it alone finds a program there,
     the others wait for ever for its part in tuning that program.
     """
     import jax
 
+    from codec import traces
     from parallel.runtime.jax_internals import store_compilations_in
 
+    traces.keep_in(cache_folder() / "traces")
     store_compilations_in(CompiledPrograms)
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(shared or cache_folder() / "xla"))

@@ -105,9 +105,9 @@ class MeshConfig(Section):
     devices divided by `mesh.stages`."""
     stages: PositiveCount = 1
     """The number of pipeline stages, which is the number of devices over which each data shard spreads the model."""
-    microbatches: int = Field(default=1, ge=1, le=65536)
+    microbatches: int | None = Field(default=None, ge=1, le=65536)
     """The number of pieces in which a data shard works through its part of the batch. More pieces need less memory, and
-    give the same step up to rounding."""
+    give the same step up to rounding. With null, the number is chosen for the kind of device and its memory."""
     cuts: tuple[str, ...] | None = None
     """The blocks at which the pipeline is cut, under the names that `--dry-run` prints. Each one begins a new stage, or
     a new chunk with the interleaved schedule. With null, the cuts are chosen to balance the work."""

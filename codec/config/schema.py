@@ -107,6 +107,10 @@ class LossConfig(Section):
     gradient's norm. Otherwise a weight simply multiplies its loss."""
     balancer_decay: Decay = 0.999
     """The decay of the moving average that the balancer keeps of each loss's gradient norm."""
+    separate_norms_every: PositiveCount = 10
+    """The number of steps between measurements of the adversarial and the feature loss's gradient norms, after the
+    first 100. In between, the two share one backward pass through the discriminators. With 1, every step measures
+    them, as in AudioCraft."""
     reference_batch: PositiveCount = 8
     """The balancer's gradient has the size that AudioCraft's has with this many clips on each device. That size
     therefore does not depend on the layout."""

@@ -1,5 +1,6 @@
 """A codec of any family as one Flax module."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from codec import traces
 from codec.config.architecture import ModelConfig
 from codec.nn import loudness
 from codec.nn.interface import Layer, Variables
@@ -116,7 +118,12 @@ def initial_variables(config: ModelConfig, key: Array) -> Variables:
 
 
 def variable_shapes(config: ModelConfig) -> Variables:
-    return jax.eval_shape(lambda: initial_variables(config, jax.random.key(0)))
+    def describe() -> bytes:
+        shapes = jax.eval_shape(lambda: initial_variables(config, jax.random.key(0)))
+        return json.dumps(jax.tree.map(lambda leaf: [leaf.shape, leaf.dtype.name], shapes)).encode()
+
+    described = json.loads(traces.kept(config, "variable shapes", describe))
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(*leaf), described, is_leaf=lambda node: type(node) is list)
 
 
 def quantizer_variables(variables: Variables) -> Variables:

@@ -16,6 +16,8 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from codec import traces
+from codec.config import ModelConfig
 from codec.data.audio import fit
 from codec.families.module import apply_quantizer
 from codec.inference.network import Network, output_length
@@ -53,7 +55,8 @@ class OuterLayers:
         steps = network.steps_in if network.encoding else network.steps_between
         self._layers = network.outer_layers
         self._windows = Windows(network, self._layers, steps, frames)
-        self._function, self._compiled = partial(_outer, network, variables), set[int]()
+        self._function = partial(traces.program(_outer, config, network.encoding), variables)
+        self._compiled = set[int]()
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return self._ahead(self._windows.over(chunk[None] for chunk in chunks))
@@ -92,7 +95,9 @@ class InnerLayers:
         self._initial_carry = partial(network.initial_carry, variables)
         steps = network.steps_between if network.encoding else network.steps_in
         self._windows = Windows(network, network.inner_layers, steps, _INNER_WINDOW)
-        self._function: Callable = partial(_inner, network, codebooks, variables)
+        self._function: Callable = partial(
+            traces.program(_inner, network.config, network.encoding, codebooks), variables
+        )
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return (y[0] for y in self._in_turn(self._windows.over(chunk[None] for chunk in chunks), 1))
@@ -131,19 +136,26 @@ class SplitPass:
         return [outputs[index] for index in range(len(clips))]
 
 
-@partial(jax.jit, static_argnums=0)
 @jax.default_matmul_precision("highest")
-def _outer(network: Network, variables: Variables, x: Any, lengths: Any) -> Any:
+def _outer(config: ModelConfig, encoding: bool, variables: Variables, x: Any, lengths: Any) -> Any:
+    network = Network(config, encoding)
     with platforms.forcing("cpu"):  # Tracing the other platforms' forms would only slow the start.
         y, _ = network.run(network.outer_layers, variables, x, lengths, {}, None)
     return y if network.encoding else network.config.finish(y)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _inner(
-    network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, carry: Any, spans: Any
+    config: ModelConfig,
+    encoding: bool,
+    codebooks: int | None,
+    variables: Variables,
+    x: Any,
+    lengths: Any,
+    carry: Any,
+    spans: Any,
 ) -> Any:
+    network = Network(config, encoding)
     quantizer = partial(apply_quantizer, network.config, variables)
     with platforms.forcing("cpu"):
         x = x if network.encoding else quantizer("decode", x)

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from codec import traces
 from codec.config import ModelConfig
 from codec.data.audio import fit
 from codec.families.module import apply_quantizer
@@ -47,7 +48,7 @@ class WholePass:
         self._initial_carry, self._rows = partial(network.initial_carry, variables), rows
         self._windows = Windows(network, network.layers, network.steps_in, _FRAMES)
         self._long = scaled_frames(network.config, _FRAMES)
-        self._function = partial(_whole, network, codebooks, variables)
+        self._function = partial(traces.program(_whole, network.config, network.encoding, codebooks), variables)
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return (y[0] for y in self._outputs(self._windows.over(chunk[None] for chunk in chunks), 1))
@@ -94,11 +95,18 @@ class WholePass:
         yield from (np.asarray(y)[:, kept] for y, kept in running)
 
 
-@partial(jax.jit, static_argnums=(0, 1))
 @jax.default_matmul_precision("highest")
 def _whole(
-    network: Network, codebooks: int | None, variables: Variables, x: Any, lengths: Any, carry: Any, spans: Any
+    config: ModelConfig,
+    encoding: bool,
+    codebooks: int | None,
+    variables: Variables,
+    x: Any,
+    lengths: Any,
+    carry: Any,
+    spans: Any,
 ) -> Any:
+    network = Network(config, encoding)
     quantizer = partial(apply_quantizer, network.config, variables)
     if network.encoding:
         y, carry = network.run(network.layers, variables, x, lengths, carry, spans)

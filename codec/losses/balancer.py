@@ -20,6 +20,10 @@ class RunningNorm(NamedTuple):
     def known(self) -> Array:
         return self.weight > 0
 
+    @property
+    def mean(self) -> Array:
+        return self.total / self.weight
+
 
 Balancer = dict[str, RunningNorm]
 
@@ -42,13 +46,18 @@ def example_norm(cotangent: Array) -> Array:
     return jnp.linalg.norm(cotangent.reshape(len(cotangent), -1) * len(cotangent), axis=1).mean()
 
 
-def update(state: Balancer, norms: Mapping[str, Array], decay: float) -> Balancer:
+def update(state: Balancer, norms: Mapping[str, Array], decay: float, span: Array | int = 1) -> Balancer:
+    """Add measurements that each stand for `span` steps. With 0, nothing changes."""
+
     def updated(old: RunningNorm, norm: Array) -> RunningNorm:
+        each = jnp.asarray(decay, old.total.dtype)
+        kept = each**span
+        added = jnp.where(span == 1, 1, (1 - kept) / (1 - each))
         # Silence can give a norm of zero, which says nothing about the scale of later gradients.
         usable = jnp.isfinite(norm) & (norm > 0)
         return RunningNorm(
-            jnp.where(usable, decay * old.total + norm, old.total),
-            jnp.where(usable, decay * old.weight + 1, old.weight),
+            jnp.where(usable, kept * old.total + added * norm, old.total),
+            jnp.where(usable, kept * old.weight + added, old.weight),
         )
 
     return state | {name: updated(state[name], norm) for name, norm in norms.items()}

@@ -77,7 +77,7 @@ def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tup
 
     def step(carry: Carry, item: tuple[Array, Array]) -> tuple[Carry, Carry]:
         hidden, cell = jax.tree.map(lambda given, own: jnp.where(item[0] == span[0], given, own), start, carry)
-        carry = _cell(item[1] + hidden @ kernel, cell)
+        carry = _cell(item[1] + platforms.product_of_few_rows(hidden, kernel, platforms.current_precision()), cell)
         return carry, carry
 
     _, (hidden, cells) = platforms.scan(step, start, (jnp.arange(len(gates)), gates), _UNROLL)
@@ -86,7 +86,7 @@ def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tup
 
 def _states_forward(kernel: Array, start: Carry, gates: Array, precision: str | None) -> tuple[Carry, tuple]:
     def step(carry: Carry, from_input: Array) -> tuple[Carry, Any]:
-        total = from_input + jnp.matmul(carry[0], kernel, precision=precision)
+        total = from_input + platforms.product_of_few_rows(carry[0], kernel, precision)
         carry = _cell(total, carry[1])
         return carry, (carry, total)
 
@@ -103,7 +103,7 @@ def _states_backward(precision: str | None, saved: tuple, cotangents: Carry) -> 
     def step(later: Carry, item: tuple[Array, Array, Carry]) -> tuple[Carry, Array]:
         total, cell, own = item
         d_total, d_cell = jax.vjp(_cell, total, cell)[1](jax.tree.map(jnp.add, later, own))
-        return (jnp.matmul(d_total, transposed, precision=precision), d_cell), d_total
+        return (platforms.product_of_few_rows(d_total, transposed, precision), d_cell), d_total
 
     d_start, d_gates = platforms.scan(
         step, jax.tree.map(jnp.zeros_like, start), (totals, cells, cotangents), _UNROLL, reverse=True

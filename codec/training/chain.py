@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from codec.config import Config
@@ -51,6 +52,9 @@ class Shared(NamedTuple):
     """What the gradient of each loss in use is multiplied by."""
     teacher: Wav2Vec2 | None = None
     """The frozen model that the first codebook learns from, if there is one."""
+    span: Array | None = None
+    """For how many steps this one measures the norms of the two adversarial losses' gradients. With 0 it does not,
+    and they share one backward pass. None if every step measures them."""
 
 
 def build(config: Config, phase: Phase, objective: Objective | None = None) -> list[Block]:
@@ -215,10 +219,21 @@ def _discriminate(
     real, pull_real = jax.vjp(lambda params: score(params, context.batch.audio), params)
     terms = adversarial.terms(config.loss)
     divisor = count if config.loss.adversarial_reduction == "mean" else 1
+    names = [name for name in ADVERSARIAL if name in shared.multipliers]
+
+    def to_audio(factors: Any) -> Array:
+        """The gradient of a weighted sum of those losses, in one backward pass."""
+
+        def loss(fake: Any) -> Array:
+            return jnp.array(
+                [factor * terms[name](fake, real) for name, factor in zip(names, factors, strict=True)]
+            ).sum()
+
+        return pull_fake(jax.grad(loss)(fake))[1] / divisor
+
     gradients = dict(later)
-    for name in ADVERSARIAL:
-        if name in shared.multipliers:
-            gradients[name] = later.get(name, 0) + pull_fake(jax.grad(terms[name])(fake, real))[1] / divisor
+    for name, gradient in zip(names, _each_gradient(to_audio, len(names), decoded, shared), strict=True):
+        gradients[name] = later.get(name, 0) + gradient
 
     def weight_gradients() -> Any:
         to_fake, to_real = jax.grad(terms["discriminator"], (0, 1))(fake, real)
@@ -231,3 +246,22 @@ def _discriminate(
         grads = jax.lax.cond(shared.update_discriminator, weight_gradients, zeros)
     losses = {name: term(fake, real) / divisor for name, term in terms.items()}
     return Backward(grads, gradients, report={"losses": losses})
+
+
+def _each_gradient(to_audio: Callable[[Any], Array], count: int, decoded: Array, shared: Shared) -> list[Array]:
+    """The gradients of the `count` adversarial losses in use.
+
+    In a step that does not measure their norms, the first stands for both and the second is zero. The balancer's
+    multipliers then make the same sum of them.
+    """
+    if shared.span is None:
+        return [to_audio(factors) for factors in np.eye(count).tolist()]
+    first, second = (shared.multipliers[name] for name in ADVERSARIAL)
+    measuring = shared.span > 0
+    factors = jnp.eye(2, dtype=decoded.dtype).at[0, 1].set(jnp.where(measuring, 0, second / first))
+
+    def one_pass(index: Array, gradients: Array) -> Array:
+        return gradients.at[index].set(to_audio(factors[index]))
+
+    # A loop of one or two turns compiles the backward pass only once.
+    return list(jax.lax.fori_loop(0, 1 + measuring, one_pass, jnp.zeros((2, *decoded.shape), decoded.dtype)))

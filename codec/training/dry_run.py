@@ -2,7 +2,7 @@
 
 import jax
 
-from codec.training import layout, layout_notes, local_steps, memory
+from codec.training import layout, layout_notes, local_steps, memory, microbatches
 from codec.training.codec_task import CodecTask
 from codec.training.display import Display
 from codec.training.mesh_step import MeshStep
@@ -26,7 +26,7 @@ def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
             step = local_steps.step_for(config, mesh, phase)
             plan = step.pipeline.plan
             say(f"\nFrom step {first}: {phase.value}.\n{plan}")
-            work = config.mesh.microbatches * max(stage.forward + stage.backward for stage in plan.stages)
+            work = step.microbatches * max(stage.forward + stage.backward for stage in plan.stages)
             waiting = f" (as long as {plan.duration / 1e9:,.1f} with its waiting)" if len(plan.stages) > 1 else ""
             judge = None if phase is Phase.RECONSTRUCTION else state.discriminator
             averaged = bytes_of((state.generator, judge, state.quantizer))
@@ -39,7 +39,9 @@ def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
                 moved = step.compiled.cost_analysis()["bytes accessed"] / 1e9
                 say(f"The compiler counts {moved:,.1f} GB of memory traffic, taking each loop's body once.")
             elif shortage := memory.shortage([memory.of_step(step.compiled, mesh.size)]):
-                display.warn(f"training would be refused here. {shortage}")
+                can_divide = microbatches.more(config, mesh, step.microbatches, 1) is not None
+                outcome = "would try more microbatches" if can_divide else "would be refused"
+                display.warn(f"training {outcome} here. {shortage}")
 
 
 def _memory(step: MeshStep) -> str:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from codec.config import Config
 from codec.config.run import MeshConfig, RunConfig
 from codec.errors import CodecError
-from codec.training import chain
+from codec.training import chain, microbatches
 from codec.training.phases import Phase
 from parallel import ParallelError, make_mesh
 from parallel.mesh import DATA
@@ -35,7 +35,7 @@ def checked_mesh(
     """The mesh for chains with these blocks and these cuts."""
     settings, batch, devices = config.mesh, config.train.batch_size, len(available or jax.devices())
     blocks, shards = min(len(names) for names, _ in chains), settings.data or max(1, devices // settings.stages)
-    problem = None
+    pieces, problem = settings.microbatches or 1, None
     if settings.stages > blocks:
         problem = f"mesh.stages={settings.stages} exceeds the {blocks} blocks of this step."
     elif shards * settings.stages > devices:
@@ -44,14 +44,12 @@ def checked_mesh(
         )
         needed = shards * settings.stages
         problem = f"{shards} data shards x {settings.stages} stages need {needed} devices, not {devices}{virtual}."
-    elif batch % (unit := shards * settings.microbatches):
+    elif batch % (unit := shards * pieces):
         sizes = [size for size in (batch // unit * unit, (batch // unit + 1) * unit) if size]
-        problem = (
-            f"train.batch_size={batch} does not divide over {shards} data shards x {settings.microbatches} "
-            f"microbatches. Use {' or '.join(map(str, sizes))}."
-        )
+        parts = f"{shards} data shards" + (f" x {pieces} microbatches" if settings.microbatches else "")
+        problem = f"train.batch_size={batch} does not divide over {parts}. Use {' or '.join(map(str, sizes))}."
     if problem:
-        nearest = _nearest((shards, settings.stages, settings.microbatches), batch, devices, blocks)
+        nearest = _nearest((shards, settings.stages, pieces), batch, devices, blocks)
         choices = "; ".join(f"mesh.data={d} mesh.stages={s} mesh.microbatches={m}" for d, s, m in nearest)
         raise CodecError(f"{problem} The nearest layouts that work as things are: {choices}.")
     for names, cuts in chains:
@@ -77,12 +75,10 @@ def _check_chunks(settings: MeshConfig, names: list[str], cuts: tuple[str, ...] 
 
 
 def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int) -> list[tuple[int, int, int]]:
-    small = [number for number in range(1, math.isqrt(batch) + 1) if batch % number == 0]
-    divisors = sorted({*small, *(batch // number for number in small)})
     possible = [
-        (shards, stages, microbatches)
-        for shards, microbatches in product(divisors, repeat=2)
-        if batch % (shards * microbatches) == 0
+        (shards, stages, pieces)
+        for shards, pieces in product(microbatches.divisors(batch), repeat=2)
+        if batch % (shards * pieces) == 0
         for stages in range(1, min(blocks, devices // shards) + 1)
     ]
     return sorted(possible, key=lambda layout: sum(abs(math.log(a / b)) for a, b in zip(layout, wanted, strict=True)))[
@@ -90,10 +86,12 @@ def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int
     ]
 
 
-def describe(config: RunConfig, mesh: Mesh, devices: int | None = None) -> str:
-    counts = {"data shard": mesh.shape[DATA], "stage": config.mesh.stages, "microbatch": config.mesh.microbatches}
+def describe(config: RunConfig, mesh: Mesh, devices: int | None = None, count: int | None = None) -> str:
+    """`count` is the number of microbatches, where it may not be the preferred one."""
+    pieces = count or microbatches.preferred(config, mesh)
+    counts = {"data shard": mesh.shape[DATA], "stage": config.mesh.stages, "microbatch": pieces}
     plural = {"microbatch": "microbatches"}
-    parts = (f"{count} {name if count == 1 else plural.get(name, name + 's')}" for name, count in counts.items())
+    parts = (f"{size} {name if size == 1 else plural.get(name, name + 's')}" for name, size in counts.items())
     kind = mesh.devices.flat[0].device_kind
     return f"{' x '.join(parts)} on {mesh.size} of {devices or jax.device_count()} {kind} devices"
 

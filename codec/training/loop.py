@@ -16,7 +16,7 @@ from codec import files
 from codec.config import differences
 from codec.runs.folder import TENSORBOARD, Run
 from codec.runs.history import Command
-from codec.training import layout, layout_notes, memory, startup
+from codec.training import fitting, layout, layout_notes, memory, startup
 from codec.training.display import Display
 from codec.training.health import DataHealth, Health
 from codec.training.mesh_step import MeshStep, Metrics, State
@@ -193,11 +193,8 @@ class _Loop:
 
     def _compile(self, number: int) -> MeshStep:
         self.job.doing("compiling", number, long=True)
-        step = self.task.step(self.mesh, number)
-        phases = self.task.phases
-        phase = phases[max(first for first in phases if first <= number)]
-        self.display.say(f"Compiling step {number} for {layout.describe(self.task.config, self.mesh)}: {phase}.")
-        memory.check([memory.of_step(step.compiled, len(self.mesh.local_devices))])
+        step = fitting.compiled_step(self.task, self.mesh, number, self.display.say)
+        self.job.agree({f"the number of microbatches from step {number} on": step.microbatches})
         self.job.meet(number)
         return step
 

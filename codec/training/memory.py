@@ -55,7 +55,7 @@ def _size_keys(config: RunConfig, shapes: Any) -> str:
 def of_activations(config: RunConfig) -> Need:
     """A lower bound: the two layers at the sample rate that every step must hold at once, in 16 bits."""
     shards, devices = _shards_and_local_devices(config)
-    clips = config.train.batch_size // (shards * config.mesh.microbatches)
+    clips = config.train.batch_size // (shards * config.mesh.microbatches) if config.mesh.microbatches else 1
     size = clips * config.clip_samples * config.model.sample_width(encoding=True) * 2 * 2
     keys = "train.batch_size, or raise mesh.microbatches"
     return Need(f"the activations of {clips:,} clips", keys, 0, size, max(1, devices // config.mesh.stages))
@@ -75,12 +75,7 @@ def check(needs: Sequence[Need]) -> None:
 
 def shortage(needs: Sequence[Need]) -> str | None:
     """What to say if these cannot be in memory together."""
-    device = jax.local_devices()[0]
-    on_host = [need.host + (need.device * need.devices if device.platform == "cpu" else 0) for need in needs]
-    places = [("this machine", on_host, host_bytes())]
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        places.append((f"each {device.device_kind}", [need.device for need in needs], limit))
-    for place, sizes, available in places:
+    for place, sizes, available in _places(needs):
         if sum(sizes) > available:
             size, largest = max(zip(sizes, needs, strict=True))
             return (
@@ -88,6 +83,21 @@ def shortage(needs: Sequence[Need]) -> str | None:
                 f"{_gigabytes(size)} of that is for {largest.what}. Lower {largest.keys}."
             )
     return None
+
+
+def share(need: Need) -> float:
+    """The part of the memory that this takes, where that is largest."""
+    return max(sum(sizes) / available for _, sizes, available in _places([need]))
+
+
+def _places(needs: Sequence[Need]) -> list[tuple[str, list[int], int]]:
+    """Each kind of memory with its name, the bytes that each need takes of it, and its size."""
+    device = jax.local_devices()[0]
+    on_host = [need.host + (need.device * need.devices if device.platform == "cpu" else 0) for need in needs]
+    places = [("this machine", on_host, host_bytes())]
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        places.append((f"each {device.device_kind}", [need.device for need in needs], limit))
+    return places
 
 
 def host_bytes() -> int:

@@ -13,12 +13,17 @@ from jaxtyping import Array
 
 from codec.config.run import RunConfig
 from codec.errors import CodecError
+from codec.training import microbatches
 from parallel import Pipeline
 from parallel.mesh import by_device, by_example, put, replicated, sliced
 
 Metrics = dict[str, Array]
 State = Any
 """A named tuple of pytrees. The fields whose names end in `optimizer` hold moments."""
+
+
+class DoesNotFit(CodecError):
+    """The compiler found that the step needs more memory than a device has."""
 
 
 class MeshStep(ABC):
@@ -29,6 +34,7 @@ class MeshStep(ABC):
 
     def __init__(self, config: RunConfig, mesh: Mesh, shapes: State) -> None:
         self.mesh, self.state_shapes, self._sharded = mesh, shapes, config.mesh.shard_optimizer
+        self.microbatches = microbatches.preferred(config, mesh)
         self._true_float32 = config.train.true_float32
         self.audio_shape = jax.ShapeDtypeStruct(
             (config.train.batch_size, config.clip_samples, config.model.channels), jnp.float32
@@ -94,7 +100,7 @@ class MeshStep(ABC):
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
-            raise CodecError(f"The step does not fit. Raise mesh.microbatches. {str(error).splitlines()[0]}") from None
+            raise DoesNotFit(f"The step does not fit. Raise mesh.microbatches. {str(error).splitlines()[0]}") from None
 
     def __call__(self, state: State, audio: Array, step: int, signal: int = 0) -> tuple[State, Metrics]:
         """The `signal` metric is the highest that any process gave, so that all can stop at the same step."""

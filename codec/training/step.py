@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from codec.config import Config
 from codec.losses import balancer
-from codec.losses.objective import OwnLosses, objective_of
+from codec.losses.objective import ADVERSARIAL, OwnLosses, objective_of
 from codec.training import chain, distillation
 from codec.training.chain import Batch, Shared
 from codec.training.mesh_step import MeshStep, Metrics, State
@@ -22,6 +22,8 @@ from codec.wav2vec2.network import Wav2Vec2
 from parallel import Pipeline
 from parallel.mesh import stages_to_host, to_host
 from parallel.replicas import REPLICA
+
+_MEASURED_AT_FIRST = 100
 
 
 class Step(MeshStep):
@@ -37,7 +39,8 @@ class Step(MeshStep):
     @cached_property
     def pipeline(self) -> Pipeline:
         config, examples = self.config, self._examples
-        settings: dict[str, Any] = config.mesh.model_dump(include={"microbatches", "schedule", "chunks"})
+        settings: dict[str, Any] = config.mesh.model_dump(include={"schedule", "chunks"})
+        settings["microbatches"] = self.microbatches
         blocks = chain.build(config, self.phase, self._objective)
         return Pipeline(blocks, self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings)
 
@@ -112,7 +115,17 @@ class Step(MeshStep):
             jax.random.key_data(keys[1:3]),
             jax.random.uniform(keys[3], (), jnp.float32) < config.discriminator.update_probability,
             multipliers,
+            span=self._span(state, step),
         )
+
+    def _span(self, state: State, step: Array | int) -> Array | None:
+        """What `Shared.span` describes. The norms change fast at first, so every step measures them then."""
+        every = self.config.loss.separate_norms_every
+        if every == 1 or not set(ADVERSARIAL) <= self._weights.keys():
+            return None
+        known = jnp.array([state.balancer[name].known for name in ADVERSARIAL]).all()
+        early = step < Phase.starts(self.config).get(self.phase, 1) + _MEASURED_AT_FIRST
+        return jnp.where(early | ~known, 1, jnp.where(step % every == 0, every, 0)).astype(jnp.int32)
 
     def _draw_codebook_counts(self, key: Array) -> Array:
         """The number of codebooks for each example of the global batch."""

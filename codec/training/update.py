@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from codec.config import Config
 from codec.losses import balancer
+from codec.losses.objective import ADVERSARIAL
 from codec.nn.interface import Variables
 from codec.training import optimizers
 from codec.training.chain import Shared
@@ -54,7 +55,7 @@ def update(
     known = jnp.array([state.balancer[name].known for name in shared.multipliers], bool)
     primed = known.all() | (not config.loss.balancer)
     rate = config.optimizer.learning_rate * optimizers.schedule(config, step)
-    norms = balancer.update(state.balancer, measured.norms, config.loss.balancer_decay)
+    norms, logged_norms = _running_norms(config, state.balancer, measured.norms, shared.span)
     quantizer = config.model.build_quantizer()
     settings = config.quantizer if settle else config.quantizer.model_copy(update={"replace_below": 0.0})
     update_quantizer = partial(quantizer.update, state.quantizer, measured.statistics, settings)
@@ -95,7 +96,7 @@ def update(
     usage = quantizer.metrics(new.quantizer, measured.statistics, used)
     return new, {
         **{f"loss/{name}": value for name, value in measured.losses.items()},
-        **{f"balancer/{name}_norm": value for name, value in measured.norms.items()},
+        **{f"balancer/{name}_norm": value for name, value in logged_norms.items()},
         **{f"codebook/{name}": value for name, value in usage.items()},
         **events,
         "codebook/active": shared.active.mean(dtype=jnp.float32),
@@ -104,6 +105,19 @@ def update(
         "train/discriminator_updated": shared.update_discriminator & adversarial,
         "train/skipped": new.skipped,
     }
+
+
+def _running_norms(
+    config: Config, before: balancer.Balancer, norms: dict[str, Array], span: Array | None
+) -> tuple[balancer.Balancer, dict[str, Array]]:
+    """The balancer's next state, and the norms to log. A norm that the step did not measure is logged as its mean."""
+    decay = config.loss.balancer_decay
+    after = balancer.update(before, norms, decay)
+    if span is None:
+        return after, norms
+    seldom = balancer.update(before, norms, decay, span)
+    means = {name: jnp.where(span > 0, norms[name], before[name].mean) for name in ADVERSARIAL}
+    return after | {name: seldom[name] for name in ADVERSARIAL}, norms | means
 
 
 def _squared_norms(dtype: Any, grads: Variables) -> Array:

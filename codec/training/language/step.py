@@ -71,7 +71,7 @@ class LanguageStep(MeshStep):
             shapes(self.config).params,
             batch,
             self._constants[0],
-            microbatches=settings.microbatches,
+            microbatches=self.microbatches,
             cuts=settings.cuts,
             schedule=settings.schedule,
             chunks=settings.chunks,

@@ -1,0 +1,48 @@
+"""The number of microbatches that a run takes when its config names none."""
+
+import pytest
+
+from codec.config import resolve
+from codec.training import fitting, layout, memory, microbatches
+from codec.training.codec_task import CodecTask
+
+
+def chosen(preset, *overrides):
+    config = resolve(preset, ["mesh.data=1", *overrides])
+    return microbatches.preferred(config, layout.mesh_for(config))
+
+
+@pytest.mark.parametrize(
+    ("settings", "count"),
+    [
+        (["tiny"], 1),
+        (["tiny", "mesh.microbatches=4"], 4),
+        (["tiny", "mesh.stages=2", "train.batch_size=32"], 8),
+        (["tiny", "mesh.stages=2", "train.batch_size=18"], 9),
+        (["tiny", "mesh.stages=4", "train.batch_size=7"], 7),
+        (["encodec_24khz"], 64),
+        (["encodec_24khz", "mesh.data=4"], 16),
+        (["encodec_24khz", "mesh.microbatches=1"], 1),
+    ],
+)
+def test_a_cpu_takes_what_fits_its_cache_and_keeps_stages_busy(settings, count):
+    assert chosen(*settings) == count
+
+
+def test_more_microbatches_divide_the_clips_and_never_replace_the_users_number():
+    config = resolve("tiny", ["mesh.data=1", "train.batch_size=12"])
+    mesh = layout.mesh_for(config)
+    tried = [(1, 1.01), (1, 4.5), (4, 1.01), (2, 100), (12, 1.01)]
+    assert [microbatches.more(config, mesh, *attempt) for attempt in tried] == [2, 6, 6, 12, None]
+    assert microbatches.more(microbatches.fixed(config, 1), mesh, 1, 2) is None
+
+
+def test_a_run_that_does_not_fit_goes_on_in_more_microbatches(recipe, ok, refused, monkeypatch):
+    config = resolve(recipe, [])
+    whole = memory.of_step(CodecTask(config).step(layout.mesh_for(config), 1).compiled, 1)
+    monkeypatch.setattr(fitting.memory, "host_bytes", lambda: whole.host + whole.device - 1)
+    monkeypatch.setattr(memory, "check", lambda needs: None)
+    assert "is for the compiled step" in refused("train", recipe, "mesh.microbatches=1")
+    output = ok("train", recipe)
+    assert "x 1 microbatch on" in output and "That does not fit in memory." in output
+    assert "x 2 microbatches on" in output
