@@ -39,7 +39,7 @@ class SafetensorsFile:
     def read(self, tensors: Mapping[str, str]) -> Tensors:
         with self._open() as file:
             check_total(self.path, (file.get_slice(stored).get_shape() for stored in tensors.values()))
-            return {name: file.get_tensor(stored).astype(np.float32) for name, stored in tensors.items()}
+            return {name: np.asarray(file.get_tensor(stored), np.float32) for name, stored in tensors.items()}
 
     @contextmanager
     def _open(self) -> Iterator[Any]:

@@ -28,18 +28,36 @@ class Engine:
 
     def __init__(self, config: ModelConfig, variables: Variables) -> None:
         self.config, self._encoder, self._decoder = config, Network(config, True), Network(config, False)
-        variables = jax.device_get(for_coding(config, variables))
-        params = dict(variables["params"])
-        for network in (self._encoder, self._decoder):
-            network.check()
-            params[network.name] = network.folded(params.get(network.name, {}))
-        self._variables = jax.device_put(variables | {"params": params})
+        self._encoder.check()
+        self._decoder.check()
+        self._given = jax.device_get(for_coding(config, variables))
+        networks = self._encoder.name, self._decoder.name
+        others = {name: own for name, own in self._given["params"].items() if name not in networks}
+        self._variables = jax.device_put(self._given | {"params": others})
+        """The quantizer's. Each network's are added when it is first used, since a command needs only one."""
         self._trusts_quantizer = is_built_in(type(config.build_quantizer()))
-        device = platforms.current_device()
+        self._device = device = platforms.current_device()
+        self._forms = platforms.forced()
         self.accelerated = (platforms.forced() or device.platform) != "cpu"
         self.rows = rows_for(config, device) if self.accelerated else ROWS
         """How many clips it codes at a time."""
-        self._outer_encoder = OuterLayers(self._encoder, self._variables)
+
+    def _with_weights_of(self, network: Network) -> Variables:
+        with jax.default_device(self._device), platforms.forcing(self._forms):
+            own = jax.device_put(network.folded(self._given["params"].get(network.name, {})))
+        return self._variables | {"params": self._variables["params"] | {network.name: own}}
+
+    @cached_property
+    def _encoder_variables(self) -> Variables:
+        return self._with_weights_of(self._encoder)
+
+    @cached_property
+    def _decoder_variables(self) -> Variables:
+        return self._with_weights_of(self._decoder)
+
+    @cached_property
+    def _outer_encoder(self) -> OuterLayers:
+        return OuterLayers(self._encoder, self._encoder_variables)
 
     def encoder(self, codebooks: int | None) -> Pass:
         """From audio to codes, or to latents if `codebooks` is None."""
@@ -48,21 +66,21 @@ class Engine:
 
     def _encoder_pass(self, codebooks: int | None) -> Pass:
         if self.accelerated:
-            return WholePass(self._encoder, self._variables, self.rows, codebooks)
-        return SplitPass(self._outer_encoder, InnerLayers(self._encoder, self._variables, codebooks))
+            return WholePass(self._encoder, self._encoder_variables, self.rows, codebooks)
+        return SplitPass(self._outer_encoder, InnerLayers(self._encoder, self._encoder_variables, codebooks))
 
     @cached_property
     def decoder(self) -> Pass:
-        network, variables = self._decoder, self._variables
+        network, variables = self._decoder, self._decoder_variables
         if self.accelerated:
             return WholePass(network, variables, self.rows)
         return SplitPass(InnerLayers(network, variables), OuterLayers(network, variables))
 
     def encoder_stream(self, codebooks: int) -> streams.EncoderStream:
-        return streams.EncoderStream(self._encoder, self._variables, self.encoder(codebooks), codebooks)
+        return streams.EncoderStream(self._encoder, self._encoder_variables, self.encoder(codebooks), codebooks)
 
     def decoder_stream(self) -> streams.DecoderStream:
-        return streams.DecoderStream(self._decoder, self._variables)
+        return streams.DecoderStream(self._decoder, self._decoder_variables)
 
     def quantize(self, latents: np.ndarray, codebooks: int) -> np.ndarray:
         """[frames, codebooks] codes from [frames, dim] latents."""

@@ -3,6 +3,8 @@
 Sizes that follow from the config are lower bounds, and are checked at once. The compiled step knows its own exactly.
 """
 
+import ctypes
+import platform
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -98,6 +100,12 @@ def _places(needs: Sequence[Need]) -> list[tuple[str, list[int], int]]:
     if limit := (device.memory_stats() or {}).get("bytes_limit"):
         places.append((f"each {device.device_kind}", [need.device for need in needs], limit))
     return places
+
+
+def return_freed() -> None:
+    """Give freed memory back to the system. Compiling leaves a gigabyte of it, in pieces too small for a step's use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def host_bytes() -> int:

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from codec.config.run import RunConfig
 from codec.errors import CodecError
-from codec.training import microbatches
+from codec.training import memory, microbatches
 from parallel import Pipeline
 from parallel.mesh import by_device, by_example, put, replicated, sliced
 
@@ -96,11 +96,13 @@ class MeshStep(ABC):
     @cached_property
     def compiled(self) -> Any:
         try:
-            return self.traced.lower().compile()
+            compiled = self.traced.lower().compile()
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             raise DoesNotFit(f"The step does not fit. Raise mesh.microbatches. {str(error).splitlines()[0]}") from None
+        memory.return_freed()
+        return compiled
 
     def __call__(self, state: State, audio: Array, step: int, signal: int = 0) -> tuple[State, Metrics]:
         """The `signal` metric is the highest that any process gave, so that all can stop at the same step."""
