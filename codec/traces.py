@@ -9,12 +9,12 @@ import platform
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from functools import cache, partial
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import flax
 import jax
-import jaxlib
 import numpy as np
 
 from codec import files
@@ -99,4 +99,5 @@ def _is_ours(config: ModelConfig) -> bool:
 def _software() -> tuple[str, ...]:
     sources = sorted(Path(__file__).parent.rglob("*.py"))
     code = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
-    return code, platform.python_version(), *(package.__version__ for package in (jax, jaxlib, flax, np))
+    versions = (package.__version__ for package in (jax, flax, np))
+    return code, platform.python_version(), metadata.version("jaxlib"), *versions

@@ -1,4 +1,5 @@
-# speech_quick at 24 kHz, for music. docs/speech-run.md has the command and the results.
+# speech_quick at 24 kHz, for music. docs/speech-run.md has the results.
+#   codec train examples/music_trial.yaml --data /path/to/music
 extends: speech_quick
 model:
   sample_rate: 24000

@@ -90,7 +90,7 @@ def test_a_measured_norm_counts_for_the_steps_since_the_last(step, number, span)
     for _ in range(span):
         total, weight = (step.config.loss.balancer_decay * np.float64(value) for value in expected)
         expected = total + metrics["balancer/feature_norm"], weight + 1
-    assert tuple(after.balancer["feature"]) == pytest.approx(tuple(expected), rel=1e-4)
+    assert tuple(after.balancer["feature"]) == pytest.approx(tuple(map(float, expected)), rel=1e-4)
 
 
 def test_priming_changes_only_the_balancer(step):

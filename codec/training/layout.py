@@ -43,10 +43,11 @@ def checked_mesh(
             " (JAX_NUM_CPU_DEVICES=N gives N virtual ones)" if (available or jax.devices())[0].platform == "cpu" else ""
         )
         needed = shards * settings.stages
-        problem = f"{shards} data shards x {settings.stages} stages need {needed} devices, not {devices}{virtual}."
+        problem = f"{_grid(shards, settings.stages)} need {needed} devices, not {devices}{virtual}."
     elif batch % (unit := shards * pieces):
         sizes = [size for size in (batch // unit * unit, (batch // unit + 1) * unit) if size]
-        parts = f"{shards} data shards" + (f" x {pieces} microbatches" if settings.microbatches else "")
+        parts = _counted(shards, "data shard")
+        parts += f" x {_counted(pieces, 'microbatch')}" if settings.microbatches else ""
         problem = f"train.batch_size={batch} does not divide over {parts}. Use {' or '.join(map(str, sizes))}."
     if problem:
         nearest = _nearest((shards, settings.stages, pieces), batch, devices, blocks)
@@ -56,9 +57,7 @@ def checked_mesh(
         _check_chunks(settings, names, cuts)
     mesh = make_mesh(shards, settings.stages, available)
     if len({device.process_index for device in mesh.devices.flat}) < jax.process_count():
-        raise CodecError(
-            f"{shards} data shards x {settings.stages} stages leave a process without a device. Use all {devices}."
-        )
+        raise CodecError(f"{_grid(shards, settings.stages)} leave a process without a device. Use all {devices}.")
     return mesh
 
 
@@ -89,11 +88,18 @@ def _nearest(wanted: tuple[int, int, int], batch: int, devices: int, blocks: int
 def describe(config: RunConfig, mesh: Mesh, devices: int | None = None, count: int | None = None) -> str:
     """`count` is the number of microbatches, where it may not be the preferred one."""
     pieces = count or microbatches.preferred(config, mesh)
-    counts = {"data shard": mesh.shape[DATA], "stage": config.mesh.stages, "microbatch": pieces}
-    plural = {"microbatch": "microbatches"}
-    parts = (f"{size} {name if size == 1 else plural.get(name, name + 's')}" for name, size in counts.items())
+    parts = f"{_grid(mesh.shape[DATA], config.mesh.stages)} x {_counted(pieces, 'microbatch')}"
     kind = mesh.devices.flat[0].device_kind
-    return f"{' x '.join(parts)} on {mesh.size} of {devices or jax.device_count()} {kind} devices"
+    return f"{parts} on {mesh.size} of {devices or jax.device_count()} {kind} devices"
+
+
+def _grid(shards: int, stages: int) -> str:
+    return f"{_counted(shards, 'data shard')} x {_counted(stages, 'stage')}"
+
+
+def _counted(count: int, noun: str) -> str:
+    ending = "" if count == 1 else "es" if noun.endswith("ch") else "s"
+    return f"{count} {noun}{ending}"
 
 
 def idle_gpu_advice() -> str | None:

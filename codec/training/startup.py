@@ -98,7 +98,8 @@ def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lo
         found = np.int32(done), state
     done, state = job.from_first(found, (np.int32(0), task.shapes()))
     if earlier and done < config.train.steps:
-        changes = "".join(f"; {key} was {old}" for key, (old, _) in differences(earlier, config).items())
+        before = {key: "null" if old is None else old for key, (old, _) in differences(earlier, config).items()}
+        changes = "".join(f"; {key} was {old}" for key, old in before.items())
         display.say(f"Resuming from step {done}{changes}.")
         for name, (old, new) in loss_changes.items():
             display.warn(f"from step {done + 1} on: {history.describe_loss_change(name, old, new)}.")
