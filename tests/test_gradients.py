@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from codec.nn import lstm
-from codec.nn.kernels import activation, convolution, platforms
+from codec.nn.kernels import activation, convolution, cpu_gradients, platforms
 from codec.nn.kernels.geometry import Geometry
 from tests.cases import assert_close
 
@@ -40,6 +40,18 @@ def test_convolution(width, taps, geometry, rows, outputs):
     for forms in ("gpu", "tpu")[: 1 + (outputs == 4)]:
         with platforms.forcing(forms):
             assert_close(gradients(convolution.conv2d), expected, 1e-5)
+
+
+@pytest.mark.parametrize("band", [1, 150, 400])
+@pytest.mark.parametrize("outputs", [4, 9])
+def test_a_kernels_gradient_is_the_same_in_bands_of_rows(band, outputs, monkeypatch):
+    monkeypatch.setattr(cpu_gradients, "_BAND_VALUES", band)
+    geometry = Geometry(2, (2, 1), ((2, 2), (4, 4)))
+    x, kernel = normal(2, 11, 17, 3), normal(3, 9, 3, outputs)
+    y, backward = jax.vjp(lambda kernel: convolution._plain(x, kernel, geometry), kernel)
+    traced = jax.jit(lambda: cpu_gradients.gradients(geometry, x, kernel, y)[1]).trace()
+    assert "scan" in str(traced.jaxpr)
+    assert_close(traced.lower().compile()(), backward(y)[0], 1e-5)
 
 
 def test_elu_keeps_its_digits_near_zero():

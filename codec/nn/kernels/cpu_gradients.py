@@ -1,10 +1,16 @@
 """A convolution's gradients as matrix products and ordinary NHWC convolutions, which a CPU is fast at."""
 
+import math
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
 from codec.nn.kernels.geometry import Geometry, nhwc
+
+_BAND_VALUES = 1 << 16
+"""XLA reads a convolution's whole kernel again for every few outputs. A kernel of this size stays in a core's cache."""
 
 
 def gradients(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
@@ -51,13 +57,31 @@ def _kernel_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Arr
 
 def _correlate(first: Array, second: Array, strides: tuple[int, int], padding: tuple) -> Array:
     """[rows, taps, first's channels, second's]. It is fastest if `second`, which acts as the kernel, has more."""
-    # Each channel of `first` is an image, in which the examples lie below one another with zeros between.
+    # The examples lie below one another, with zeros between.
     height = max(first.shape[1], second.shape[1]) + max(padding[0])
-    tall = [jnp.pad(x, ((0, 0), (0, height - x.shape[1]), (0, 0), (0, 0))) for x in (first, second)]
-    images = jnp.moveaxis(tall[0], 3, 0).reshape(first.shape[3], -1, first.shape[2], 1)
-    vertical = padding[0][0], padding[0][1] + first.shape[1] - second.shape[1]
-    kernel = tall[1].reshape(-1, second.shape[2], 1, second.shape[3])
-    return jnp.moveaxis(nhwc(images, kernel, strides, (vertical, padding[1]), (1, 1)), 0, 2)
+    image, kernel = (
+        jnp.pad(x, ((0, 0), (0, height - x.shape[1]), (0, 0), (0, 0))).reshape(-1, *x.shape[2:])
+        for x in (first, second)
+    )
+    above, below = padding[0][0], padding[0][1] + first.shape[1] - second.shape[1]
+    rows = math.ceil(len(kernel) / math.ceil(kernel.size / _BAND_VALUES))
+    spare, zero = -len(kernel) % rows, jnp.zeros((), image.dtype)
+    image = lax.pad(image, zero, ((above, below + spare, 0), (*padding[1], 0), (0, 0, 0)))
+    kernel = jnp.pad(kernel, ((0, spare), (0, 0), (0, 0)))
+
+    def of_band(start: Array | int) -> Array:
+        """Each channel of the image is convolved with these rows of the kernel."""
+        channels = jnp.moveaxis(lax.dynamic_slice_in_dim(image, start, above + rows + below), 2, 0)
+        band = lax.dynamic_slice_in_dim(kernel, start, rows)
+        part = nhwc(channels[..., None], band[:, :, None], strides, ((0, 0), (0, 0)), (1, 1))
+        return part.astype(jnp.promote_types(part.dtype, jnp.float32))
+
+    if rows == len(kernel):
+        total = of_band(0)
+    else:
+        nothing = jnp.zeros_like(jax.eval_shape(of_band, 0))
+        total = lax.fori_loop(0, len(kernel) // rows, lambda index, sum_: sum_ + of_band(index * rows), nothing)
+    return jnp.moveaxis(total, 0, 2).astype(first.dtype)
 
 
 def _reach(kernel: Array, dilation: tuple[int, int]) -> list[int]:
