@@ -47,7 +47,7 @@ def test_convolution(width, taps, geometry, rows, outputs):
 def test_a_kernels_gradient_is_the_same_in_bands_of_rows(band, outputs, monkeypatch):
     monkeypatch.setattr(cpu_gradients, "_BAND_VALUES", band)
     geometry = Geometry(2, (2, 1), ((2, 2), (4, 4)))
-    x, kernel = normal(2, 11, 17, 3), normal(3, 9, 3, outputs)
+    x, kernel = jnp.array(normal(2, 11, 17, 3)), jnp.array(normal(3, 9, 3, outputs))
     y, backward = jax.vjp(lambda kernel: convolution._plain(x, kernel, geometry), kernel)
     traced = jax.jit(lambda: cpu_gradients.gradients(geometry, x, kernel, y)[1]).trace()
     assert "scan" in str(traced.jaxpr)
