@@ -43,7 +43,7 @@ $(REFERENCE)/.ready: pyproject.toml tests/reference/requirements.txt
 
 # With XLA's flags as users have them, where the other suites compile for less time. FULL=1 adds the largest models.
 test-reference: $(REFERENCE)/.ready
-	XLA_FLAGS= $(REFERENCE)/bin/python $(PYTEST) -m "reference$(if $(FULL),, and not full_size)" -rs tests/reference
+	XLA_FLAGS= $(REFERENCE)/bin/python $(PYTEST) -m "reference$(if $(FULL),, and not full_size)" -rs tests/reference $(TESTS)
 
 # With READY=1 these two install nothing, and run in the environment of $(PYTHON) as it is.
 OURS = $(if $(READY),$(PYTHON),$(BIN)/python)

@@ -37,6 +37,7 @@ def lowered(traced, platform):
     return text
 
 
+@pytest.mark.slow
 def test_the_step_lowers_with_xlas_own_convolution_gradients():
     config = config_for("mesh.data=2", "mesh.stages=2", "mesh.microbatches=2", "train.precision=bfloat16")
     traced = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced

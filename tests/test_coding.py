@@ -146,6 +146,7 @@ def test_latents_quantize_to_the_codes():
     assert model.quantize(latents[0]).shape == (2, 601) and model.decode(codes).shape == (2, 1, 6010)
 
 
+@pytest.mark.slow
 def test_200_lengths_cause_at_most_12_compilations(caplog):
     model = random_model(variant(LIKE_24KHZ, latent_dim=3, lstm_layers=0, residual_layers=0))
     lengths = np.unique(np.geomspace(1000, 400_000, 200).astype(int))

@@ -172,7 +172,8 @@ class Lab:
         assert {item.fingerprint for item in models.kept(Run(RUN))} == self.writers
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1])
 def test_whatever_was_written_along_the_way_decodes_to_the_same_audio(recipe, run, ok, monkeypatch, seed):
     ok("train", recipe)
     lab = Lab(run, monkeypatch, draw := random.Random(seed))

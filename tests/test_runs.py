@@ -132,6 +132,7 @@ def test_a_run_of_a_later_version_asks_for_an_upgrade(recipe, ok, refused):
     assert "Upgrade" in refused("train", RUN) and "Upgrade" in refused("info", RUN)
 
 
+@pytest.mark.slow
 def test_start_up_and_a_dry_run_say_the_true_rates_and_the_size(recipe, ok):
     odd = ["model.sample_rate=22050", "model.strides=[16,20]", "model.codebook_size=1024", "model.bandwidths=[2]"]
     for output in (ok("train", recipe, *odd, "--dry-run"), ok("train", recipe, *odd, "train.steps=1")):

@@ -123,6 +123,7 @@ def test_dropped_stages_do_not_move(step):
     assert (after.quantizer["codebook"]["centroids"][active:, 0] == FAR).all()
 
 
+@pytest.mark.slow
 def test_every_devices_own_cluster_gets_codes():
     step = step_for(config_for("mesh.data=4"))
     levels = np.repeat([-0.9, -0.3, 0.3, 0.9], 2).astype(np.float32)
