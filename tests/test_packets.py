@@ -12,7 +12,7 @@ import soundfile
 import codec
 from codec.bitstream import packets
 from codec.families.spectral import SpectralConfig
-from tests.cases import ARCHITECTURES, random_model, real_audio, relative_error
+from tests.cases import ARCHITECTURES, random_model, real_audio
 
 # The frame rate and the bits of the speech codecs.
 SMALL = SpectralConfig(
@@ -64,9 +64,12 @@ def written(count, codebooks=3, frames=1):
 @pytest.mark.parametrize("frames", [1, 3])
 def test_packets_give_the_offline_result(config, frames):
     model = random_model(config)
+    # A single sample may lie near zero, so errors are measured against the model's usual level.
+    peak = np.abs(model.decode(model.encode(real_audio(config, 90 * config.hop)[0]))).max()
     for length in (1, config.hop, 6 * config.hop - 1, 6 * config.hop, 90 * config.hop + 1):
         audio, counts = heard(model, sent(model, length, frames))
-        assert relative_error(audio, model.decode(model.encode(real_audio(config, length)[0]))[0]) < 1e-5
+        offline = model.decode(model.encode(real_audio(config, length)[0]))[0]
+        np.testing.assert_allclose(audio, offline, rtol=0, atol=1e-5 * peak, strict=True)
         assert counts.lost == counts.skipped_bytes == counts.unfinished_streams == 0
 
 
