@@ -71,7 +71,7 @@ class CodecTask:
         sizes = f"{weights:,} parameters" + (f" and {codes:,} codebook values" if codes else "")
         display.say(f"Model: {sizes} ({(weights + codes) / 25e4:.1f} MB).")
         if obstacle := transformers.obstacle(model):
-            display.say(f"Export: {obstacle}")
+            display.say(f"If you later export it with `codec convert`: {obstacle}")
         if teacher := distillation.teacher(self.config):
             display.say(f"The first codebook learns layer {teacher.layers} of {self.config.distillation.teacher}.")
         if self._adversarial_only:
