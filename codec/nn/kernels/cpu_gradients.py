@@ -64,9 +64,10 @@ def _correlate(first: Array, second: Array, strides: tuple[int, int], padding: t
         for x in (first, second)
     )
     above, below = padding[0][0], padding[0][1] + first.shape[1] - second.shape[1]
+    left, right = padding[1]
     rows = math.ceil(len(kernel) / math.ceil(kernel.size / _BAND_VALUES))
     spare, zero = -len(kernel) % rows, jnp.zeros((), image.dtype)
-    image = lax.pad(image, zero, ((above, below + spare, 0), (*padding[1], 0), (0, 0, 0)))
+    image = lax.pad(image, zero, ((above, below + spare, 0), (left, right, 0), (0, 0, 0)))
     kernel = jnp.pad(kernel, ((0, spare), (0, 0), (0, 0)))
 
     def of_band(start: Array | int) -> Array:
