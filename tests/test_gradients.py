@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from codec.nn import lstm
-from codec.nn.kernels import activation, convolution, cpu_gradients, platforms
+from codec.nn.kernels import activation, convolution, cpu_forms, cpu_gradients, platforms, recurrence
 from codec.nn.kernels.geometry import Geometry
 from tests.cases import assert_close
 
@@ -26,7 +26,7 @@ def normal(*shape):
     ],
 )
 @pytest.mark.parametrize(("rows", "outputs"), [(3, 4), (3, 33), (1, 4)])
-def test_convolution(width, taps, geometry, rows, outputs):
+def test_convolution(width, taps, geometry, rows, outputs, monkeypatch):
     if rows == 1:
         geometry = geometry._replace(padding=((0, 0), geometry.padding[1]))
 
@@ -40,6 +40,23 @@ def test_convolution(width, taps, geometry, rows, outputs):
     for forms in ("gpu", "tpu")[: 1 + (outputs == 4)]:
         with platforms.forcing(forms):
             assert_close(gradients(convolution.conv2d), expected, 1e-5)
+    if outputs == 4:
+        monkeypatch.setattr(cpu_forms, "_LARGE_KERNEL", 0)
+        assert_close(gradients(convolution.conv2d), expected, 1e-5)
+
+
+@pytest.mark.parametrize(("inputs", "convolutions"), [(1024, 2), (1025, 0)])
+def test_a_large_kernel_is_a_matrix_product_on_a_cpu(inputs, convolutions):
+    shapes = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((1, 40, inputs), (2, inputs, 512)))
+    both_ways = jax.jit(jax.value_and_grad(lambda x, kernel: convolution.conv1d(x, kernel).sum(), (0, 1)))
+    assert both_ways.lower(*shapes).as_text().count("stablehlo.convolution") == convolutions
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_the_product_in_a_recurrent_loop(rows):
+    x, kernel, offset = normal(rows, 3), normal(3, 12), normal(rows, 12)
+    total = jax.jit(lambda kernel: recurrence.product_with(kernel, rows, None)(x, offset))(kernel)
+    assert_close(total, x @ kernel + offset, 1e-6)
 
 
 @pytest.mark.parametrize("band", [1, 150, 400])

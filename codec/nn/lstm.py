@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import platforms
+from codec.nn.kernels.recurrence import product_with
 from codec.nn.layers import declare, declare_bias, widen
 from codec.nn.padding import Lengths, Signal
 
@@ -75,9 +76,11 @@ def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tup
         hidden, cells = states(kernel, start, gates, platforms.current_precision())
         return (hidden[-1], cells[-1]), hidden
 
+    product = product_with(kernel, gates.shape[1], platforms.current_precision())
+
     def step(carry: Carry, item: tuple[Array, Array]) -> tuple[Carry, Carry]:
         hidden, cell = jax.tree.map(lambda given, own: jnp.where(item[0] == span[0], given, own), start, carry)
-        carry = _cell(item[1] + platforms.product_of_few_rows(hidden, kernel, platforms.current_precision()), cell)
+        carry = _cell(product(hidden, item[1]), cell)
         return carry, carry
 
     _, (hidden, cells) = platforms.scan(step, start, (jnp.arange(len(gates)), gates), _UNROLL)
@@ -85,8 +88,10 @@ def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tup
 
 
 def _states_forward(kernel: Array, start: Carry, gates: Array, precision: str | None) -> tuple[Carry, tuple]:
+    product = product_with(kernel, gates.shape[1], precision)
+
     def step(carry: Carry, from_input: Array) -> tuple[Carry, Any]:
-        total = from_input + platforms.product_of_few_rows(carry[0], kernel, precision)
+        total = product(carry[0], from_input)
         carry = _cell(total, carry[1])
         return carry, (carry, total)
 
@@ -98,12 +103,12 @@ def _states_backward(precision: str | None, saved: tuple, cotangents: Carry) -> 
     """Autodiff would add to the kernel's gradient at every step. Here it is one product after the scan."""
     kernel, start, states, totals = saved
     hidden, cells = (jnp.concatenate([first[None], rest[:-1]]) for first, rest in zip(start, states, strict=True))
-    transposed = kernel.T
+    product = product_with(kernel.T, totals.shape[1], precision)
 
     def step(later: Carry, item: tuple[Array, Array, Carry]) -> tuple[Carry, Array]:
         total, cell, own = item
         d_total, d_cell = jax.vjp(_cell, total, cell)[1](jax.tree.map(jnp.add, later, own))
-        return (platforms.product_of_few_rows(d_total, transposed, precision), d_cell), d_total
+        return (product(d_total, jnp.zeros_like(later[0])), d_cell), d_total
 
     d_start, d_gates = platforms.scan(
         step, jax.tree.map(jnp.zeros_like, start), (totals, cells, cotangents), _UNROLL, reverse=True

@@ -27,14 +27,14 @@ def pad(x: Signal, left: int, right: int, stride: int, reflect: bool, lengths: L
 
 
 def _pad_row(row: Array, length: Array, left: int, right: int, stride: int, reflect: bool) -> Array:
-    """One copy of the row, whose two edges are then written in place."""
+    """One copy of the row, whose two edges are then written in place. Two separate writes would cost another copy."""
     padded = jnp.pad(row, ((left, right + -len(row) % stride), (0, 0)))
     extent = jnp.maximum(length, jnp.maximum(left, right + -length % stride) + 1)
     tail = min(right + stride - 1, len(padded))
-    for start, count in ((jnp.minimum(left + length, len(padded) - tail), tail), (0, left * reflect)):
-        positions = start - left + jnp.arange(count)
-        mirrored = jnp.where(positions < extent, jnp.abs(positions), 2 * (extent - 1) - positions)
-        kept = (mirrored < length) & (reflect | (mirrored == positions))
-        values = jnp.where(kept[:, None], jnp.take(padded, left + mirrored, axis=0, mode="clip"), 0)
-        padded = jax.lax.dynamic_update_slice_in_dim(padded, values, start, axis=0)
-    return padded
+    tail_start = jnp.minimum(left + length, len(padded) - tail)
+    edges = jnp.concatenate([jnp.arange(left * reflect), tail_start + jnp.arange(tail)])
+    positions = edges - left
+    mirrored = jnp.where(positions < extent, jnp.abs(positions), 2 * (extent - 1) - positions)
+    kept = (mirrored < length) & (reflect | (mirrored == positions))
+    values = jnp.where(kept[:, None], jnp.take(padded, left + mirrored, axis=0, mode="clip"), 0)
+    return padded.at[edges].set(values, mode="promise_in_bounds")

@@ -9,14 +9,13 @@ from collections.abc import Callable
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from codec.nn.kernels import accelerator_forms, cpu_gradients, platforms
+from codec.nn.kernels import accelerator_forms, cpu_forms, cpu_gradients, platforms
 from codec.nn.kernels.accelerator_forms import Form
 from codec.nn.kernels.geometry import Geometry, nhwc
 
-_FEW_STEPS, _LARGE_KERNEL = 16, 1 << 20
+_FEW_STEPS = 16
 
 
 def conv1d(
@@ -34,12 +33,11 @@ def conv1d(
     if len(kernel) == 1 and not any(zeros):
         return x @ kernel[0]
     steps = x.shape[1] - (len(kernel) - 1) * dilation
-    if streaming and not any(zeros) and batch * steps <= _FEW_STEPS and kernel.size > _LARGE_KERNEL:
-        # A convolution would spend most of its time rearranging the kernel.
-        patches = jnp.concatenate([x[:, tap * dilation :][:, :steps] for tap in range(len(kernel))], axis=-1)
-        return patches @ kernel.reshape(-1, kernel.shape[-1])
-    padding = (0, 0), (zeros[0] // stride, zeros[1] // stride)
-    return conv2d(x[:, None], kernel[None], Geometry(1, (1, dilation), padding))[:, 0]
+    geometry = Geometry(1, (1, dilation), ((0, 0), (zeros[0] // stride, zeros[1] // stride)))
+    # On any platform, a convolution of a few steps would spend most of its time rearranging a large kernel.
+    few_steps = streaming and batch * steps <= _FEW_STEPS and cpu_forms.is_large(kernel)
+    convolve = cpu_forms.as_one_product if few_steps else conv2d
+    return convolve(x[:, None], kernel[None], geometry)[:, 0]
 
 
 def conv2d(
@@ -56,6 +54,8 @@ def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
 def _forms(kernel: Array, geometry: Geometry) -> dict[str, Callable[[Array, Array], Array]]:
     """Each platform's form, as a function of the input and the kernel. Equal forms are one object, traced once."""
     forms: dict[str, Form] = {"cpu": _plain, "gpu": _plain, "tpu": _plain}
+    if cpu_forms.is_large(kernel):
+        forms["cpu"] = cpu_forms.as_one_product
     if platforms.forced() != "plain":
         if accelerator_forms.is_narrow(kernel, geometry):
             forms["gpu"] = forms["tpu"] = accelerator_forms.in_groups

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from codec.nn.kernels import cpu_forms
 from codec.nn.kernels.geometry import Geometry, nhwc
 
 _BAND_VALUES = 1 << 16
@@ -34,7 +35,7 @@ def _fold(x: Array, kernel: Array, steps: int, geometry: Geometry) -> tuple[Arra
 def _input_gradient(geometry: Geometry, x: Array, kernel: Array, cotangent: Array) -> Array:
     _, kernel, (_, dilation, padding), _ = _fold(x, kernel, cotangent.shape[2], geometry)
     rest = _remaining(_reach(kernel, dilation), padding)
-    gradient = nhwc(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), (1, 1), rest, dilation)
+    gradient = cpu_forms.convolve(cotangent, kernel[::-1, ::-1].swapaxes(2, 3), Geometry(1, dilation, rest))
     return gradient.reshape(*x.shape[:2], -1, x.shape[3])[:, :, : x.shape[2]]
 
 

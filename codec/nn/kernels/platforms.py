@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from codec.errors import CodecError
@@ -59,12 +58,6 @@ def scan(step: Callable, start: Any, inputs: Any, unroll: int | bool, reverse: b
     """`lax.scan`, unrolled on a GPU, where the host drives each turn. A TPU runs its loops itself."""
     rolled = partial(lax.scan, step, reverse=reverse)
     return choose(start, inputs, cpu=rolled, gpu=partial(rolled, unroll=unroll), tpu=rolled)
-
-
-def product_of_few_rows(x: Any, kernel: Any, precision: str | None) -> Any:
-    """`x @ kernel`. A CPU is exact without being asked, and asking makes one row 19 times slower in JAX 0.12.2."""
-    exact, plain = (partial(jnp.matmul, precision=given) for given in (precision, "default"))
-    return lax.platform_dependent(x, kernel, cpu=plain, default=exact)
 
 
 def current_device() -> jax.Device:
