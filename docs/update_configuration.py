@@ -3,8 +3,12 @@
 A key's description is its docstring. Each page keeps its own text as far as the first line that this script writes.
 """
 
+import ast
+import inspect
 import json
 from collections.abc import Iterable
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
@@ -64,13 +68,26 @@ def keys_of(config: RunConfig, *sections: str) -> list[str]:
     return [f"{section}.{key}" for section in sections for key in type(getattr(config, section)).model_fields]
 
 
+@cache
+def descriptions(section: type) -> dict[str, str]:
+    """The docstring of each key. Pydantic could read them, but that would slow the start of every command."""
+    found = {}
+    for base in reversed(section.__mro__):
+        if base.__module__.startswith("codec."):
+            for statement, following in pairwise(ast.parse(inspect.getsource(base)).body[0].body):
+                match statement, following:
+                    case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=str(text))):
+                        found[key] = text
+    return found
+
+
 def table(config: RunConfig, keys: Iterable[str]) -> str:
     lines = [HEADER, "|---|---|---|"]
     for key in keys:
         section_name, name = key.split(".")
         section = getattr(config, section_name)
         default = json.dumps(to_jsonable_python(getattr(section, name))).replace('"', "")
-        meaning = " ".join(type(section).model_fields[name].description.split())
+        meaning = " ".join(descriptions(type(section))[name].split())
         lines.append(f"| `{key}` | `{default}` | {meaning} |")
     return "\n".join(lines) + "\n"
 

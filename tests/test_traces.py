@@ -39,6 +39,13 @@ def test_the_second_command_traces_nothing(folder):
     assert as_a_new_command() == (8, False)
 
 
+def test_the_windows_of_a_recording_share_one_compilation(folder, caplog):
+    model = random_model(variant(TINY, latent_dim=5))
+    with jax.log_compiles():  # It holds for this thread, which runs the inner layers.
+        model.encode(real_audio(model.config, 4 * 384 * model.config.hop))
+    assert sum(message.startswith("Compiling jit(call)") for message in caplog.messages) == 1
+
+
 def test_whatever_a_trace_depends_on_is_in_its_key(folder, monkeypatch):
     as_a_new_command()
     assert as_a_new_command(config=variant(TINY, codebooks=5)) == (10, True)

@@ -9,6 +9,7 @@ import tempfile
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, Protocol
 
 import numpy as np
@@ -54,12 +55,19 @@ def write(
     model: Codec, blocks: Iterable[np.ndarray], codebooks: int, file: IO[bytes] | Draft, lm: bool = False
 ) -> None:
     """Encode [samples, channels] blocks. The header needs their length and checksum, so the payload waits on disk."""
-    config, counted, (books, weights) = model.config, Counted(blocks), model.fingerprint
-    language = model.language_models.for_codebooks(books) if lm else None
-    with tempfile.SpooledTemporaryFile(1 << 20) as packed, tempfile.SpooledTemporaryFile(1 << 20) as ranged:
+    config, counted = model.config, Counted(blocks)
+    language = model.language_models.for_codebooks(model.fingerprint.codebooks) if lm else None
+    with (
+        tempfile.SpooledTemporaryFile(1 << 20) as packed,
+        tempfile.SpooledTemporaryFile(1 << 20) as ranged,
+        ThreadPoolExecutor(1) as beside,
+    ):
+        # The weights are hashed while the encoder's programs load, which keeps only one core busy.
+        fingerprint = beside.submit(lambda: model.fingerprint)
         plain = payloads.Plain(packed, config, codebooks)
         coded = [payloads.EntropyCoded(ranged, config, codebooks, language)] if language else []
         payloads.write(model.encode_blocks(counted, codebooks), plain, *coded)
+        books, weights = fingerprint.result()
         header = {"m": model.name, "al": counted.length, "nc": codebooks, "lm": False}
         header["fr"] = next(segment_frames(config, counted.length))  # encodec-pytorch's reader needs it.
         header |= {"jax": VERSION, "rate": config.sample_rate, "bytes": 0, "books": books, "weights": weights}

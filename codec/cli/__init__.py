@@ -61,10 +61,16 @@ def _about(
     """Train and use the neural audio codecs EnCodec, DAC and Mimi."""
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    # Importing JAX and tracing make many objects that live on. Frequent collections cost a tenth of a short command.
-    gc.set_threshold(100_000)
+def _collect_garbage_rarely() -> None:
+    """Importing JAX and tracing make many objects that live on. Searching them costs a tenth of a short command."""
+    # A short command ends before the first collection, and a long one then collects more often.
+    gc.set_threshold(600_000)
+    gc.callbacks.append(lambda *_: gc.set_threshold(100_000))
     atexit.register(gc.freeze)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    _collect_garbage_rarely()
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file name that the terminal cannot show must not end a command.
         sys.stdout.reconfigure(errors="backslashreplace")

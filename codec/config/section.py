@@ -13,7 +13,7 @@ PositiveCount = Annotated[int, Field(gt=0, le=MAX_COUNT)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     @classmethod
     def for_values(cls, values: Any) -> type[Self]:

@@ -116,7 +116,9 @@ class InnerLayers:
         carry = self._initial_carry(rows)
         for window in windows:
             y, carry = self._function(window.x, window.lengths, carry, window.spans)
-            yield np.asarray(y)[:, window.kept]
+            # JAX would compile again for a carry that, unlike the first, is committed to a device.
+            y, carry = jax.device_get((y, carry))
+            yield y[:, window.kept]
 
 
 class SplitPass:
