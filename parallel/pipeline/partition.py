@@ -10,8 +10,13 @@ from parallel.pipeline.costs import FLOPS_PER_BYTE, Cost, work_of
 from parallel.pipeline.fitting import RULES, fitted
 from parallel.pipeline.schedule import Schedule, one_forward_one_backward
 
-MICROBATCHES_PER_STAGE = 2
-"""Cuts are judged with this many microbatches for each stage, so that they do not depend on the real number."""
+MICROBATCHES_PER_STAGE = 4
+"""Cuts are judged with this many microbatches for each stage, so that they do not depend on the real number.
+
+With fewer, a cut that shortens the pipeline's start can win although it overloads one stage for the rest of the step.
+"""
+INTERLEAVED_MICROBATCHES_PER_STAGE = 2
+"""The same for an interleaved pipeline, whose purpose is to idle less with few microbatches."""
 LEAST_GAIN = 0.002
 """A cut is moved only if that saves this share of the time."""
 SEARCH_PASSES = 400_000
@@ -31,7 +36,8 @@ def automatic(costs: Sequence[Cost], stages: int, chunks: int) -> list[range]:
 
     Even chunks are only the start, since the step's length depends on which of them share a stage, and which a tick.
     """
-    regular = one_forward_one_backward(stages, MICROBATCHES_PER_STAGE * stages, chunks)
+    per_stage = MICROBATCHES_PER_STAGE if chunks == stages else INTERLEAVED_MICROBATCHES_PER_STAGE
+    regular = one_forward_one_backward(stages, per_stage * stages, chunks)
     ranges = _quickest_regular(costs, balanced(costs, chunks), regular)
     return _lightened(costs, ranges) if chunks == stages else _quickest_fitted(costs, ranges, regular)
 
