@@ -63,12 +63,22 @@ def test_the_product_in_a_recurrent_loop(rows):
 @pytest.mark.parametrize("outputs", [4, 9])
 def test_a_kernels_gradient_is_the_same_in_bands_of_rows(band, outputs, monkeypatch):
     monkeypatch.setattr(cpu_gradients, "_BAND_VALUES", band)
+    monkeypatch.setattr(platforms, "cpu_is_intels", lambda: True)
     geometry = Geometry(2, (2, 1), ((2, 2), (4, 4)))
     x, kernel = jnp.array(normal(2, 11, 17, 3)), jnp.array(normal(3, 9, 3, outputs))
     y, backward = jax.vjp(lambda kernel: convolution._plain(x, kernel, geometry), kernel)
     traced = jax.jit(lambda: cpu_gradients.gradients(geometry, x, kernel, y)[1]).trace()
     assert "scan" in str(traced.jaxpr)
     assert_close(traced.lower().compile()(), backward(y)[0], 1e-5)
+
+
+@pytest.mark.parametrize(("intel", "processes", "banded"), [(True, 1, True), (False, 1, False), (True, 2, False)])
+def test_only_a_single_process_on_intels_cpu_sums_in_bands(intel, processes, banded, monkeypatch):
+    monkeypatch.setattr(platforms, "cpu_is_intels", lambda: intel)
+    monkeypatch.setattr(jax, "process_count", lambda: processes)
+    x, kernel = jnp.zeros((1, 100, 100, 32)), jnp.zeros((3, 3, 32, 32))
+    geometry = Geometry(1, (1, 1), ((1, 1), (1, 1)))
+    assert ("scan" in str(jax.make_jaxpr(lambda: cpu_gradients.gradients(geometry, x, kernel, x))())) == banded
 
 
 def test_elu_keeps_its_digits_near_zero():

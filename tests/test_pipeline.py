@@ -164,7 +164,7 @@ def test_idle_slots_compute_nothing():
     ("stages", "options", "message"),
     [
         (5, {}, "4 blocks cannot fill 5 stages"),
-        (2, {"microbatches": 5}, "24 does not divide over 1 data shards x 5"),
+        (2, {"microbatches": 5}, "24 does not divide over 5 microbatches"),
         (2, {"cuts": ["scor"]}, "Did you mean score?"),
         (3, {"cuts": ["score"]}, "3 stages need 2 cuts"),
         (3, {"cuts": ["score", "reverse"]}, "leave a stage empty"),

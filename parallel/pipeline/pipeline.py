@@ -237,7 +237,6 @@ def _microbatch_shapes(batch: PyTree, shards: int, microbatches: int) -> PyTree:
     if size == 0:
         raise ParallelError(f"The batch is empty. It needs a multiple of {pieces} examples.")
     if size % pieces:
-        raise ParallelError(
-            f"A batch of {size} does not divide over {shards} data shards x {microbatches} microbatches."
-        )
+        over = f"{shards} data shards x {microbatches}" if shards > 1 else microbatches
+        raise ParallelError(f"A batch of {size} does not divide over {over} microbatches.")
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((size // pieces, *leaf.shape[1:]), leaf.dtype), batch)

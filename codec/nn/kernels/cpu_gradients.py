@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from codec.nn.kernels import cpu_forms
+from codec.nn.kernels import cpu_forms, platforms
 from codec.nn.kernels.geometry import Geometry, nhwc
 
 _BAND_VALUES = 1 << 16
@@ -66,7 +66,8 @@ def _correlate(first: Array, second: Array, strides: tuple[int, int], padding: t
     )
     above, below = padding[0][0], padding[0][1] + first.shape[1] - second.shape[1]
     left, right = padding[1]
-    rows = math.ceil(len(kernel) / math.ceil(kernel.size / _BAND_VALUES))
+    bands = math.ceil(kernel.size / _BAND_VALUES) if _bands_are_faster() else 1
+    rows = math.ceil(len(kernel) / bands)
     spare, zero = -len(kernel) % rows, jnp.zeros((), image.dtype)
     image = lax.pad(image, zero, ((above, below + spare, 0), (left, right, 0), (0, 0, 0)))
     kernel = jnp.pad(kernel, ((0, spare), (0, 0), (0, 0)))
@@ -84,6 +85,14 @@ def _correlate(first: Array, second: Array, strides: tuple[int, int], padding: t
         nothing = jnp.zeros_like(jax.eval_shape(of_band, 0))
         total = lax.fori_loop(0, len(kernel) // rows, lambda index, sum_: sum_ + of_band(index * rows), nothing)
     return jnp.moveaxis(total, 0, 2).astype(first.dtype)
+
+
+def _bands_are_faster() -> bool:
+    """Bands shorten a training step by 5% on a Xeon, whose shared cache is slow, and lengthen it by 10% on an EPYC.
+
+    The processes of one run must compile the same program, and their processors may differ.
+    """
+    return platforms.cpu_is_intels() and jax.process_count() == 1
 
 
 def _reach(kernel: Array, dilation: tuple[int, int]) -> list[int]:

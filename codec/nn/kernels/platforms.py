@@ -6,7 +6,8 @@ The choice is made when a program is lowered, so one trace serves a CPU, a GPU a
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -71,6 +72,14 @@ def cpu_device() -> jax.Device | None:
     with suppress(RuntimeError):
         return jax.local_devices(backend="cpu")[0]
     return None
+
+
+@cache
+def cpu_is_intels() -> bool:
+    """Only Linux is asked, and the answer is no on any other system."""
+    with suppress(OSError):
+        return b"GenuineIntel" in Path("/proc/cpuinfo").read_bytes()
+    return False
 
 
 def on_the_cpu() -> AbstractContextManager[Any]:
