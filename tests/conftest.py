@@ -1,5 +1,6 @@
 import errno
 import os
+import signal
 from pathlib import Path
 
 # In the environment, so that the commands which tests start share the devices and the compiled programs.
@@ -25,6 +26,8 @@ from parallel.runtime.jax_internals import store_compilations_in
 store_compilations_in(CompiledPrograms)  # Workers share the folder, and some tests fill the disk.
 # Commands that run in this process keep no traces, since a test may replace code that no key shows.
 traces.keep_in = lambda folder: None
+# A shell's background job starts with Ctrl-C ignored, and training would leave it so.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.cases", "tests.layouts")
