@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from codec.bitstream.encoded import Encoded
     from codec.compression import compress, decompress
     from codec.data.audio import read_audio
-    from codec.errors import CodecError
+    from codec.errors import CodecError, CodecWarning
     from codec.inference.model import Model
     from codec.inference.streams import Stream
     from codec.inference.tokens.reading import Tokens
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = [
     "CodecError",
+    "CodecWarning",
     "Encoded",
     "Model",
     "ResidualQuantizer",
@@ -32,6 +33,7 @@ __all__ = [
 
 _HOMES = {
     "CodecError": "errors",
+    "CodecWarning": "errors",
     "Encoded": "bitstream.encoded",
     "Model": "inference.model",
     "ResidualQuantizer": "quantizers.residual",

@@ -58,7 +58,7 @@ def _about(
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Train and use the neural audio codecs EnCodec, DAC and Mimi."""
+    """Train and use neural audio codecs: EnCodec, DAC, Mimi and a spectral codec that learns in minutes."""
 
 
 def _collect_garbage_rarely() -> None:

@@ -12,7 +12,9 @@ Preset = Annotated[
 ]
 Bandwidth = Annotated[
     float | None,
-    typer.Option("--bandwidth", "-b", metavar="KBPS", help="Default: 6, or the model's nearest. A DAC's highest."),
+    typer.Option(
+        "--bandwidth", "-b", metavar="KBPS", help="Default: the model's nearest to 6; a DAC uses its highest."
+    ),
 ]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Overwrite the output.")]
 Rescale = Annotated[bool, typer.Option("--rescale", "-r", help="Lower the volume of audio output that would clip.")]

@@ -1,4 +1,4 @@
-"""The number of microbatches, when `mesh.microbatches` leaves it open. Any number gives the same step."""
+"""The number of microbatches, when `mesh.microbatches` leaves it open. Any gives the same step, up to rounding."""
 
 import math
 
@@ -12,7 +12,7 @@ from parallel.replicas import REPLICA
 _CACHED_VALUES = 1 << 20
 """A CPU is fastest when one layer's output for a microbatch has no more values than this."""
 _FOR_EACH_STAGE = 4
-"""With fewer microbatches than this for each stage, a pipeline idles for more than a third of the time."""
+"""With this many microbatches for each stage, filling and draining a pipeline take a small share of the step."""
 
 
 def preferred(config: RunConfig, mesh: Mesh) -> int:
