@@ -92,7 +92,9 @@ def slurm(tmp_path):
             wait_for((tmp_path / "m").exists, (tmp_path / "daemons.log").read_text, 30)
         wait_for(lambda: command("sinfo", "-h", "-o", "%t") == "idle", (tmp_path / "daemons.log").read_text, 60)
         yield command
-        command("scancel", "--signal=KILL", "--full", "--partition=all")
+        # The daemons carry out the cancellation, so a job would go on training if they ended first.
+        command("scancel", "--partition=all")
+        wait_for(lambda: not command("squeue", "-h"), lambda: command("squeue"), 90)
 
 
 def test_the_example_trains_under_slurm_and_requeues_itself_on_sigterm(slurm, tmp_path):
