@@ -75,4 +75,4 @@ def evaluate(
     if result.left_out:
         print(corpus.omissions(result.left_out))
     if "pesq" not in scores:
-        print(f"For STOI, PESQ and ViSQOL, run `{perceptual.INSTALL}` in the checkout.")
+        print(f"For more scores, such as PESQ, run `{perceptual.INSTALL}` in the checkout.")
