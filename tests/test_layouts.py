@@ -53,7 +53,7 @@ def test_gpipe_with_cuts_around_the_quantizer_and_the_balancer_does_too():
 @slow
 @pytest.mark.parametrize(("stages", "limit"), [(2, 1.1), (3, 1.1), (4, 1.35), (6, 1.12), (8, 1.45)])
 def test_the_24khz_step_is_cut_evenly(stages, limit):
-    """The discriminator's five scales are large blocks, so the best cuts for 4, 6 and 8 give 1.28, 1.11 and 1.33."""
+    """The discriminator's five scales are large blocks, which 4, 6 or 8 stages cannot share evenly."""
     config = resolve("encodec_24khz", ["mesh.data=1", f"mesh.stages={stages}", "mesh.microbatches=64"])
     assert step_for(config).pipeline.plan.imbalance <= limit
 

@@ -88,7 +88,7 @@ def _correlate(first: Array, second: Array, strides: tuple[int, int], padding: t
 
 
 def _bands_are_faster() -> bool:
-    """Bands shorten a training step by 5% on a Xeon, whose shared cache is slow, and lengthen it by 10% on an EPYC.
+    """Bands shorten a training step by 5% on a Xeon, and lengthen it by 10% on an EPYC.
 
     The processes of one run must compile the same program, and their processors may differ.
     """
