@@ -52,6 +52,8 @@ def _usual_speakers(channels: int) -> tuple[str, ...]:
 
 def remix(block: np.ndarray, channels: int) -> np.ndarray:
     """A [samples, channels] block as float32 with `channels` channels, mixed down or duplicated."""
-    if block.shape[1] != channels:
+    if (block.shape[1], channels) == (2, 1):
+        block = (block[:, :1] + block[:, 1:]) / 2  # NumPy's mean is many times as slow over so short an axis.
+    elif block.shape[1] != channels:
         block = np.repeat(block.mean(1, keepdims=True), channels, axis=1)
     return np.ascontiguousarray(block, np.float32)

@@ -270,6 +270,8 @@ def samples_of(frame: Any) -> np.ndarray:
         return samples_of(_interleaved(frame))
     else:
         block = np.frombuffer(frame.planes[0], kind, frame.samples * channels).reshape(-1, channels)
+    if kind == "f4" and channels <= 2 and frame.format.is_planar:
+        return block
     full_scale = 1 if kind[0] == "f" else 2 ** (8 * block.itemsize - 1)
     with np.errstate(over="ignore", invalid="ignore"):  # What is not finite is refused later, with the file's name.
         block = block.astype(np.float32) / np.float32(full_scale) - np.float32(kind == "u1")

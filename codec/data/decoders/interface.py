@@ -32,8 +32,10 @@ def check_rate(sample_rate: int, name: str) -> None:
 
 class Decoder(Protocol):
     sample_rate: int
-    declared_frames: int
-    """The length that the header gives or suggests, for showing progress. It is zero if the file does not say."""
+
+    @property
+    def declared_frames(self) -> int:
+        """The length that the header gives or suggests, for showing progress. It is zero if the file does not say."""
 
     @property
     def frames(self) -> int:

@@ -6,34 +6,20 @@ Such a file has no index and often no length. It may be several files that were 
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 from typing import NamedTuple
 
 from codec.data.decoders.content import Content, id3_size
+from codec.data.decoders.mpeg_headers import HEADER_BYTES, VBRI_PLACE, Form, frames_pattern, header, xing_place
 
 MARK_EVERY = 64
-_READ_BYTES = 1 << 18
+_READ_BYTES = 1 << 16
+_STRIDE_BYTES = 1 << 19
+"""Enough for `MARK_EVERY` MP3 or MP2 frames of the largest size."""
 _LOOKAHEAD = 1 << 15
 """Enough for `_FRAMES_TO_SYNC` frames of the largest size."""
 _FRAMES_TO_SYNC = 3
-_HEADER_BYTES = 7
 _DECODER_DELAY = 529
 _TAGS = (b"TAG", b"APETAGEX", b"LYRICSBEGIN")
-_AAC_RATES = (96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350)
-_MPEG1_KBPS = {
-    2: (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
-    3: (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
-}
-_MPEG2_KBPS = (8, 16, 24, 32, 40, 48, 56, 64, 80, 96, 112, 128, 144, 160)
-
-
-class Form(NamedTuple):
-    """What all frames of a stream have in common."""
-
-    codec: str
-    sample_rate: int
-    channels: int
-    samples: int
 
 
 class Summary(NamedTuple):
@@ -71,7 +57,7 @@ def first_frame(content: Content) -> tuple[int, Form, bytes] | None:
     """The offset, form and bytes of the frame that follows the file's tags, if a stream starts there."""
     offset = content.after_id3()
     data = content.read(offset, _LOOKAHEAD)
-    found = _header(data, 0)
+    found = header(data, 0)
     return (offset, found[0], data[: found[1]]) if found and _starts_stream(data, 0) else None
 
 
@@ -79,26 +65,40 @@ def opens_stream(data: bytes) -> bool | None:
     """Whether the first bytes from a pipe are frames, or None if it takes more of them to tell."""
     forms, place = set(), 0
     for _ in range(_FRAMES_TO_SYNC):
-        if place + _HEADER_BYTES > len(data):
+        if place + HEADER_BYTES > len(data):
             return None
-        if (found := _header(data, place)) is None:
+        if (found := header(data, place)) is None:
             return False
         forms.add(found[0])
         place += found[1]
     return len(forms) == 1
 
 
-def declared_run(content: Content) -> Run | None:
-    """The whole file as its first frame describes it, if the size given there is the file's. It has no marks."""
+class Opening(NamedTuple):
+    """What the first frame of a file says of the run that it starts."""
+
+    form: Form
+    summary: Summary
+    begin: int
+    """The offset of the first frame that holds audio."""
+    end: int | None
+    """Where the frames end, if the summary gives their number and their size, and that size is the file's."""
+
+    @property
+    def stated_length(self) -> int:
+        return Run(self.form, self.summary, self.summary.frames).length
+
+
+def opening(content: Content) -> Opening | None:
     if (first := first_frame(content)) is None:
         return None
     offset, form, frame = first
-    summary = _summary(frame, form)
-    if summary is None or not summary.frames or not summary.size:
-        return None
-    following = content.read(offset + summary.size, 129)
-    is_whole = offset + summary.size == content.size or (len(following) == 128 and following.startswith(b"TAG"))
-    return Run(form, summary, summary.frames) if is_whole else None
+    if (summary := _summary(frame, form)) is None:
+        return Opening(form, Summary(), offset, None)
+    end = offset + summary.size
+    following = content.read(end, 129)
+    is_whole = end == content.size or (len(following) == 128 and following.startswith(b"TAG"))
+    return Opening(form, summary, offset + len(frame), end if is_whole and summary.frames else None)
 
 
 def survey(content: Content) -> Survey:
@@ -107,7 +107,9 @@ def survey(content: Content) -> Survey:
     stray: list[tuple[int, int]] = []
     end = 0
     run = None
-    for offset, form, frame in frames(content, 0):
+    walk = frames(content, 0)
+    while found := next(walk, None):
+        offset, form, frame = found
         summary = _summary(frame, form)
         starts_run = run is None or summary is not None or form != run.form
         if offset != end and not _is_tags(content, end, offset, zeros_too=starts_run):
@@ -115,18 +117,27 @@ def survey(content: Content) -> Survey:
         end = offset + len(frame)
         if run is None or starts_run:
             runs.append(run := Run(form, summary or Summary()))
-        if summary is None:
-            if run.count % MARK_EVERY == 0:
-                run.marks.append(offset)
-            run.count += 1
+        if summary is not None:
+            continue
+        if run.count % MARK_EVERY == 0:
+            run.marks.append(offset)
+            if later := list(later_marks(content, offset, form)):
+                run.count += MARK_EVERY * len(later)
+                end = later.pop()
+                run.marks.extend(later)
+                walk = frames(content, end, form)
+                continue
+        run.count += 1
     problems = []
     missing = sum(max(0, run.summary.frames - run.count) * run.form.samples / run.form.sample_rate for run in runs)
     is_all_frames = not stray and content.read(end, 3) in (b"", b"TAG")
-    if len(runs) == 1 and runs[0].summary.frames == runs[0].count + 1 and is_all_frames and declared_run(content):
-        missing = 0  # No byte is missing, so the encoder has counted the frame that holds the summary.
+    if len(runs) == 1 and runs[0].summary.frames == runs[0].count + 1 and is_all_frames:
+        first = opening(content)
+        if first and first.end:
+            missing = 0  # No byte is missing, so the encoder has counted the frame that holds the summary.
     if missing:
         problems.append(f"is cut short or damaged: {missing:.2f} s of the audio that its header gives are missing")
-    elif _header(content.read(end, 8).ljust(8, b"\x01"), 0):
+    elif header(content.read(end, 8).ljust(8, b"\x01"), 0):
         problems.append("is cut short in the middle of a frame")
     elif not _is_tags(content, end, content.size, zeros_too=True):
         stray.append((end, content.size))
@@ -141,7 +152,7 @@ def frames(content: Content, base: int, form: Form | None = None) -> Iterator[tu
     while data := content.read(base, _READ_BYTES + _LOOKAHEAD):
         place, limit = 0, min(len(data), _READ_BYTES)
         while place < limit:
-            found = _header(data, place)
+            found = header(data, place)
             if found and place + found[1] <= len(data) and (found[0] == form or _starts_stream(data, place)):
                 form, size = found
                 yield base + place, form, data[place : place + size]
@@ -157,53 +168,46 @@ def frames(content: Content, base: int, form: Form | None = None) -> Iterator[tu
         base += place
 
 
+def later_marks(content: Content, offset: int, form: Form) -> Iterator[int]:
+    """The offset after every `MARK_EVERY`th frame from the one at `offset`, for as long as nothing comes between."""
+    if form.codec == "aac":  # Its frames have too many sizes for a pattern.
+        return
+    pattern, place = frames_pattern(form, MARK_EVERY), 1
+    while place:
+        data, place = content.read(offset, _STRIDE_BYTES), 0
+        while found := pattern.match(data, place):
+            place = found.end()
+            yield offset + place
+        offset += place
+
+
+def regular_frames(content: Content, offset: int, form: Form) -> Iterator[bytes]:
+    """The frames from the one at `offset`, up to the first stray byte, summary or change of form."""
+    for found_at, found_form, frame in frames(content, offset, form):
+        if found_at != offset or found_form != form or _summary(frame, form):
+            return
+        yield frame
+        offset += len(frame)
+
+
 def _starts_stream(data: bytes, place: int) -> bool:
     """Any bytes may look like one header. A stream has several in a row, or ends with the file."""
     forms = set()
     for _ in range(_FRAMES_TO_SYNC):
-        if (found := _header(data, place)) is None:
+        if (found := header(data, place)) is None:
             return bool(forms) and (place == len(data) or data.startswith(_TAGS, place))
         forms.add(found[0])
         place += found[1]
     return len(forms) == 1
 
 
-def _header(data: bytes, place: int) -> tuple[Form, int] | None:
-    """The form and the size of the frame that starts here, if one does."""
-    if place + _HEADER_BYTES > len(data) or data[place] != 0xFF or (second := data[place + 1]) < 0xE0:
-        return None
-    if second & 0xF6 != 0xF0:
-        return _mpeg_header(second, data[place + 2], data[place + 3] >= 0xC0)
-    size = (data[place + 3] & 3) << 11 | data[place + 4] << 3 | data[place + 5] >> 5
-    form = _adts_form(data[place + 2], data[place + 3] >> 6)
-    return (form, size) if form and size > 7 else None
-
-
-@cache
-def _mpeg_header(second: int, third: int, mono: bool) -> tuple[Form, int] | None:
-    version, layer, bitrate, rate = second >> 3 & 3, 4 - (second >> 1 & 3), third >> 4, third >> 2 & 3
-    if version == 1 or layer not in (2, 3) or bitrate in (0, 15) or rate == 3:
-        return None
-    sample_rate = (44100, 48000, 32000)[rate] // {3: 1, 2: 2, 0: 4}[version]
-    kbps = (_MPEG1_KBPS[layer] if version == 3 else _MPEG2_KBPS)[bitrate - 1]
-    samples = 576 if layer == 3 and version != 3 else 1152
-    size = samples * kbps * 125 // sample_rate + (third >> 1 & 1)
-    return Form(f"mp{layer}float", sample_rate, 1 if mono else 2, samples), size
-
-
-@cache
-def _adts_form(third: int, low_channel_bits: int) -> Form | None:
-    rate = third >> 2 & 15
-    return Form("aac", _AAC_RATES[rate], (third & 1) << 2 | low_channel_bits, 1024) if rate < len(_AAC_RATES) else None
-
-
 def _summary(frame: bytes, form: Form) -> Summary | None:
     """What the frame says about the stream, if it is the one without audio that encoders put first."""
     if form.codec != "mp3float":
         return None
-    place = 4 + ((17, 32) if form.samples == 1152 else (9, 17))[form.channels - 1]
+    place = xing_place(form)
     if not frame.startswith((b"Xing", b"Info"), place):
-        return Summary() if frame.startswith(b"VBRI", 36) else None
+        return Summary() if frame.startswith(b"VBRI", VBRI_PLACE) else None
     flags = int.from_bytes(frame[place + 4 : place + 8])
     place += 8
     values = []
@@ -217,10 +221,10 @@ def _summary(frame: bytes, form: Form) -> Summary | None:
     return Summary(values[0], values[1], delay + _DECODER_DELAY, max(0, padding - _DECODER_DELAY))
 
 
-def _tag_size(header: bytes) -> int:
+def _tag_size(head: bytes) -> int:
     """The size of the ID3v2 or APE tag that starts here. Pictures in them may look like frames."""
-    is_ape_header = header.startswith(b"APETAGEX") and len(header) == 32 and header[23] & 0x20
-    return 32 + int.from_bytes(header[12:16], "little") if is_ape_header else id3_size(header)
+    is_ape_header = head.startswith(b"APETAGEX") and len(head) == 32 and head[23] & 0x20
+    return 32 + int.from_bytes(head[12:16], "little") if is_ape_header else id3_size(head)
 
 
 def _is_tags(content: Content, begin: int, end: int, zeros_too: bool) -> bool:
