@@ -72,8 +72,6 @@ def measure(source: Path) -> float:
         item.checksum()
     in_order = time.perf_counter() - started
 
-    import grain  # noqa: F401  (The loader imports it on first use, which is not to be timed.)
-
     sampler, clips = ClipSampler(recordings, resolve("encodec_24khz")), 0
     started, cpu_started = time.perf_counter(), time.process_time()
     with sampler.batches(range(10**6), range(BATCH_SIZE)) as batches:

@@ -172,9 +172,8 @@ def test_training_needs_no_constriction_and_a_missing_library_is_named(recipe, o
     script = f"import sys; sys.modules.update(dict.fromkeys({missing})); import codec.training.loop, codec.compression"
     subprocess.run([sys.executable, "-c", script], check=True)
     monkeypatch.setitem(sys.modules, "constriction", None)
-    ok("train", recipe)
-    # Grain does without array-record only on Windows itself, so it is taken away after training.
     monkeypatch.setitem(sys.modules, missing[-1], None)
+    ok("train", recipe)
     assert "no wheel for Windows" in refused("prepare", SPEECH, "prepared")
     with pytest.raises(codec.CodecError, match="no wheel for Arm Linux"):
         payloads.EntropyCoded(None, LIKE_24KHZ, 8, None)

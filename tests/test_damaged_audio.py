@@ -121,12 +121,13 @@ def test_an_index_names_a_few_damaged_files_and_counts_all_also_from_its_cache(t
     assert "00.wav is cut short" in said[0][0] and said[0][-1] == "30 audio files had problems in all."
 
 
-def test_a_file_is_reported_once_however_many_clips_are_drawn(tmp_path):
+@pytest.mark.parametrize("readers", ["data.threads=3", "data.workers=2"])
+def test_a_file_is_reported_once_however_many_clips_are_drawn(tmp_path, readers):
     cut_short_corpus(tmp_path, 3)
-    with pytest.warns(CodecWarning) as caught, damage.limited():
-        sampler = ClipSampler(sources.index(str(tmp_path)).recordings, resolve("tiny", ["data.threads=3"]))
-        with sampler.batches(range(5), range(8)) as batches:
-            assert len(list(batches)) == 5
+    with damage.collected():
+        sampler = ClipSampler(sources.index(str(tmp_path)).recordings, resolve("tiny", [readers]))
+    with pytest.warns(CodecWarning) as caught, damage.limited(), sampler.batches(range(5), range(8)) as batches:
+        assert len(list(batches)) == 5
     assert len(caught) == 3
 
 

@@ -44,8 +44,12 @@ class DataConfig(Section):
     lowered if the audio would clip."""
     mix: tuple[NonNegativeFloat, NonNegativeFloat] = (0.0, 0.0)
     """The chance that a training clip is the sum of two random clips, and the chance that it is the sum of three."""
+    workers: int | None = Field(default=None, ge=0, le=256)
+    """The number of worker processes that read clips for each training process. With null it is 4 for each GPU or TPU,
+    but no more than the process's share of the cores, and 0 when training on CPUs."""
     threads: int = Field(default=4, ge=1, le=256)
-    """The number of threads that read training clips in each process."""
+    """The number of threads that read clips in the training process itself, when `data.workers` is 0 or the audio is a
+    Python program's arrays."""
 
     @model_validator(mode="after")
     def _check_data(self) -> Self:

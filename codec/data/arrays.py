@@ -71,6 +71,7 @@ class ArrayRecording(Recording):
     """It asks the sequence for its item at each read, so a lazy sequence is never held in memory."""
 
     noun: ClassVar[str] = "array"
+    is_in_memory: ClassVar[bool] = True
     reader: _Reader = field(compare=False, repr=False)
     position: int
 

@@ -1,130 +1,101 @@
 """Random clips for training and fixed ones for validation."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from codec.config.run import RunConfig
-from codec.data import augmentation
-from codec.data.audio import conform, fit
+from codec.data import workers
 from codec.data.corpus import Recording
+from codec.data.drawing import ClipSettings, Drawer, read_clip
 from codec.data.unreadable import Unreadable
-from codec.errors import CodecError
 
-MAX_DRAWS = 100
-QUIET_LUFS, QUIET_DRAWS = -40.0, 8
-"""Where clips are brought to one loudness, a quieter one is mostly noise, so up to this many are drawn to avoid it."""
-_MARGIN_SECONDS = 0.01
-"""Read on both sides of a clip that is resampled, for the filter to settle in."""
+_CLIPS_A_TASK = 16
+"""Readers share each batch, so that the number of batches in memory need not grow with theirs."""
+_BATCHES_AHEAD, _TASKS_A_READER = 4, 3
+"""Reading is ahead of training by at least this much."""
 
-
-def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, channels: int) -> np.ndarray:
-    """A [samples, channels] clip at `sample_rate`, from frame `start`. It is shorter if the recording ends first."""
-    ratio = recording.sample_rate / sample_rate
-    margin = 0 if ratio == 1 else round(_MARGIN_SECONDS * recording.sample_rate)
-    lead = min(margin, start)
-    wanted = lead + math.ceil(samples * ratio) + margin
-
-    def needed(blocks: Iterator[np.ndarray], left: int) -> Iterator[np.ndarray]:
-        for block in blocks:
-            yield block[:left]
-            left -= len(block)
-            if left <= 0:
-                return
-
-    with closing(recording.blocks(start - lead, wanted)) as blocks:
-        audio = conform(needed(blocks, wanted), recording.sample_rate, sample_rate, channels, recording.path)
-        return np.concatenate(list(audio))[round(lead / ratio) :][:samples]
+_Fill = Callable[[np.ndarray, int, Sequence[int]], None]
+"""Fills an array with the clips of a step that have these indices in its global batch."""
 
 
 class ClipSampler:
-    """Draws training clips. A clip depends only on the seed, the step and its index in the global batch."""
+    """A run's training clips. A clip depends only on the seed, the step and its index in the global batch."""
 
     def __init__(
-        self, recordings: Sequence[Recording], config: RunConfig, shares: Sequence[float] | None = None
+        self,
+        recordings: Sequence[Recording],
+        config: RunConfig,
+        shares: Sequence[float] | None = None,
+        default_workers: int = 0,
     ) -> None:
-        """`shares` are the recordings' relative chances; by default their durations."""
-        self._recordings, self._config = recordings, config
+        """`shares` are the recordings' relative chances; by default their durations.
+
+        `default_workers` is the number of worker processes if the config gives none.
+        """
+        model, data = config.model, config.data
+        self._recordings = recordings
         self._ends = np.cumsum(shares or [recording.seconds for recording in recordings])
+        self._settings = ClipSettings(data, config.train.seed, model.sample_rate, model.channels, config.clip_samples)
         self.unreadable = Unreadable(recordings)
+        self._drawer = Drawer(recordings, self._ends, self._settings, self.unreadable.add)
+        self.has_arrays = any(recording.is_in_memory for recording in recordings)
+        self.workers = default_workers if data.workers is None else data.workers
+        """The number of processes that read the clips of `batches`. With 0, threads of this process do."""
+        if self.has_arrays:
+            self.workers = 0
 
     def batch(self, step: int, examples: Sequence[int]) -> np.ndarray:
         """The clips of a step with these indices in its global batch, as [examples, samples, channels]."""
-        return np.stack([self.clip(step, example) for example in examples])
-
-    def clip(self, step: int, example: int) -> np.ndarray:
-        """One [samples, channels] clip, with the augmentation that the config asks for."""
-        random = np.random.default_rng([self._config.train.seed, step, example])
-        clip = self._with_gain(random)
-        chance_of_two, chance_of_three = self._config.data.mix
-        roll = random.random()
-        if roll < chance_of_two + chance_of_three:
-            extra_draws = 2 if roll < chance_of_three else 1
-            mixed = clip + sum(self._with_gain(random) for _ in range(extra_draws))
-            clip = _amplify(mixed, gain=1, least=0)
-        return clip
-
-    def _with_gain(self, random: np.random.Generator) -> np.ndarray:
-        data = self._config.data
-        clip = self._draw(random) if data.loudness_lufs is None else self._at_loudness(random, data.loudness_lufs)
-        if data.rotate_phase:
-            clip = _amplify(augmentation.rotate_phase(clip, random.uniform(-math.pi, math.pi)), gain=1, least=0)
-        if data.flip_sign and random.random() < 0.5:
-            clip = -clip
-        gain_db = random.uniform(*data.gain_db)
-        return _amplify(clip, gain=10 ** (gain_db / 20), least=1)
-
-    def _at_loudness(self, random: np.random.Generator, target_lufs: float) -> np.ndarray:
-        """A clip at this loudness, or as near as its peak allows. Silence stays as it is."""
-        for _ in range(QUIET_DRAWS):
-            clip = self._draw(random)
-            if (loudness := augmentation.lufs(clip, self._config.model.sample_rate)) > QUIET_LUFS:
-                break
-        if loudness <= augmentation.SILENCE_LUFS:
-            return clip
-        return _amplify(clip, gain=10 ** ((target_lufs - loudness) / 20), least=0)
-
-    def _draw(self, random: np.random.Generator) -> np.ndarray:
-        """A random part of a random recording. One that cannot be read is noted, and another is drawn."""
-        model, samples = self._config.model, self._config.clip_samples
-        # Audio that is read at a lower rate plays faster at the model's.
-        rate = round(model.sample_rate / self._draw_speed(random))
-        for _ in range(MAX_DRAWS):
-            recording = self._recordings[np.searchsorted(self._ends, random.uniform(0, self._ends[-1]))]
-            spare = recording.frames - math.ceil(samples * recording.sample_rate / rate)
-            start = int(random.integers(max(0, spare) + 1))
-            try:
-                return fit(read_clip(recording, start, samples, rate, model.channels), samples)
-            except CodecError as error:
-                # Keeping the error would keep its traceback, and a resampler in it, alive until the program's exit.
-                failure = str(error)
-                self.unreadable.add(recording, error)
-        raise CodecError(f"{MAX_DRAWS} clips in a row could not be read. The last: {failure}")
-
-    def _draw_speed(self, random: np.random.Generator) -> float:
-        """Even in pitch. A run without this augmentation makes no draw for it."""
-        lowest, highest = self._config.data.speed
-        return lowest if lowest == highest else lowest * (highest / lowest) ** random.random()
+        return self._drawer.batch(step, examples)
 
     @contextmanager
     def batches(self, steps: range, examples: Sequence[int]) -> Iterator[Iterator[np.ndarray]]:
-        """The batches of `steps`, read ahead on threads."""
-        import grain
+        """The batches of `steps`, which are read ahead from now on."""
+        readers = self.workers or self._settings.data.threads
+        with ExitStack() as cleanup:
+            threads = ThreadPoolExecutor(readers, "clips")
+            cleanup.callback(threads.shutdown, cancel_futures=True)
+            fill: _Fill = self._fill
+            if self.workers:
+                # Each thread then waits for a worker. The workers are ended first, which ends those waits.
+                started = workers.started(self.workers, self._recordings, self._ends, self._settings, self.unreadable)
+                fill = cleanup.enter_context(started).fill
+            tasks_a_batch = math.ceil(len(examples) / _CLIPS_A_TASK)
+            ahead = max(_BATCHES_AHEAD, math.ceil(_TASKS_A_READER * readers / tasks_a_batch))
+            orders = (self._order(threads, fill, step, examples) for step in steps)
+            yield _delivered(deque(islice(orders, ahead)), orders)
 
-        threads = self._config.data.threads
-        dataset = grain.MapDataset.source(steps).map(lambda step: self.batch(step, examples))
-        options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=2 * threads)
-        with closing(iter(dataset.to_iter_dataset(options))) as iterator:
-            yield iterator
+    def _fill(self, clips: np.ndarray, step: int, examples: Sequence[int]) -> None:
+        clips[:] = self.batch(step, examples)
+
+    def _order(self, threads: ThreadPoolExecutor, fill: _Fill, step: int, examples: Sequence[int]) -> "_Order":
+        batch = np.empty((len(examples), self._settings.samples, self._settings.channels), np.float32)
+        parts = [slice(first, first + _CLIPS_A_TASK) for first in range(0, len(examples), _CLIPS_A_TASK)]
+        return _Order(batch, [threads.submit(fill, batch[part], step, examples[part]) for part in parts])
 
 
-def _amplify(clip: np.ndarray, gain: float, least: float) -> np.ndarray:
-    """Multiply by `gain`. If that would clip, the gain is lowered to what fits, but not to below `least`."""
-    gain_to_full_scale = 1 / (np.abs(clip).max() + 1e-9)
-    return clip * np.float32(min(gain, max(least, gain_to_full_scale)))
+class _Order(NamedTuple):
+    """A batch, and the tasks that are filling it."""
+
+    batch: np.ndarray
+    tasks: list[Future[None]]
+
+
+def _delivered(placed: deque[_Order], further: Iterator[_Order]) -> Iterator[np.ndarray]:
+    """The batches of the orders that are placed. For each one that is taken, a further one is placed."""
+    while placed:
+        order = placed.popleft()
+        placed.extend(islice(further, 1))
+        for task in order.tasks:
+            task.result()
+        yield order.batch
 
 
 class Excerpt(NamedTuple):

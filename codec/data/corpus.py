@@ -20,6 +20,8 @@ _PROBES, _PROBE_BYTES = 4, 1 << 14
 class Recording:
     noun: ClassVar[str] = "file"
     """What messages call a recording of this kind."""
+    is_in_memory: ClassVar[bool] = False
+    """Whether it belongs to the running program, so that no other process can read it."""
     name: str
     """Its path within the source, for people to read. In a list it changes when the common folder does."""
     path: str

@@ -29,11 +29,12 @@ class Unreadable:
         with self._lock:
             return list(self._reasons.values())
 
-    def add(self, recording: Recording, error: CodecError) -> None:
-        """Note that a recording has failed. Raises if most of the corpus has gone."""
+    def add(self, number: int, reason: str) -> None:
+        """Note that the recording with this number has failed. Raises if most of the corpus has gone."""
+        location = self._recordings[number].location
         with self._lock:
-            if recording.location not in self._reasons:
-                self._reasons[recording.location] = str(error)
+            if location not in self._reasons:
+                self._reasons[location] = reason
                 # Waiting until half of a large corpus has been drawn would take hours, so a sample is tried.
                 is_power_of_two = len(self).bit_count() == 1
                 if is_power_of_two or len(self) % _SAMPLED == 0:

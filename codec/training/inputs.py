@@ -16,7 +16,7 @@ from codec.data.corpus import Recording
 from codec.errors import CodecError
 from codec.runs.folder import RECORDINGS
 from codec.runs.recordings import EarlierData
-from codec.training import memory
+from codec.training import cores, memory
 from codec.training.display import Display
 
 _LINE_SECONDS = 30
@@ -43,6 +43,8 @@ class Inputs:
         self._alive = alive
         self.earlier = earlier
         self._last_line = time.monotonic()
+        # The processes talk for this, so it comes before indexing, which takes each a different time.
+        default_workers = cores.default_workers(config.mesh.timeout_seconds)
         settings = config.data
         corpora = [self._index(source) for source in settings.sources or [str(SAMPLE)]]
         if settings.valid:
@@ -64,7 +66,7 @@ class Inputs:
             )
         if not self.held_out and config.train.validate_every:
             display.warn("no file is held out, so the validation scores are of training audio.")
-        self.sampler = ClipSampler(self.training, config, shares)
+        self.sampler = ClipSampler(self.training, config, shares, default_workers)
         self._excerpts = spread(self.held_out or self.training, settings.valid_clip_seconds, settings.valid_clips)
         if config.train.validate_every:
             seconds = sum(min(item.seconds, item.recording.seconds) for item in self._excerpts)

@@ -29,7 +29,7 @@ from codec.training.task import Task
 from parallel.runtime.job import Job
 
 _PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "soxr", "soundfile", "av")
-_LOCAL_KEYS = ("data.sources", "data.valid", "data.threads")
+_LOCAL_KEYS = ("data.sources", "data.valid", "data.workers", "data.threads")
 """Each machine may keep the data in a place of its own. What is found there is compared instead."""
 
 
