@@ -19,7 +19,7 @@ from codec.runs.checkpoints import Checkpoints
 from codec.training.display import Display
 from codec.training.inputs import Inputs
 from codec.training.language import state
-from codec.training.language.task import bits_a_code
+from codec.training.language.scores import bits_a_code
 
 CLIPS = 2000
 

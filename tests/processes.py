@@ -79,6 +79,23 @@ def _inject(fault, at):
     ClipSampler.batches = patched
 
 
+def _validate_for_ever(step):
+    """As on an accelerator, where the steps wait for the networks."""
+    from codec.training import validation, validator
+
+    validate = validation.validate
+
+    def endless(model, occasion):
+        if occasion.step == step:
+            print("validating for ever", flush=True)
+        while occasion.step == step:
+            occasion.go_on()
+            time.sleep(0.02)
+        return validate(model, occasion)
+
+    validation.validate, validator.is_accelerated = endless, lambda: True
+
+
 def _swap_process_indices():
     """As on a TPU pod, where the devices number the processes otherwise than the launcher does."""
     import jax
@@ -157,6 +174,8 @@ if __name__ == "__main__":
 
         if "@" in role:
             _inject(role.partition("@")[0], int(role.partition("@")[2]))
+        if role == "validating":
+            _validate_for_ever(4)
         if role == "pinned":
             os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
         if role == "swapped":

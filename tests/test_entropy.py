@@ -20,7 +20,7 @@ from codec.formats import native
 from codec.inference.recordings import Segment
 from codec.runs.checkpoints import Checkpoints
 from codec.training.language import state
-from codec.training.language.task import bits_a_code
+from codec.training.language.scores import bits_a_code
 from tests.cases import LIKE_24KHZ, LIKE_48KHZ, assert_identical, random_model, real_audio
 from tests.test_ecdc import split
 
@@ -98,10 +98,11 @@ def test_the_range_coder_uses_exactly_our_frequencies():
 def test_any_codes_come_back_across_blocks_however_unlikely(monkeypatch, scale):
     monkeypatch.setattr(payloads, "BLOCK_FRAMES", 136)
     model, file = random_model(LIKE_24KHZ), io.BytesIO()
-    wild = language_model(model, random_params(model, scale=scale))
+    wild = language_model(model, params := random_params(model, scale=scale))
     codes = np.random.default_rng(0).integers(1024, size=(273, 2), dtype=np.int32)
+    codes[::3] = 0  # The code that gets what rounding leaves over.
     payloads.write([Segment(None, np.split(codes, [1, 200]))], payloads.EntropyCoded(file, LIKE_24KHZ, 2, wild))
-    ideal = entropy.Coder(wild, 2).bits(codes) / 8
+    ideal = codes.size * bits_a_code(config_for(model), params, [np.pad(codes, ((0, 0), (0, 6)))], 2)["bits"] / 8
     assert ideal < file.tell() < ideal + 3 * 12
     file.seek(0)
     (segment,) = payloads.EntropyCoded(file, LIKE_24KHZ, 2, wild).segments(273 * 320, "it")

@@ -116,6 +116,15 @@ def test_the_rest_name_a_failed_process_and_the_command_goes_on(tmp_path, unbrok
 
 
 @slow
+def test_sigterm_to_a_process_that_waits_for_a_validation_ends_it(tmp_path):
+    with started(tmp_path, [command("validating", tmp_path, "train.validate_every=2")] * 2) as processes:
+        wait_until(lambda: "validating for ever" in processes[0].output, processes[0])
+        processes[1].popen.terminate()
+        assert [process.finish() for process in processes] == [143, 143]
+    assert steps_in(tmp_path / "run" / "checkpoints") == [4] and "Saved step 4" in processes[0].output
+
+
+@slow
 def test_sigterm_to_one_process_makes_all_save_one_step(tmp_path, unbroken):
     with started(tmp_path, [command(role, tmp_path) for role in ("healthy", "SIGTERM@5")]) as processes:
         assert [process.finish() for process in processes] == [143, 143]

@@ -149,7 +149,7 @@ def test_steps_go_on_while_a_checkpoint_is_written_and_a_model_validated(recipe,
 
     def held_back(function):
         def call(*arguments):
-            if 2 in [item for item in arguments if isinstance(item, int)][:1]:
+            if getattr(arguments[1], "step", arguments[1]) == 2:
                 waited.append(later.wait(60))
             return function(*arguments)
 

@@ -29,11 +29,6 @@ class Coder:
             encoder.encode(symbols.ravel(), family, _exactly(frequencies.reshape(-1, self._size)))
         return encoder.get_compressed().astype("<u4").tobytes()
 
-    def bits(self, codes: np.ndarray) -> float:
-        """What `encode` would take, without the range coder's last word or two."""
-        chances = [np.take_along_axis(table, symbols[..., None], -1) for symbols, table in self._tables(codes)]
-        return float(np.log2(predictor.TOTAL / np.concatenate(chances)).sum())
-
     def decode(self, data: bytes, frames: int) -> np.ndarray:
         """Raises ValueError for bytes that no codes give."""
         stream = optional.constriction().stream

@@ -130,9 +130,13 @@ def guess(
     return jnp.asarray(_POWERS)[below & ((1 << FRACTION) - 1)] >> (below >> FRACTION)
 
 
+def shares(odds: Any) -> Any:
+    """Each code's part of `TOTAL`, rounded down and at least 1, from odds in 64 bits."""
+    return odds * (TOTAL - odds.shape[-1]) // odds.sum(-1, keepdims=True) + 1
+
+
 def frequencies(odds: Any) -> np.ndarray:
-    """Integer frequencies of at least 1 each that sum to `TOTAL`. NumPy does this part, which needs 64 bits."""
-    odds = np.asarray(odds).astype(np.int64)
-    shares = odds * (TOTAL - odds.shape[-1]) // odds.sum(-1, keepdims=True) + 1
-    shares[..., 0] += TOTAL - shares.sum(-1)
-    return shares
+    """Integer frequencies that sum to `TOTAL`: code 0 gets what the shares leave. NumPy does this, for its 64 bits."""
+    table = shares(np.asarray(odds).astype(np.int64))
+    table[..., 0] += TOTAL - table.sum(-1)
+    return table

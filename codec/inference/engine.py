@@ -23,6 +23,11 @@ from codec.nn.kernels import platforms
 _QUANTIZED_AT_ONCE = 512
 
 
+def is_accelerated() -> bool:
+    """Whether an engine that this thread makes takes an accelerator's path."""
+    return (platforms.forced() or platforms.current_device().platform) != "cpu"
+
+
 class Engine:
     """Weight norm is folded into the kernels once. A stream would otherwise redo it for every frame."""
 
@@ -38,9 +43,22 @@ class Engine:
         self._trusts_quantizer = is_built_in(type(config.build_quantizer()))
         self._device = device = platforms.current_device()
         self._forms = platforms.forced()
-        self.accelerated = (platforms.forced() or device.platform) != "cpu"
+        self.accelerated = is_accelerated()
         self.rows = rows_for(config, device) if self.accelerated else ROWS
         """How many clips it codes at a time."""
+        self._fills_rows = False
+
+    def prepare_for(self, clips: int) -> int:
+        """Before any coding: get ready for this many clips in batches. Returns the smallest batch that wastes no time.
+
+        An accelerator fills up every batch to that size, since each size is a program of its own. A CPU gains from a
+        batch only in recurrent layers.
+        """
+        if self.accelerated:
+            self.rows, self._fills_rows = min(self.rows, clips), True
+            return self.rows
+        recurrent = any(layer.recurrent for layer in (*self._encoder.layers, *self._decoder.layers))
+        return self.rows if recurrent else 1
 
     def _with_weights_of(self, network: Network) -> Variables:
         with jax.default_device(self._device), platforms.forcing(self._forms):
@@ -66,14 +84,14 @@ class Engine:
 
     def _encoder_pass(self, codebooks: int | None) -> Pass:
         if self.accelerated:
-            return WholePass(self._encoder, self._encoder_variables, self.rows, codebooks)
+            return WholePass(self._encoder, self._encoder_variables, self.rows, self._fills_rows, codebooks)
         return SplitPass(self._outer_encoder, InnerLayers(self._encoder, self._encoder_variables, codebooks))
 
     @cached_property
     def decoder(self) -> Pass:
         network, variables = self._decoder, self._decoder_variables
         if self.accelerated:
-            return WholePass(network, variables, self.rows)
+            return WholePass(network, variables, self.rows, self._fills_rows)
         return SplitPass(InnerLayers(network, variables), OuterLayers(network, variables))
 
     def encoder_stream(self, codebooks: int) -> streams.EncoderStream:

@@ -1,4 +1,4 @@
-"""The encoder or the decoder on an accelerator: one program for the whole network, and many rows at a time.
+"""The encoder or the decoder on an accelerator: one program for all of its layers, and many rows at a time.
 
 Only the input and the output cross to and from the host. Recurrent states stay on the device, and a window is sent
 while earlier ones are still running.
@@ -42,13 +42,21 @@ def rows_for(config: ModelConfig, device: jax.Device) -> int:
 
 
 class WholePass:
-    """An encoder gives latents if `codebooks` is None."""
+    """An encoder gives latents if `codebooks` is None. A batch has up to `rows` rows, or with `filled` just that."""
 
-    def __init__(self, network: Network, variables: Variables, rows: int, codebooks: int | None = None) -> None:
+    def __init__(
+        self, network: Network, variables: Variables, rows: int, filled: bool, codebooks: int | None = None
+    ) -> None:
         self._initial_carry, self._rows = partial(network.initial_carry, variables), rows
+        self._batch_sizes = (rows,) if filled else _ROWS
         self._windows = Windows(network, network.layers, network.steps_in, _FRAMES)
         self._long = scaled_frames(network.config, _FRAMES)
-        self._function = partial(traces.program(_whole, network.config, network.encoding, codebooks), variables)
+        self._network = partial(traces.program(_whole, network.config, network.encoding, codebooks), variables)
+        # A program of its own, so that one decoder serves every number of codebooks.
+        self._dequantize = None if network.encoding else partial(traces.program(_latents, network.config), variables)
+
+    def _function(self, x: Any, lengths: Any, carry: Any, spans: Any) -> Any:
+        return self._network(self._dequantize(x) if self._dequantize else x, lengths, carry, spans)
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         return (y[0] for y in self._outputs(self._windows.over(chunk[None] for chunk in chunks), 1))
@@ -66,7 +74,7 @@ class WholePass:
         return [outputs[index] for index in range(len(clips))]
 
     def _together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        rows, windows = min(count for count in _ROWS if count >= len(clips)), self._windows
+        rows, windows = min(count for count in self._batch_sizes if count >= len(clips)), self._windows
         lengths = np.array([len(clip) for clip in clips])
         # Empty rows are added to each window, and not to the whole clips.
         filled = (
@@ -96,6 +104,11 @@ class WholePass:
 
 
 @jax.default_matmul_precision("highest")
+def _latents(config: ModelConfig, variables: Variables, codes: Any) -> Any:
+    return apply_quantizer(config, variables, "decode", codes)
+
+
+@jax.default_matmul_precision("highest")
 def _whole(
     config: ModelConfig,
     encoding: bool,
@@ -107,9 +120,7 @@ def _whole(
     spans: Any,
 ) -> Any:
     network = Network(config, encoding)
-    quantizer = partial(apply_quantizer, network.config, variables)
-    if network.encoding:
-        y, carry = network.run(network.layers, variables, x, lengths, carry, spans)
-        return y if codebooks is None else quantizer("encode", y, codebooks), carry
-    y, carry = network.run(network.layers, variables, quantizer("decode", x), lengths, carry, spans)
-    return network.config.finish(y), carry
+    y, carry = network.run(network.layers, variables, x, lengths, carry, spans)
+    if not encoding:
+        return config.finish(y), carry
+    return y if codebooks is None else apply_quantizer(config, variables, "encode", y, codebooks), carry

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -32,6 +32,13 @@ _FINGERPRINT = "([0-9a-f]{16})-([0-9a-f]{16})"
 _WRITING_CARDS = threading.Lock()
 
 
+class Score(NamedTuple):
+    """A model's `overall_score`, with a hash of the clips on which it was taken."""
+
+    value: float
+    clips: str
+
+
 @dataclass(frozen=True)
 class Saved:
     """A native model folder in a run."""
@@ -39,6 +46,8 @@ class Saved:
     folder: Path
     step: int
     fingerprint: Fingerprint
+    score: Score | None = None
+    """Only the best model has one."""
 
 
 def load(run: Run, step: int | str | None = None) -> Model:
@@ -101,11 +110,13 @@ class RunModels:
         return writer
 
 
-def save(model: Model, step: int, folder: Path) -> None:
+def save(model: Model, step: int, folder: Path, score: Score | None = None) -> None:
     """The label is in the weights' own file, so that the two are replaced together."""
-    label = json.dumps({"step": step, "fingerprint": str(model.fingerprint)})
+    label: dict[str, Any] = {"step": step, "fingerprint": str(model.fingerprint)}
+    if score:
+        label["score"] = score._asdict()
     # Without its language models, which stay in one place for the whole run.
-    native.save(Model(model.config, model.variables, model.name), folder, {FORMAT: label})
+    native.save(Model(model.config, model.variables, model.name), folder, {FORMAT: json.dumps(label)})
 
 
 def write_cards(run: Run, model: Model, step: int) -> None:
@@ -182,7 +193,8 @@ def saved_in(folder: Path) -> Saved | None:
     """None if the folder holds no model with a label."""
     try:
         label = json.loads(SafetensorsFile(folder / "model.safetensors").metadata[FORMAT])
-        return Saved(folder, int(label["step"]), Fingerprint(*label["fingerprint"].split("-")))
+        score = Score(float(label["score"]["value"]), label["score"]["clips"]) if "score" in label else None
+        return Saved(folder, int(label["step"]), Fingerprint(*label["fingerprint"].split("-")), score)
     except (FileNotFoundError, KeyError, TypeError, ValueError):
         return None
 

@@ -1,10 +1,9 @@
 """Training a codec, as a task for the loop."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from codec.config import Config
@@ -18,7 +17,6 @@ from codec.training import state as states
 from codec.training.display import Display
 from codec.training.health import CodecHealth
 from codec.training.inputs import Inputs
-from codec.training.logs import Logs
 from codec.training.mesh_step import MeshStep
 from codec.training.phases import Phase
 from codec.training.state import Start, TrainState
@@ -31,7 +29,6 @@ class CodecTask:
     config: Config
     start: Start | None = None
     losses: OwnLosses = field(default_factory=dict)
-    _best: validation.Best = field(default_factory=validation.Best, init=False, compare=False)
     fixed_keys = (
         "model.",
         "discriminator.windows",
@@ -124,12 +121,8 @@ class CodecTask:
     def health(self, skipped: int, warn: Callable[[str], None]) -> CodecHealth:
         return CodecHealth(self.config, skipped, warn)
 
-    def validate(self, state: TrainState, clips: Sequence[np.ndarray], logs: Logs, number: int, run: Run) -> None:
-        model = states.averaged_model(self.config, state)
-        score = validation.validate(model, clips, logs, number)
-        if number:
-            self._best.offer(model, number, score, clips, run)
-            models.write_cards(run, model, number)
+    def validate(self, state: TrainState, occasion: validation.Occasion) -> Callable[[], None]:
+        return validation.validate(states.averaged_model(self.config, state), occasion)
 
     def keeps(self, number: int) -> bool:
         return self.config.train.keep_every > 0 and number % self.config.train.keep_every == 0

@@ -19,11 +19,13 @@ from codec.runs.history import Command
 from codec.training import fitting, layout, layout_notes, memory, startup
 from codec.training.display import Display
 from codec.training.health import DataHealth, Health
+from codec.training.logs import Logs
 from codec.training.mesh_step import MeshStep, Metrics, State
 from codec.training.profiling import Profiler
 from codec.training.recorder import OnLog, Recorder, due
 from codec.training.startup import Beginning
 from codec.training.task import Task
+from codec.training.validator import Validator, missed_step
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.runtime.job import Job
 from parallel.runtime.signals import StopRequest, stop_requests
@@ -77,14 +79,14 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
             loop = _Loop(task, mesh, job, display, health, data_health, profiler, options, cleanup)
             signal = loop.run(beginning, steps, batches)
         elif job.leads:
-            _leave_finished(task, beginning, display, lock)
+            _leave_finished(job, task, beginning, display, lock)
         if job.leads and not signal:
             task.summarise(run, display)
     return signal
 
 
-def _leave_finished(task: Task, beginning: Beginning, display: Display, lock: Callable[[], None]) -> None:
-    """Say that no step is left, and export the model if the last command died before it could."""
+def _leave_finished(job: Job, task: Task, beginning: Beginning, display: Display, lock: Callable[[], None]) -> None:
+    """Say that no step is left, and export or validate the model if the last command ended before it could."""
     ignored = [*differences(beginning.earlier or task.config, task.config)]
     ignored += [f"loss {name}" for name in beginning.loss_changes]
     unapplied = f", so nothing was changed ({', '.join(ignored)})" if ignored else ""
@@ -92,6 +94,17 @@ def _leave_finished(task: Task, beginning: Beginning, display: Display, lock: Ca
     if not task.is_exported(beginning.state, beginning.done, beginning.run):
         lock()
         task.export(beginning.state, beginning.done, beginning.run)
+    earlier = beginning.earlier or task.config
+    same_clips = not beginning.inputs.changes and earlier.data == task.config.data
+    if same_clips and missed_step(beginning.run, earlier, beginning.done) is not None:
+        lock()
+        job.doing("validating", beginning.done, long=True)
+        with (
+            closing(Logs(beginning.run.path, beginning.done)) as logs,
+            closing(Validator(task, beginning, logs, job)) as validator,
+        ):
+            validator.make_up(beginning)
+            validator.wait()
 
 
 class _TakenStep(NamedTuple):
@@ -118,7 +131,7 @@ class _Loop:
     stop_announced: bool = False
 
     def run(self, beginning: Beginning, steps: range, batches: Iterator[np.ndarray]) -> int:
-        """Take `steps`. Returns the signal that stopped the run before the last of them, or 0."""
+        """Take `steps`. Returns the signal that stopped the run before their end or their last validation's, or 0."""
         config, job = self.task.config, self.job
         settings = config.train
         phases = self.task.phases
@@ -126,6 +139,7 @@ class _Loop:
         unrecorded: _TakenStep | None = None
         step: MeshStep
         with self.options.stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
+            job.share(stop)
             for number in steps:
                 new_program = number == steps.start or number in phases
                 if new_program:
@@ -165,13 +179,13 @@ class _Loop:
                 if saving or due(config, number, settings.validate_every):
                     signal = self._record(unrecorded) or signal
                     unrecorded = None
-                    self._save_and_validate(step, state, number, saving or bool(signal))
-                if signal and number < settings.steps:
-                    self._finish(number)
-                    self.display.say(f"Saved step {number}. The same command goes on from there.")
-                    return signal
-            self._finish(settings.steps)
-        return 0
+                    signal = self._save_and_validate(step, state, number, saving, signal)
+                if signal:
+                    break
+            signal = self._finish(number, signal)
+            if signal:
+                self.display.say(f"Saved step {number}. The same command goes on from there.")
+        return signal
 
     def _announce_stop(self, step: MeshStep, number: int) -> None:
         """The next meeting may be minutes away, and a run that goes on in silence seems to have missed the signal."""
@@ -208,9 +222,9 @@ class _Loop:
         return jax.block_until_ready(step.prime(state, audio, number))
 
     def _start_recording(self, beginning: Beginning, first_step_seconds: float) -> None:
-        self.job.doing("starting the logs", beginning.done, long=True)
+        self.job.doing("starting the logs and validating", beginning.done, long=True)
         if self.job.leads:
-            recorder = Recorder(self.task, beginning, first_step_seconds, self.options.on_log)
+            recorder = Recorder(self.task, beginning, self.job, first_step_seconds, self.options.on_log)
             self.recorder = self.cleanup.enter_context(closing(recorder))
         self.job.meet(beginning.done)
 
@@ -228,22 +242,36 @@ class _Loop:
             self.recorder.step(number, values, waited)
         return signal
 
-    def _save_and_validate(self, step: MeshStep, state: State, number: int, saving: bool) -> None:
-        """Every process helps to gather the state. Process 0 then works on it in the background."""
-        self.job.doing("gathering the state", number, long=True)
-        whole = step.gather(state)
-        host = to_host(whole) if self.recorder else whole
-        self.job.doing("saving", number, long=True)
-        if self.recorder and saving:
-            self.recorder.save(number, host)
-        self.job.doing("validating", number, long=True)
-        if self.recorder and due(self.task.config, number, self.task.config.train.validate_every):
-            self.recorder.validate(number, host)
-        self.job.meet(number)
+    def _save_and_validate(self, step: MeshStep, state: State, number: int, saving: bool, signal: int) -> int:
+        """Every process helps to gather the state. The others then wait on their hosts while process 0 hands it on.
 
-    def _finish(self, number: int) -> None:
-        """Wait for the background work."""
+        Returns `signal`, or one that any process has received meanwhile. The step is then being saved.
+        """
+        config, job, recorder = self.task.config, self.job, self.recorder
+        if recorder and signal:
+            recorder.validator.abandon()
+        job.doing("gathering the state", number, long=True)
+        whole = step.gather(state)
+        host = to_host(whole) if recorder else None
+        del whole  # Validation may need its place on the device.
+        job.doing("saving", number, long=True)
+        saving = saving or bool(signal)
+        if recorder and saving:
+            recorder.save(number, host)
+        job.doing("validating", number, long=True)
+        if recorder and due(config, number, config.train.validate_every):
+            recorder.validator.start(number, host)
+        signal = max(job.exchange(signal or job.signal))
+        if recorder and signal:
+            recorder.validator.abandon()
+            if not saving:
+                recorder.save(number, host)
+        return signal
+
+    def _finish(self, number: int, signal: int) -> int:
+        """Wait for the background work. Returns the signal that has left work for the next command, or 0."""
         self.job.doing("saving and validating", number, long=True)
+        work_is_left = False
         if self.recorder:
-            self.recorder.wait()
-        self.job.meet(number)
+            work_is_left = not self.recorder.wait() or number < self.task.config.train.steps
+        return max(self.job.exchange((signal or self.job.signal) if work_is_left else 0))

@@ -4,17 +4,18 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from codec import files
 from codec.config import differences
 from codec.config.run import RunConfig
 from codec.runs import history, recordings
 from codec.runs.checkpoints import Checkpoints
-from codec.runs.folder import CHECKPOINTS, METRICS, VALIDATION
+from codec.runs.folder import CHECKPOINTS, METRICS
 from codec.training.background import Background
 from codec.training.logs import Logs
 from codec.training.mesh_step import State
 from codec.training.startup import Beginning
 from codec.training.task import Task
+from codec.training.validator import Validator
+from parallel.runtime.job import Job
 
 OnLog = Callable[[int, dict[str, float]], object]
 """Takes a step and the metrics that were just logged for it."""
@@ -31,7 +32,9 @@ class Recorder:
     It is made once the command's first step has been taken, so that a command which takes none writes nothing.
     """
 
-    def __init__(self, task: Task, beginning: Beginning, first_step_seconds: float, on_log: OnLog | None) -> None:
+    def __init__(
+        self, task: Task, beginning: Beginning, job: Job, first_step_seconds: float, on_log: OnLog | None
+    ) -> None:
         run, done, config = beginning.run, beginning.done, task.config
         self._task = task
         self._config = config
@@ -42,16 +45,11 @@ class Recorder:
         self._write_history(beginning)
 
         self._logs = Logs(run.path, done)
-        self._clips = self._inputs.validation_clips() if config.train.validate_every else []
-        # Two threads, so that a checkpoint does not queue behind a validation.
+        self.validator = Validator(task, beginning, self._logs, job)
         self._saving = Background("saving")
-        self._validating = Background("validating")
         if done:
             self._saving.start(task.export, beginning.state, done, run)
-        # The last command may have died between this step's checkpoint and its scores.
-        scored = any(row["step"] == done for row in files.read_rows(run / VALIDATION))
-        if not scored and (done == 0 or due(beginning.earlier or config, done, config.train.validate_every)):
-            self.validate(done, beginning.state)
+        self.validator.make_up(beginning)
 
         self._logged_step = done
         self._logged_at = time.monotonic() - first_step_seconds
@@ -60,7 +58,7 @@ class Recorder:
     def step(self, number: int, values: Mapping[str, float], seconds_waited: float) -> None:
         """Take a step's metrics and its wait for data, and log them if that is due. Raises a background job's error."""
         self._saving.check()
-        self._validating.check()
+        self.validator.check()
         self._seconds_waited += seconds_waited
         if not due(self._config, number, self._config.train.log_every):
             return
@@ -79,22 +77,18 @@ class Recorder:
         if self._on_log is not None:
             self._on_log(number, metrics)
 
-    def validate(self, number: int, state: State) -> None:
-        """Start validating in the background, after waiting for the validation before."""
-        if self._clips:
-            self._validating.start(self._task.validate, state, self._clips, self._logs, number, self._run)
-
     def save(self, number: int, state: State) -> None:
         """Start writing a checkpoint and its model in the background, after waiting for the save before."""
         self._saving.start(self._save, number, state)
 
-    def wait(self) -> None:
+    def wait(self) -> bool:
+        """Returns whether the last validation ran to its end."""
         self._saving.wait()
-        self._validating.wait()
+        return self.validator.wait()
 
     def close(self) -> None:
+        self.validator.close()
         self._saving.close()
-        self._validating.close()
         self._logs.close()
 
     def _write_history(self, beginning: Beginning) -> None:

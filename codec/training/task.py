@@ -1,9 +1,8 @@
 """What the training loop needs to know about the thing that it trains."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
-import numpy as np
 from jax.sharding import Mesh
 
 from codec.config.run import RunConfig
@@ -11,9 +10,9 @@ from codec.runs.folder import Run
 from codec.training.display import Display
 from codec.training.health import Health
 from codec.training.inputs import Inputs
-from codec.training.logs import Logs
 from codec.training.memory import Need
 from codec.training.mesh_step import MeshStep, State
+from codec.training.validation import Occasion
 
 
 class Task(Protocol):
@@ -55,8 +54,11 @@ class Task(Protocol):
     def health(self, skipped: int, warn: Callable[[str], None]) -> Health:
         """The checks of each step's metrics. `skipped` counts the steps skipped before this command."""
 
-    def validate(self, state: State, clips: Sequence[np.ndarray], logs: Logs, number: int, run: Run) -> None:
-        """Score the state of step `number` on [channels, samples] clips, and log the scores."""
+    def validate(self, state: State, occasion: Occasion) -> Callable[[], None]:
+        """Run the networks over the clips on the default device, and leave nothing in its memory.
+
+        Returns the rest of the work, which needs only the host: scoring, and logging the scores.
+        """
 
     def keeps(self, number: int) -> bool:
         """Whether this step must be saved, whatever `train.checkpoint_every` says."""

@@ -1,11 +1,13 @@
 """Scores of the averaged weights on held-out clips, at each bandwidth."""
 
+import hashlib
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from codec.bitstream.encoded import Encoded
 from codec.config import ModelConfig
 from codec.evaluation import metrics
 from codec.files import read_rows
@@ -18,6 +20,22 @@ from codec.training.logs import Logs
 SAMPLES = 2
 MAX_BANDWIDTHS = 8
 
+Decoded = dict[float, list[np.ndarray]]
+"""Each bandwidth's reconstructions, in the order of the clips."""
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """One validation of a run."""
+
+    step: int
+    clips: Sequence[np.ndarray]
+    """Each is [channels, samples]."""
+    run: Run
+    logs: Logs
+    go_on: Callable[[], None]
+    """Call it between short pieces of work, until the first write. It raises if the validation is abandoned."""
+
 
 def bandwidths_of(model: ModelConfig) -> list[float]:
     """The bandwidths to score. Each costs a decoding, so of many only the 1st, 2nd, 4th and so on, and the last."""
@@ -27,50 +45,94 @@ def bandwidths_of(model: ModelConfig) -> list[float]:
     return [offered[2**power - 1] for power in range((len(offered) - 1).bit_length())] + offered[-1:]
 
 
-def validate(model: Model, clips: Sequence[np.ndarray], logs: Logs | None = None, step: int = 0) -> float:
-    """Log each score's mean over all of the [channels, samples] clips. Returns the one by which models are ranked."""
+def validate(model: Model, occasion: Occasion) -> Callable[[], None]:
+    """Run the model over the clips. Returns the host's part, which scores, logs, and keeps the best model."""
+    run, step = occasion.run, occasion.step
+    decoded = _reconstruct(model, occasion)
+    best = models.saved_in(run / BEST)
+    clips = _digest(occasion.clips)
+    rival = None
+    if step and best and (best.score is None or best.score.clips != clips):
+        rival_model = models.load(run, BEST)
+        rival = rival_model, _reconstruct(rival_model, occasion)
+
+    def finish() -> None:
+        scores = _scores(decoded, model.sample_rate, occasion)
+        to_beat = best.score.value if best and best.score else math.inf
+        if best and rival:
+            to_beat = models.overall_score(_scores(rival[1], model.sample_rate, occasion))
+            _relabel(run, best, rival[0], models.Score(to_beat, clips))
+        _log_samples(decoded, model.sample_rate, occasion)
+        # The scores come after the best model, since a command that finds them does not validate this step again.
+        if step and (score := models.overall_score(scores)) < to_beat:
+            models.save(model, step, run / BEST, models.Score(score, clips))
+        occasion.logs.scalars(VALIDATION, step, scores)
+        if step:
+            models.write_cards(run, model, step)
+
+    return finish
+
+
+def encode_in_batches(model: Model, occasion: Occasion) -> Iterator[tuple[Model, dict[int, Encoded]]]:
+    """Each batch's codes by the clips' numbers, with the copy of `model` that made them.
+
+    That copy holds the weights on the device. They are freed with it, which leaves the memory to the next step.
+    """
+    clips, coder = occasion.clips, Model(model.config, model.variables)
+    size = coder.engine.prepare_for(len(clips))
+    order = sorted(range(len(clips)), key=lambda index: -clips[index].shape[1])
+    for first in range(0, len(order), size):
+        occasion.go_on()
+        batch = order[first : first + size]
+        yield coder, dict(zip(batch, coder.encode([clips[i] for i in batch], model.bandwidths[-1]), strict=True))
+
+
+def _reconstruct(model: Model, occasion: Occasion) -> Decoded:
+    decoded: dict[float, dict[int, np.ndarray]] = {bandwidth: {} for bandwidth in bandwidths_of(model.config)}
+    for coder, batch in encode_in_batches(model, occasion):
+        for bandwidth, done in decoded.items():
+            occasion.go_on()
+            codebooks = model.config.codebooks_at(bandwidth)
+            audio = coder.decode([replace(encoded, codes=encoded.codes[:codebooks]) for encoded in batch.values()])
+            done.update(zip(batch, audio, strict=True))
+    return {bandwidth: [done[index] for index in sorted(done)] for bandwidth, done in decoded.items()}
+
+
+def _scores(decoded: Decoded, sample_rate: int, occasion: Occasion) -> dict[str, float]:
+    """Each score's mean over all of the clips."""
     scores = {}
-    finest = model.encode(list(clips), model.bandwidths[-1])
-    heard = np.unique(np.linspace(0, len(clips) - 1, SAMPLES).astype(int))
-    samples = {f"{number}_original": clips[index] for number, index in enumerate(heard)}
-    for bandwidth in bandwidths_of(model.config):
-        codebooks = model.config.codebooks_at(bandwidth)
-        decoded = model.decode([replace(encoded, codes=encoded.codes[:codebooks]) for encoded in finest])
-        pairs = list(zip(clips, decoded, strict=True))
-        scores[key("si_snr", bandwidth)] = np.mean([metrics.si_snr(*pair) for pair in pairs])
-        scores[key("mel_distance", bandwidth)] = np.mean(
-            [metrics.mel_distance(*pair, model.sample_rate) for pair in pairs]
-        )
-        samples |= {f"{number}_{bandwidth:g}kbps": decoded[index] for number, index in enumerate(heard)}
-    if logs:
-        for name, audio in samples.items():
-            logs.sample(name, step, audio, model.sample_rate)
-        logs.scalars(VALIDATION, step, scores)
-    return models.overall_score(scores)
+    for bandwidth, versions in decoded.items():
+        ratios, distances = [], []
+        for clip, version in zip(occasion.clips, versions, strict=True):
+            occasion.go_on()
+            ratios.append(metrics.si_snr(clip, version))
+            distances.append(metrics.mel_distance(clip, version, sample_rate))
+        scores[key("si_snr", bandwidth)] = float(np.mean(ratios))
+        scores[key("mel_distance", bandwidth)] = float(np.mean(distances))
+    return scores
 
 
-class Best:
-    """Keeps the run's best model up to date."""
-
-    def __init__(self) -> None:
-        self._score: float | None = None
-
-    def offer(self, model: Model, step: int, score: float, clips: Sequence[np.ndarray], run: Run) -> None:
-        if self._score is None:
-            self._score = _score_again(run, clips)
-        if score < self._score:
-            models.save(model, step, run / BEST)
-            self._score = score
+def _log_samples(decoded: Decoded, sample_rate: int, occasion: Occasion) -> None:
+    versions = {"original": occasion.clips} | {f"{bandwidth:g}kbps": audio for bandwidth, audio in decoded.items()}
+    heard = np.unique(np.linspace(0, len(occasion.clips) - 1, SAMPLES).astype(int))
+    for name, audio in versions.items():
+        for number, index in enumerate(heard):
+            occasion.logs.sample(f"{number}_{name}", occasion.step, audio[index], sample_rate)
 
 
-def _score_again(run: Run, clips: Sequence[np.ndarray]) -> float:
-    """Score an earlier command's best model. If the clips have changed, it stays best on the old ones, and is kept."""
-    if (saved := models.saved_in(run / BEST)) is None:
-        return np.inf
-    score = validate(best := models.load(run, BEST), clips)
-    if not math.isclose(score, models.scores(run).get(saved.step, score), rel_tol=1e-3):
-        models.keep(run, best, saved.step)
-    return score
+def _relabel(run: Run, best: models.Saved, model: Model, score: models.Score) -> None:
+    """Give the best model its score on today's clips. If that differs, it stays best on the old ones, and is kept."""
+    before = best.score.value if best.score else models.scores(run).get(best.step, score.value)
+    if not math.isclose(score.value, before, rel_tol=1e-3):
+        models.keep(run, model, best.step)
+    models.save(model, best.step, run / BEST, score)
+
+
+def _digest(clips: Sequence[np.ndarray]) -> str:
+    digest = hashlib.sha256(repr([clip.shape for clip in clips]).encode())
+    for clip in clips:
+        digest.update(clip.tobytes())
+    return digest.hexdigest()[:24]
 
 
 def key(score: str, bandwidth: float) -> str:

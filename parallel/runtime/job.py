@@ -16,6 +16,7 @@ from parallel.pipeline.blocks import PyTree
 from parallel.runtime import host
 from parallel.runtime.cluster import Cluster, join, own_address
 from parallel.runtime.lifeline import held_open
+from parallel.runtime.signals import StopRequest
 from parallel.runtime.watchdog import Watchdog
 
 _FOLDER_SECONDS = 10
@@ -40,6 +41,15 @@ class Job:
     def progress(self) -> None:
         """Say, from any thread, that the present phase has got further. Its deadline then starts again."""
         self._watchdog.progress()
+
+    def share(self, request: StopRequest) -> None:
+        """From now on, tell process 0 of the signal that `request` holds, also while this process only waits."""
+        self._watchdog.stop_request = request
+
+    @property
+    def signal(self) -> int:
+        """The signal that this process has received or has heard of, or 0. Processes hear at different times."""
+        return self._watchdog.signal
 
     def meet(self, step: int | None = None) -> None:
         """Wait for the others after a long phase, so that nobody starts a short deadline on another's account."""

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from parallel.runtime.host import name_processes
+from parallel.runtime.signals import StopRequest
 
 HEARTBEAT_SECONDS = 0.5
 SILENT_SECONDS = 4
@@ -42,6 +43,8 @@ class Status:
     """Whether the process has an error that another process's death may explain."""
     address: str | None = None
     """Where process 0 listens, if the launcher does not tell."""
+    signal: int = 0
+    """The signal that has asked the process to stop, or 0."""
     heartbeat: str = ""
     """A random text that changes with every write, to show that the process is alive."""
     reason: str | None = None
@@ -69,6 +72,8 @@ class Watchdog:
         self._current = Status("joining the other processes", timeout_seconds)
         self._progress, self._progressed_at, self._failed = 0, 0.0, False
         self._address: str | None = None
+        self.stop_request = StopRequest()
+        self._heard_signal = 0
         self._heard: dict[int, _Heard] = {}
         self._seen_changing: set[int] = set()
         """The processes whose file has been seen to change."""
@@ -87,6 +92,11 @@ class Watchdog:
     def progress(self) -> None:
         """Record that the phase has got further. Its deadline starts again, here and in processes that wait for it."""
         self._progress, self._progressed_at = self._progress + 1, self._clock
+
+    @property
+    def signal(self) -> int:
+        """The signal that has asked this process or a watched one to stop, or 0."""
+        return self.stop_request.signal or self._heard_signal
 
     def share_address(self, address: str | None) -> str:
         """Return the coordinator's address. Process 0 gives it, and the others give None and wait for it."""
@@ -159,6 +169,7 @@ class Watchdog:
         if status is None or status in (self._stale[peer], before):
             return
         self._heard[peer] = _Heard(status, self._clock)
+        self._heard_signal = self._heard_signal or status.signal
         if before is None:
             return
         self._seen_changing.add(peer)
@@ -230,6 +241,7 @@ class Watchdog:
             overdue=self._seconds_overdue() > 0,
             failed=self._failed,
             address=self._address,
+            signal=self.stop_request.signal,
             heartbeat=uuid.uuid4().hex,
             reason=reason,
         )

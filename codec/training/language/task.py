@@ -1,7 +1,7 @@
 """Training a language model, as a task for the loop."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from codec.bitstream import entropy, language, predictor
+from codec.bitstream import language, predictor
 from codec.bitstream.encoded import split_codes
 from codec.config.language import LanguageRun
-from codec.data.audio import fit
 from codec.errors import CodecError
 from codec.families.module import apply_quantizer
 from codec.formats import folders, native
@@ -24,9 +23,9 @@ from codec.training.display import Display
 from codec.training.health import Health
 from codec.training.inputs import Inputs
 from codec.training.language import state as states
+from codec.training.language.scores import bits_a_code
 from codec.training.language.state import LanguageState
-from codec.training.language.step import LanguageStep, bits, chain
-from codec.training.logs import Logs
+from codec.training.language.step import LanguageStep, chain
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,8 @@ class LanguageTask:
     """The native model folder that gets the result. It is made if there is none."""
     name: str
     """What `-m` calls the codec, once it has the result."""
+    _segments: list[np.ndarray] = field(default_factory=list, init=False, compare=False)
+    """The codes of the validation clips, from the first validation on. The codec does not change."""
     fixed_keys = ("model.", "lm.", "books", "optimizer.name")
     float64 = False
 
@@ -67,14 +68,18 @@ class LanguageTask:
     def health(self, skipped: int, warn: Callable[[str], None]) -> Health:
         return Health(skipped, warn)
 
-    def validate(self, state: LanguageState, clips: Sequence[np.ndarray], logs: Logs, number: int, run: Run) -> None:
+    def validate(self, state: LanguageState, occasion: validation.Occasion) -> Callable[[], None]:
         model, scores = self.config.model, {}
-        encoded = self.codec.encode(list(clips), model.bandwidths[-1])
-        segments = [codes for item in encoded for codes in split_codes(model, item)]
+        if not self._segments:
+            batches = [batch for _, batch in validation.encode_in_batches(self.codec, occasion)]
+            self._segments.extend(
+                codes for batch in batches for item in batch.values() for codes in split_codes(model, item)
+            )
         for bandwidth in model.bandwidths:
-            costs = bits_a_code(self.config, state.params, segments, model.codebooks_at(bandwidth))
+            used = model.codebooks_at(bandwidth)
+            costs = bits_a_code(self.config, state.params, self._segments, used, occasion.go_on)
             scores |= {validation.key(name, bandwidth): cost for name, cost in costs.items()}
-        logs.scalars(VALIDATION, number, scores)
+        return partial(occasion.logs.scalars, VALIDATION, occasion.step, scores)
 
     def keeps(self, number: int) -> bool:
         return False
@@ -100,23 +105,5 @@ class LanguageTask:
         display.say(f"Use it with: codec compress INPUT --lm -m {self.name}")
 
 
-def bits_a_code(config: LanguageRun, params: Any, segments: Sequence[np.ndarray], used: int) -> dict[str, float]:
-    """The mean cost of the first `used` codebooks of [frames, codebooks] segments, in integers and in floats."""
-    integers, longest = _in_integers(config, params), max(map(len, segments))
-    exact = sum(entropy.Coder(integers, used).bits(codes[:, :used]) for codes in segments)
-    padded = (_float_bits(config, params, fit(codes, longest)[None], np.array([used])) for codes in segments)
-    floats = sum(np.asarray(cost)[0, : len(codes), :used].sum() for cost, codes in zip(padded, segments, strict=True))
-    count = used * sum(map(len, segments))
-    return {"bits": exact / count, "float_bits": floats / count}
-
-
 def _in_integers(config: LanguageRun, params: Any) -> language.LanguageModel:
     return language.LanguageModel(config.lm, config.books, predictor.to_integers(params))
-
-
-@partial(jax.jit, static_argnums=0)
-def _float_bits(config: LanguageRun, params: Any, codes: Any, used: Any) -> Any:
-    summariser, guesser = states.networks(config)
-    summary: Any = summariser.apply({"params": params["summariser"]}, codes, used)
-    logits: Any = guesser.apply({"params": params["guesser"]}, *summary)
-    return bits(logits, codes)
