@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from codec.files import DRAFTS
 from codec.runs.folder import steps_in
 from tests.processes import Process, started
 
@@ -23,13 +24,13 @@ def survives(folder: Path, kills: int, settings: Sequence[str]) -> bool:
         with started(folder, [[*options, "--out", folder / "broken"]] * 2) as processes:
             # Every other kill aims at a save; the rest fall anywhere in the two seconds after the next one.
             if kill % 2:
-                wait_until(lambda: "Compiling" in processes[0].output and any(checkpoints.glob("*-tmp")), processes[0])
+                wait_until(lambda: "Compiling" in processes[0].output and any(checkpoints.glob(DRAFTS)), processes[0])
             else:
                 wait_until(lambda before=before: steps_in(checkpoints) != before, processes[0])
             time.sleep(draw.uniform(0, 0.3 if kill % 2 else 2))
             victim = draw.randrange(2)
             processes[victim].popen.kill()
-            saving = any(checkpoints.glob("*-tmp"))
+            saving = any(checkpoints.glob(DRAFTS))
             assert processes[1 - victim].finish() != 0
             assert f"process {victim} is behind" in processes[1 - victim].output, processes[1 - victim].output
         print(f"kill {kill + 1}: process {victim}, in a save: {saving}, {steps_in(checkpoints)}")

@@ -3,13 +3,16 @@
 import errno
 import subprocess
 import sys
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from orbax.checkpoint import v1 as ocp
 
 from codec import CodecError, files
-from codec.runs.checkpoints import Checkpoints
+from codec.errors import LaterVersion
+from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import steps_in
 from tests.cases import assert_identical, disk_full_at
 
@@ -20,7 +23,7 @@ def state(step):
 
 @pytest.fixture
 def checkpoints(tmp_path):
-    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    checkpoints = Checkpoints(tmp_path / "checkpoints [2]")
     for step in (1, 2, 3):
         checkpoints.save(step, state(step), keep=2)
     assert steps_in(checkpoints.folder) == [2, 3]
@@ -41,7 +44,8 @@ DAMAGE = {
     "a flipped bit": flip_a_bit,
     "cut short": lambda folder: largest_file(folder).write_bytes(largest_file(folder).read_bytes()[:-100]),
     "a missing file": lambda folder: largest_file(folder).unlink(),
-    "no metadata": lambda folder: (folder / "_CHECKPOINT_METADATA").write_text(""),
+    "an empty index": lambda folder: (folder / "checkpoint.json").write_text(""),
+    "no index": lambda folder: (folder / "checkpoint.json").unlink(),
 }
 
 
@@ -73,17 +77,74 @@ def test_a_failed_write_is_reported_at_once_and_loses_nothing(checkpoints):
     assert_identical(checkpoints.read_newest(state(0)), (3, state(3)))
 
 
+def test_any_state_takes_few_files(checkpoints, monkeypatch):
+    monkeypatch.setattr("codec.runs.checkpoints._LEAST_PART_BYTES", 1)
+    many = {f"leaf {size}": np.arange(2.0 * size).reshape(2, -1).T for size in range(1, 300)}
+    checkpoints.save(4, many, keep=2)
+    assert 10 < len(list((checkpoints.folder / "4").rglob("*"))) <= 18
+    assert_identical(checkpoints.read_newest(many), (4, many))
+
+
+def test_what_a_killed_save_left_is_removed_by_the_next(checkpoints):
+    for draft in (files.draft_in(checkpoints.folder), checkpoints.folder / "4.orbax-checkpoint-tmp"):
+        (draft / "part").mkdir(parents=True)
+    checkpoints.save(4, state(4), keep=2)
+    assert sorted(path.name for path in checkpoints.folder.iterdir()) == ["3", "4"]
+
+
+def test_a_later_version_is_not_damage(checkpoints):
+    (checkpoints.folder / "3" / "checkpoint.json").write_text('{"version": 3}')
+    with pytest.raises(LaterVersion):
+        checkpoints.read_newest(state(0), pytest.fail)
+
+
+def test_an_unused_discriminator_is_not_stored_and_can_still_be_turned_on(recipe, ok, tmp_path):
+    def stored(run):
+        return Checkpoints(tmp_path / run / "checkpoints").read(4)
+
+    later = "discriminator.start_step=9"
+    ok("train", recipe, "train.validate_every=0", "--out", "off")
+    assert not any("discriminator" in name for name in stored("off"))
+    ok("train", recipe, "train.validate_every=0", "train.steps=2", "--out", "switched")
+    ok("train", "switched", "train.steps=4", later)
+    ok("train", recipe, "train.validate_every=0", later, "--out", "on")
+    assert any("discriminator" in name for name in stored("on"))
+    assert_identical(stored("switched"), stored("on"))
+
+
 def test_two_jobs_cannot_write_one_folder(run, tmp_path):
     with files.locked(tmp_path):
         status, output = run("train", "tiny", "--out", tmp_path)
     assert status == 1 and "Another job is writing" in output and not (tmp_path / "config.yaml").exists()
 
 
+@pytest.fixture
+def version_1(tmp_path):
+    with tarfile.open(Path(__file__).parent / "stored" / "version-2.tar.gz") as archive:
+        archive.extractall(tmp_path / "run [2]", filter="data")
+    return Checkpoints(tmp_path / "run [2]" / "run" / "checkpoints")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: flip_a_bit(next(folder.rglob("average.centroids")) / "c"),
+        lambda folder: (folder / "_CHECKPOINT_METADATA").write_text(""),
+    ],
+    ids=["a flipped bit", "no metadata"],
+)
+def test_damage_to_version_1_is_noticed(version_1, damage):
+    assert version_1.read(2)["skipped"] == 0
+    damage(version_1.folder / "2")
+    with pytest.raises(Damaged):
+        version_1.read(2)
+
+
 @pytest.mark.parametrize("times", [1, 100])
 @pytest.mark.parametrize(
     "error", [OSError(errno.EMFILE, "Too many open files"), ValueError("UNKNOWN: [OS error 5: Input/output error]")]
 )
-def test_a_machines_trouble_is_not_damage(checkpoints, monkeypatch, error, times):
+def test_a_machines_trouble_is_not_damage_to_version_1(version_1, monkeypatch, error, times):
     failures, load = [error] * times, ocp.load
 
     def flaky(*arguments):
@@ -93,15 +154,14 @@ def test_a_machines_trouble_is_not_damage(checkpoints, monkeypatch, error, times
 
     monkeypatch.setattr(ocp, "load", flaky)
     if times == 1:
-        assert checkpoints.read_newest(state(0), pytest.fail)[0] == 3
+        assert version_1.read(2)["skipped"] == 0
     else:
         with pytest.raises(CodecError, match=r"Could not read .*(open files|output error)\. It may well be whole"):
-            checkpoints.read_newest(state(0), pytest.fail)
+            version_1.read(2)
 
 
 @pytest.mark.slow
 def test_running_out_of_descriptors_for_real_is_not_damage(checkpoints):
-    # In a process of its own, since Orbax leaves half-made event loops behind.
     script = (
         "import pathlib, resource, sys; from codec.runs.checkpoints import Checkpoints\n"
         "checkpoints = Checkpoints(pathlib.Path(sys.argv[1])); checkpoints.read(2)\n"

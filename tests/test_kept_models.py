@@ -91,7 +91,7 @@ def test_a_model_is_kept_even_if_training_has_replaced_it_since_it_was_loaded(re
 def test_going_back_from_a_damaged_checkpoint_keeps_its_model(recipe, ok):
     ok("train", recipe, "train.validate_every=0")
     fourth = fingerprint(RUN)
-    (RUN / "checkpoints" / "4" / "_CHECKPOINT_METADATA").write_text("")
+    (RUN / "checkpoints" / "4" / "checkpoint.json").write_text("")
     assert "Resuming from step 2" in ok("train", RUN, "train.steps=3")
     assert fingerprint("runs/a@4") == fourth and "damaged checkpoint of step 4" in ok("info", RUN)
 

@@ -179,7 +179,7 @@ def test_kills_at_random_moments_lose_nothing(tmp_path):
 @slow
 def test_process_0_killed_while_the_others_wait_at_a_barrier_is_named_whatever_the_deadline(tmp_path):
     with started(tmp_path, [command("healthy", tmp_path, "train.steps=100000")] * 2) as processes:
-        wait_until(lambda: any((tmp_path / "run" / "checkpoints").glob("*-tmp")), processes[0])
+        wait_until(lambda: steps_in(tmp_path / "run" / "checkpoints"), processes[0])
         processes[0].popen.kill()
         assert processes[1].finish(120) == 1 and "process 0 is behind" in processes[1].output
 

@@ -47,6 +47,16 @@ def test_the_checkpoint_holds_the_runs_model(stored):
     assert_identical(state.averaged_model(config, restored).variables, codec.load(stored / "run").variables)
 
 
+def test_a_checkpoint_of_version_2_holds_its_runs_model_and_resumes(tmp_path, ok):
+    with tarfile.open(Path(__file__).parent / "stored" / "checkpoint-2.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    config = resolve(tmp_path / "run" / "config.yaml")
+    step, restored = Checkpoints(tmp_path / "run" / "checkpoints").read_newest(state.shapes(config))
+    assert step == restored.generator_optimizer[0].count == 2
+    assert_identical(state.averaged_model(config, restored).variables, codec.load(tmp_path / "run").variables)
+    assert "Resuming from step 2" in ok("train", tmp_path / "run", "train.steps=3")
+
+
 def test_the_prepared_dataset_holds_the_clip(stored):
     (recording,) = sources.index(str(stored / "prepared")).recordings
     expected, rate = soundfile.read(stored / "audio" / "clip.flac", always_2d=True)

@@ -26,6 +26,7 @@ from codec.formats.weights import SafetensorsFile
 from codec.inference.model import Model
 from codec.nn.interface import Variables
 from codec.runs import cards
+from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import BEST, CHECKPOINTS, FORMAT, KEPT, MODEL, VALIDATION, Run
 
 _FINGERPRINT = "([0-9a-f]{16})-([0-9a-f]{16})"
@@ -264,8 +265,6 @@ def _read(folder: Path) -> tuple[Model, int | None]:
 
 
 def _from_checkpoint(run: Run, step: int) -> Model:
-    from codec.runs.checkpoints import Checkpoints, Damaged  # Orbax takes a second to import.
-
     try:
         leaves = Checkpoints(run / CHECKPOINTS).read(step)
     except Damaged as damage:

@@ -115,6 +115,16 @@ class CodecTask:
             )
         return states.initial(config, inputs.sampler, start, tuple(self.losses))
 
+    def for_checkpoint(self, state: TrainState) -> TrainState:
+        unused = self.config.discriminator.start_step is None and state.discriminator_optimizer[0].count == 0
+        return state._replace(discriminator={}, discriminator_optimizer=()) if unused else state
+
+    def from_checkpoint(self, state: TrainState) -> TrainState:
+        left_out = not any(leaf.any() for leaf in jax.tree.leaves(state.discriminator))
+        if left_out and self.config.discriminator.start_step is not None:
+            return states.with_first_discriminator(self.config, state)
+        return state
+
     def step(self, mesh: Mesh, number: int) -> MeshStep:
         return local_steps.step_for(self.config, mesh, Phase.at(self.config, number), self.losses)
 

@@ -108,5 +108,5 @@ class Recorder:
         history.commit(run, record, self._config)
 
     def _save(self, number: int, state: State) -> None:
-        self._checkpoints.save(number, state, self._config.train.keep_checkpoints)
+        self._checkpoints.save(number, self._task.for_checkpoint(state), self._config.train.keep_checkpoints)
         self._task.export(state, number, self._run)

@@ -28,7 +28,7 @@ from codec.training.mesh_step import State
 from codec.training.task import Task
 from parallel.runtime.job import Job
 
-_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "soxr", "soundfile", "av")
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "numpy", "soxr", "soundfile", "av")
 _LOCAL_KEYS = ("data.sources", "data.valid", "data.workers", "data.threads")
 """Each machine may keep the data in a place of its own. What is found there is compared instead."""
 
@@ -94,7 +94,7 @@ def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lo
     found = None
     if job.leads:
         restored = Checkpoints(run / CHECKPOINTS).read_newest(task.shapes(), display.warn)
-        done, state = restored or (0, task.begin(inputs, display))
+        done, state = (restored[0], task.from_checkpoint(restored[1])) if restored else (0, task.begin(inputs, display))
         found = np.int32(done), state
     done, state = job.from_first(found, (np.int32(0), task.shapes()))
     if earlier and done < config.train.steps:

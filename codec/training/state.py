@@ -51,7 +51,7 @@ class TrainState(NamedTuple):
     quantizer: Variables
     """The quantizer's state, by collection."""
     discriminator: Variables
-    """Present from the start, so that a later command can switch it on."""
+    """Present in every phase. The checkpoints of a run that has never used it leave it out."""
     generator_optimizer: Any
     discriminator_optimizer: Any
     balancer: balancer.Balancer
@@ -108,18 +108,32 @@ def initial(config: Config, sampler: ClipSampler, start: Start | None = None, ow
     The CPU makes it, since an accelerator draws other numbers from the same key.
     """
     with platforms.on_the_cpu():
-        # The default generator takes three times as long to compile for so many shapes.
-        keys, model = jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3), config.model
+        keys, model = _first_keys(config), config.model
         variables = start.variables if start else jax.jit(initial_variables, static_argnums=0)(model, keys[0])
-        discriminator = start and start.discriminator
-        if not discriminator:
-            draw = jax.jit(_initial_discriminator, static_argnums=(0, 1, 2))
-            discriminator = draw(config.discriminator, config.clip_samples, model.channels, keys[1])
+        discriminator = (start and start.discriminator) or _drawn_discriminator(config)
         if config.quantizer.kmeans_frames and model.build_quantizer().starts_from_data:
             latents = _first_latents(config, variables, sampler)
             own = _start_quantizer(model, start is not None, quantizer_variables(variables), keys[2], latents)
             variables = with_quantizer_variables(variables, own)
         return to_host(jax.jit(partial(assemble, config, own_losses=own_losses))(variables, discriminator))
+
+
+def with_first_discriminator(config: Config, state: TrainState) -> TrainState:
+    """A state on the host, with the discriminator that `initial` draws in place of its own."""
+    with platforms.on_the_cpu():
+        drawn = to_host(_drawn_discriminator(config))
+    return state._replace(discriminator=jax.tree.map(lambda leaf: leaf.astype(float_dtype(config)), drawn))
+
+
+def _first_keys(config: Config) -> Array:
+    """Those of the codec's weights, of the discriminator's, and of the quantizer's fit."""
+    # The default generator takes three times as long to compile for so many shapes.
+    return jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3)
+
+
+def _drawn_discriminator(config: Config) -> Variables:
+    draw = jax.jit(_initial_discriminator, static_argnums=(0, 1, 2))
+    return draw(config.discriminator, config.clip_samples, config.model.channels, _first_keys(config)[1])
 
 
 def _first_latents(config: Config, variables: Variables, sampler: ClipSampler) -> np.ndarray:

@@ -48,6 +48,12 @@ class Task(Protocol):
     def begin(self, inputs: Inputs, display: Display) -> State:
         """The state before step 1. Its `skipped` counts the steps that were not finite."""
 
+    def for_checkpoint(self, state: State) -> State:
+        """The state without what `from_checkpoint` can make again."""
+
+    def from_checkpoint(self, state: State) -> State:
+        """The state to go on from, given one that has zeros in place of what its checkpoint left out."""
+
     def step(self, mesh: Mesh, number: int) -> MeshStep:
         """The program for the phase that step `number` is in."""
 

@@ -62,6 +62,12 @@ class LanguageTask:
     def begin(self, inputs: Inputs, display: Display) -> LanguageState:
         return states.initial(self.config, apply_quantizer(self.config.model, self.codec.variables, "embeddings"))
 
+    def for_checkpoint(self, state: LanguageState) -> LanguageState:
+        return state
+
+    def from_checkpoint(self, state: LanguageState) -> LanguageState:
+        return state
+
     def step(self, mesh: Mesh, number: int) -> LanguageStep:
         return LanguageStep(self.config, mesh, self.codec.variables)
 
