@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter
+from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
 from parallel.runtime import watchdog
-from parallel.runtime.watchdog import Watchdog
+from parallel.runtime.watchdog import HEARTBEAT_SECONDS, Watchdog
 
 
 @pytest.fixture
@@ -76,6 +78,18 @@ def test_a_file_whose_changes_do_not_show_is_noticed(tmp_path, monkeypatch):
     (tmp_path / "1").write_text('{"phase": "cached for ever", "deadline": 60}')
     assert dog.unseen(0.5) == [1]
     dog.stop()
+
+
+def test_a_name_is_given_new_content_at_most_once_a_heartbeat(job, monkeypatch):
+    assert HEARTBEAT_SECONDS >= 1
+    renames, replace = [], Path.replace
+    monkeypatch.setattr(Path, "replace", lambda a, b: renames.append((a, b.name, time.monotonic())) or replace(a, b))
+    dogs = job(2)
+    dogs[0].enter("computing", 1, 0.1)
+    reasons(dogs)  # The last write, which gives the reason, waits for its turn too.
+    times = [at for _, name, at in renames if name == "0"]
+    assert min(later - earlier for earlier, later in pairwise(times)) >= watchdog.HEARTBEAT_SECONDS
+    assert len({draft for draft, _, _ in renames}) == len(renames)
 
 
 def test_the_others_learn_the_address_that_process_0_gives(job):

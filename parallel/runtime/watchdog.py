@@ -8,6 +8,7 @@ the traffic grows in proportion to the job.
 import contextlib
 import faulthandler
 import json
+import math
 import os
 import threading
 import time
@@ -19,7 +20,8 @@ from typing import NamedTuple, NoReturn
 from parallel.runtime.host import name_processes
 from parallel.runtime.signals import StopRequest
 
-HEARTBEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 1.0
+"""The least time between two changes of a file's name. Google Cloud Storage allows about one a second."""
 SILENT_SECONDS = 4
 """Once something is wrong, a process whose heartbeat is older than this is taken for dead or stopped."""
 MAX_SILENT_SECONDS = 60
@@ -69,6 +71,7 @@ class Watchdog:
         self._peers = [0] if index else list(range(1, count))
         # Time is counted in heartbeats, so that a job which is suspended as a whole does not wake up overdue.
         self._clock = 0.0
+        self._written_at = -math.inf
         self._current = Status("joining the other processes", timeout_seconds)
         self._progress, self._progressed_at, self._failed = 0, 0.0, False
         self._address: str | None = None
@@ -120,6 +123,7 @@ class Watchdog:
         """End the thread, and remove this process's file."""
         self._stopped.set()
         self._thread.join()
+        self._wait_for_turn()
         with contextlib.suppress(OSError):
             (self._folder / str(self._index)).unlink()
             self._folder.rmdir()
@@ -185,8 +189,9 @@ class Watchdog:
         for status in others:
             if status.reason:
                 return status.reason
-        absent = self._describe_absent(min(SILENT_SECONDS, self._timeout))
-        gone = any(self._is_silent(peer, min(self._timeout, MAX_SILENT_SECONDS)) for peer in self._heard)
+        patience = max(self._timeout, 3 * HEARTBEAT_SECONDS)  # A living process may miss a beat of ours.
+        absent = self._describe_absent(min(SILENT_SECONDS, patience))
+        gone = any(self._is_silent(peer, min(patience, MAX_SILENT_SECONDS)) for peer in self._heard)
         if absent and (
             gone or self._seconds_overdue() > 0 or any(status.overdue or status.failed for status in others)
         ):
@@ -247,12 +252,21 @@ class Watchdog:
         )
 
     def _write(self, reason: str | None) -> None:
-        if self._peers:
-            # If the disk is full, the others will report our silence.
+        if not self._peers:
+            return
+        self._wait_for_turn()
+        # A draft's name changes twice in a row, so none is used again.
+        draft = self._folder / f"{self._index}.{uuid.uuid4().hex[:12]}"
+        try:
+            draft.write_text(json.dumps(asdict(self._status(reason))))
+            draft.replace(self._folder / str(self._index))
+        except OSError:  # If the disk is full, the others will report our silence.
             with contextlib.suppress(OSError):
-                draft = self._folder / f"{self._index}.next"
-                draft.write_text(json.dumps(asdict(self._status(reason))))
-                draft.replace(self._folder / str(self._index))
+                draft.unlink()
+        self._written_at = time.monotonic()
+
+    def _wait_for_turn(self) -> None:
+        time.sleep(max(0, self._written_at + HEARTBEAT_SECONDS - time.monotonic()))
 
     def _read(self, peer: int) -> Status | None:
         try:
