@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
+from codec.cli import runtime
 from tests.cases import disk_full_at
 
 
@@ -38,3 +39,10 @@ def test_a_whole_entry_is_used_and_a_cut_one_is_replaced(compile_afresh, tmp_pat
     assert compile_afresh() == 7 and entry.stat().st_ino == written
     entry.write_bytes(entry.read_bytes()[:kept])
     assert compile_afresh() == 7 and entry.stat().st_size > 100
+
+
+def test_xla_writes_no_cache_of_its_own(monkeypatch):
+    monkeypatch.delenv("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", raising=False)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "all")
+    runtime.cache_compilations()
+    assert jax.config.jax_persistent_cache_enable_xla_caches == "none"

@@ -27,6 +27,9 @@ def cache_compilations(shared: Path | None = None) -> None:
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(shared or cache_folder() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if shared else 0.05)
+    # XLA would write a GPU's tuning results into the folder itself, and a write that fails there fails the compilation.
+    if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     # Source locations would make a cached program depend on who called it.
     jax.config.update("jax_traceback_in_locations_limit", 0)
 
@@ -39,7 +42,7 @@ def use_only_the_cpu() -> None:
 
 
 def allow_the_cpu_too() -> None:
-    """The first weights and validation are computed on the CPU, also if JAX_PLATFORMS names only an accelerator."""
+    """The first weights are computed on the CPU, also if JAX_PLATFORMS names only an accelerator."""
     import jax
 
     if (chosen := jax.config.jax_platforms) and "cpu" not in chosen.split(","):
