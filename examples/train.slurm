@@ -3,6 +3,8 @@
 #
 # One task a GPU. Two minutes before the time limit SLURM sends SIGTERM, all processes save the same step, and the
 # job puts itself back in the queue; the same command then resumes.
+#
+# Ask for --gpus-per-node, and not --gpus-per-task: NCCL needs each task to see its neighbours' GPUs. Each takes its own.
 #SBATCH --job-name=codec
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=8

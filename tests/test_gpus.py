@@ -87,6 +87,11 @@ def test_processes_that_see_all_gpus_divide_them(launch, launcher, per_node):
     assert_each_gpu_has_one_process(launch(launcher, per_node))
 
 
+def test_gpus_per_node_shows_a_task_all_of_the_jobs_and_it_takes_one(launch):
+    everything = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(GPUS)))}
+    assert_each_gpu_has_one_process(launch(slurm, GPUS, lambda _: (range(GPUS), everything)))
+
+
 def test_ranks_may_go_round_the_nodes(launch):
     assert_each_gpu_has_one_process(launch(open_mpi_5, GPUS, cyclic=True))
 
