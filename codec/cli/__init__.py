@@ -83,3 +83,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (CodecError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(1)
+    except RuntimeError as error:
+        from parallel.runtime import devices
+
+        if (message := devices.explain(error)) is None:
+            raise
+        print(f"Error: {message}", file=sys.stderr)
+        sys.exit(1)

@@ -9,11 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from parallel.errors import ParallelError
 from parallel.pipeline.blocks import PyTree
-from parallel.runtime import host
+from parallel.runtime import devices, host
 from parallel.runtime.cluster import Cluster, join, own_address
 from parallel.runtime.lifeline import held_open
 from parallel.runtime.signals import StopRequest
@@ -79,24 +77,6 @@ def long_seconds(timeout_seconds: float) -> float:
     return max(10 * timeout_seconds, 300)
 
 
-def _start_devices() -> None:
-    """Start JAX's backends, or explain why they do not start. Every process has to take part in this."""
-    try:
-        found = jax.default_backend()
-    except RuntimeError as error:
-        raise ParallelError(
-            f"JAX could not start its devices: {str(error).splitlines()[0]} Check the driver, that no other job holds "
-            "them, and JAX_PLATFORMS (cuda, tpu or cpu)."
-        ) from None
-    # JAX passes over a GPU platform that has no device, if another platform is listed too.
-    wanted = (jax.config.jax_platforms or "cpu").split(",")[0]
-    if found == "cpu" and wanted != "cpu":
-        raise ParallelError(
-            f"JAX_PLATFORMS asks for {wanted}, and JAX finds no such device. Check that this job or "
-            "container was given one, or unset it to use the CPU."
-        )
-
-
 def _status_folder_name(cluster: Cluster | None) -> str:
     """Return a name that all processes of this job share, so that two jobs in one folder do not hear each other."""
     identity = [cluster.coordinator if cluster else None]
@@ -143,7 +123,7 @@ def running(
             cleanup.enter_context(held_open(int(host.runtime().coordinator_address.rpartition(":")[2])))
         watchdog.enter("starting the devices", None, long_seconds(timeout_seconds))
         job = Job(watchdog, timeout_seconds)
-        _start_devices()
+        devices.start()
         _check_folder_is_shared(watchdog, folder, patience)
         yield job
         job.meet()
