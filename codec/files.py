@@ -3,21 +3,27 @@
 Whether a command may write at a place at all is for `codec.outputs` to say.
 """
 
+import errno
 import io
 import json
 import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from codec.errors import CodecError
 
-LOCK = ".lock"
+LOCK, _LEASE = ".lock", ".lease"
+_LEASE_SECONDS = 60.0
+"""A lease whose holder has not renewed it for this long is free. The holder renews it twelve times as often."""
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 DRAFTS = f".{'[0-9a-f]' * 12}.partial"
 """The glob pattern of unfinished files and folders."""
+_lost: set[Path] = set()
+"""The folders whose lease this process has lost, as it does if it is suspended while another job starts."""
 
 
 def cache_folder() -> Path:
@@ -143,6 +149,8 @@ class WriteError(CodecError):
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
     """Report a failure to write under the name that the user knows, and not under a draft's."""
+    if any(path.absolute().is_relative_to(folder) for folder in tuple(_lost)):
+        raise WriteError(path, "this job could not renew its lock in time, and another may have taken the folder")
     try:
         yield
     except WriteError as error:
@@ -217,23 +225,52 @@ def append_row(path: Path, row: dict[str, Any]) -> None:
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer. The system releases the lock however its holder ends."""
+def locked(folder: Path, patient: bool = True) -> Iterator[None]:
+    """Be the folder's only writer. The system releases the lock however its holder ends.
+
+    A file system without `flock` gets a lease instead. Only a `patient` caller watches another's lease for long enough
+    to tell whether its holder, on another machine, is gone.
+    """
     import filelock
 
     made = [place for place in (folder, *folder.parents) if not place.exists()]
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise CodecError(f"Another job is writing {folder}. Stop it, or choose another folder.") from None
-    with lock:
+    with ExitStack() as held:
+        try:
+            try:
+                held.enter_context(filelock.FileLock(folder / LOCK, fallback_to_soft=False).acquire(blocking=False))
+            except OSError as error:
+                if error.errno not in _NO_FLOCK:
+                    raise
+                held.enter_context(_leased(folder.absolute(), patient))
+        except filelock.Timeout:
+            raise CodecError(f"Another job is writing {folder}. Stop it, or choose another folder.") from None
         try:
             yield
         finally:
             # A command that wrote nothing leaves no folder behind.
             with suppress(OSError):
-                if made and os.listdir(folder) == [LOCK]:
-                    (folder / LOCK).unlink()
+                if made and {*os.listdir(folder)} <= {LOCK, _LEASE}:
+                    for name in (LOCK, _LEASE):
+                        (folder / name).unlink(missing_ok=True)
                     for place in made:
                         place.rmdir()
+
+
+@contextmanager
+def _leased(folder: Path, patient: bool) -> Iterator[None]:
+    import filelock
+
+    beat = _LEASE_SECONDS / 12
+    lease = filelock.SoftFileLease(
+        folder / _LEASE,
+        lease_duration=_LEASE_SECONDS,
+        heartbeat_interval=beat,
+        on_compromise=lambda _: _lost.add(folder),
+    )
+    held = lease.acquire(timeout=_LEASE_SECONDS + 2 * beat if patient else 0, poll_interval=beat / 5)
+    try:
+        with held:
+            yield
+    finally:
+        _lost.discard(folder)

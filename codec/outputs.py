@@ -77,6 +77,6 @@ def _remove_abandoned(folder: Path) -> None:
             # For a moment a new workspace is not locked yet. Until it is, nothing else is written in it.
             names = os.listdir(workspace)
             if (files.LOCK in names and len(names) > 1) or time.time() - workspace.stat().st_mtime > _NEWBORN_SECONDS:
-                with files.locked(workspace):
+                with files.locked(workspace, patient=False):
                     pass
                 shutil.rmtree(workspace)
