@@ -1,12 +1,9 @@
 """Worker processes give the clips that threads give, need nothing of the user's program, and end with it."""
 
-import gzip
-import io
 import os
 import signal
 import subprocess
 import sys
-import tarfile
 import threading
 import time
 from contextlib import contextmanager, suppress
@@ -26,6 +23,7 @@ from codec.data.segments import segment_of
 from codec.training import cores
 from tests.cases import write_corpus
 from tests.runs import RECIPE
+from tests.shard_files import parquet_of, tar_of
 
 ROOT = Path(__file__).parents[1]
 SPEECH = SAMPLE / "speech"
@@ -74,16 +72,15 @@ def python(*arguments, folder=None):
 
 @pytest.fixture(scope="module")
 def every_kind(tmp_path_factory):
-    """Files, segments, members of a plain and of a compressed tar, and a prepared dataset."""
+    """Files, segments, members of plain and compressed shards, and a prepared dataset."""
     folder = tmp_path_factory.mktemp("kinds")
     corpus = write_corpus(folder / "files", [f"{number}.wav" for number in range(4)])
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
-        archive.add(corpus, "files")
-    (folder / "a.tar").write_bytes(packed.getvalue())
-    (folder / "b.tar.gz").write_bytes(gzip.compress(packed.getvalue()))
+    tar_of(folder / "a.tar", range(4))
+    tar_of(folder / "b.tar.gz", range(4, 8), "w:gz")
+    parquet_of(folder / "c.parquet", range(8, 12))
     preparing.prepare(sources.index(str(corpus)), folder / "prepared", 8000, 1, lambda *_: None)
-    found = [item for name in ("files", "a.tar", "b.tar.gz", "prepared") for item in indexed(folder / name)]
-    return found + [segment_of(item, 0.05, 0.2) for item in found]
+    found = [item for path in sorted(folder.iterdir()) for item in indexed(path)]
+    return found + [segment_of(item, 0.02, 0.08) for item in found]
 
 
 @pytest.mark.parametrize("workers", [0, 1, 3])

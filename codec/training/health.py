@@ -1,14 +1,23 @@
 """Signs that a run is going wrong."""
 
-from collections.abc import Callable, Mapping
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+import jax
+import numpy as np
 
 from codec.config import Config
 from codec.data import corpus
+from codec.data.clips import ClipSampler
 from codec.data.unreadable import Unreadable
 from codec.errors import CodecError
 
 MAX_SKIPPED_IN_A_ROW = 50
 COLLAPSED_SHARE = 0.1
+TIMED_STEPS = range(11, 51)
+"""Counted from a command's first step. Before them, workers are starting or clips are left from the compilation."""
+MAX_WAITING_SHARE = 0.2
 
 
 class Health:
@@ -62,3 +71,54 @@ class DataHealth:
             reasons = self._unreadable.reasons
             self._warn(f"while drawing clips, wholly or in part {corpus.omissions(reasons)}")
             self._told = len(reasons)
+
+
+class PaceHealth:
+    """Times some early steps, and warns once if they spend much of their time waiting for clips."""
+
+    def __init__(
+        self, sampler: ClipSampler, warn: Callable[[str], None], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._sampler, self._warn, self._clock = sampler, warn, clock
+        self._step = self._clips = 0
+        self._waited = self._arrived_at = 0.0
+        self._computing: list[float] = []
+
+    def watch(self, batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+        """The same batches. Each is for one step, which `check` must follow."""
+        asked_at = self._clock()
+        for batch in batches:
+            self._step += 1
+            self._arrived_at = self._clock()
+            if self._step in TIMED_STEPS:
+                self._waited += self._arrived_at - asked_at
+                self._clips += len(batch)
+            yield batch
+            asked_at = self._clock()
+
+    def check(self, result: object) -> None:
+        """Call this when a step has been started, with arrays that it computes.
+
+        A timed step is waited for. It would otherwise run during the wait for the next batch, which would hide both
+        how long it takes and whether the devices were idle.
+        """
+        if self._step not in TIMED_STEPS:
+            return
+        jax.block_until_ready(result)
+        self._computing.append(self._clock() - self._arrived_at)
+        seconds = self._waited + sum(self._computing)
+        if self._step == TIMED_STEPS[-1] and self._waited > MAX_WAITING_SHARE * seconds:
+            could_take = self._clips / len(TIMED_STEPS) / statistics.median(self._computing)
+            self._warn(
+                f"the steps wait {self._waited / seconds:.0%} of their time for audio. The source gives "
+                f"{self._clips / seconds:,.0f} clips a second, and this process's devices could take "
+                f"{could_take:,.0f}. {self._way_out()}"
+            )
+
+    def _way_out(self) -> str:
+        if self._sampler.has_arrays:
+            return "Only threads can read a program's arrays. Raise data.threads, or give the audio as files."
+        return (
+            f"Raise data.workers (now {self._sampler.workers}) and give the job a core for each, or run "
+            "`codec prepare SOURCE OUTDIR` once and train on OUTDIR."
+        )

@@ -18,7 +18,7 @@ from codec.runs.folder import TENSORBOARD, Run
 from codec.runs.history import Command
 from codec.training import fitting, layout, layout_notes, memory, startup
 from codec.training.display import Display
-from codec.training.health import DataHealth, Health
+from codec.training.health import DataHealth, Health, PaceHealth
 from codec.training.logs import Logs
 from codec.training.mesh_step import MeshStep, Metrics, State
 from codec.training.profiling import Profiler
@@ -72,12 +72,13 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
             # Each process reads other clips, so each warns of its own unreadable files.
             own_display = display if job.leads else Display()
             data_health = cleanup.enter_context(closing(DataHealth(sampler.unreadable, own_display.warn)))
+            pace = PaceHealth(sampler, own_display.warn)
             batches = cleanup.enter_context(sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
             profiler = None
             if options.profile and job.leads:
                 profiler = cleanup.enter_context(closing(Profiler(run / TENSORBOARD, steps, display)))
-            loop = _Loop(task, mesh, job, display, health, data_health, profiler, options, cleanup)
-            signal = loop.run(beginning, steps, batches)
+            loop = _Loop(task, mesh, job, display, health, data_health, pace, profiler, options, cleanup)
+            signal = loop.run(beginning, steps, pace.watch(batches))
         elif job.leads:
             _leave_finished(job, task, beginning, display, lock)
         if job.leads and not signal:
@@ -123,6 +124,7 @@ class _Loop:
     display: Display
     health: Health
     data_health: DataHealth
+    pace: PaceHealth
     profiler: Profiler | None
     options: Options
     cleanup: ExitStack
@@ -158,6 +160,7 @@ class _Loop:
                 job.doing("computing", number)
                 started_at = time.monotonic()
                 state, metrics = self._take(step, state, audio, number, stop.signal)
+                self.pace.check(metrics)
                 if number == steps.start:
                     jax.block_until_ready(metrics)
                     self._start_recording(beginning, waited + time.monotonic() - started_at)
