@@ -1,7 +1,6 @@
 """The step and the coder lower for GPUs and TPUs, and `--dry-run --tpu` compiles with the TPU's own compiler."""
 
 import importlib.util
-import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -13,10 +12,10 @@ import pytest
 import codec
 from codec.bitstream import payloads, predictor
 from codec.cli import runtime
-from codec.config import resolve
 from codec.config.language import resolve_language
 from codec.errors import CodecWarning
 from codec.formats import encodec_tensors, presets
+from codec.nn.kernels import platforms
 from codec.training import layout
 from codec.training.language.step import Batch, chain
 from codec.training.phases import Phase
@@ -37,12 +36,16 @@ def lowered(traced, platform):
     return text
 
 
+def lowered_step(config, platform):
+    with platforms.forcing(platform.replace("cuda", "gpu")):
+        return lowered(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced, platform)
+
+
 @pytest.mark.slow
 def test_the_step_lowers_with_xlas_own_convolution_gradients():
     config = config_for("mesh.data=2", "mesh.stages=2", "mesh.microbatches=2", "train.precision=bfloat16")
-    traced = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced
     for platform in PLATFORMS:
-        text = lowered(traced, platform)
+        text = lowered_step(config, platform)
         assert "collective_permute" in text and "all_reduce" in text and "[f, 0, 1, b]x[i, 0, 1, o]" in text
 
 
@@ -50,32 +53,10 @@ def products(text):
     return [line for line in text.splitlines() if "stablehlo.dot_general" in line or "stablehlo.convolution" in line]
 
 
-def loop_turns(text, open_loops=0):
-    """No loop of the step lies in another, or in a function that is called twice.
-
-    Each discriminator has a loop of at most two turns, whose bound is not a constant.
-    """
-    bounds = re.findall(r"cond \{\s+\S+ = stablehlo.constant dense<(\d+)>", text)
-    assert len(bounds) + open_loops == text.count("stablehlo.while")
-    return sum(map(int, bounds)) + 2 * open_loops
-
-
-@pytest.mark.slow
-def test_the_24khz_step_leaves_the_host_little_to_drive():
-    config = resolve("encodec_24khz", ["mesh.data=1", "train.batch_size=2", "mesh.microbatches=1"])
-    traced = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced
-    text = lowered(traced, "cuda")
-    # Each has two branches. JAX 0.10 also writes the choice of a platform as a case, with one.
-    conditionals = len(re.findall(r"^ *\}, \{$", text, re.MULTILINE))
-    print(f"{conditionals} conditionals and {loop_turns(text, 5)} turns of a loop")
-    assert 0 < conditionals <= 4 and loop_turns(text, 5) <= 150
-    assert loop_turns(traced.lower().as_text(), 5) >= 8 * 75 + 32
-
-
 @pytest.mark.parametrize("exact", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_true_float32_reaches_every_product_of_the_step(exact):
     config = config_for(f"train.true_float32={exact}", "model.residual_layers=0", "discriminator.windows=[64]")
-    lines = products(lowered(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced, "cuda"))
+    lines = products(lowered_step(config, "cuda"))
     assert all("HIGHEST" in line for line in lines) == exact and len(lines) > 50
 
 

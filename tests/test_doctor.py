@@ -12,8 +12,7 @@ import pytest
 from codec.doctor import cluster
 from codec.doctor.numerics import Numerics
 from codec.inference.streams import Stream
-from codec.nn import lstm
-from codec.nn.kernels import platforms
+from codec.nn.kernels import lstm_cell, platforms
 from codec.quantizers import residual as quantizer
 from codec.runs.checkpoints import Checkpoints
 from parallel import ParallelError
@@ -50,10 +49,12 @@ def test_it_passes_with_one_process_and_with_two(tmp_path, count):
 @slow
 def test_planted_wrong_results_are_named(run, tmp_path, monkeypatch):
     """In the accelerators' form of the quantizer's training step, in a stream, in a sum and in a checkpoint."""
-    masked, read, all_reduce = quantizer._stage_masked, Checkpoints.read, cluster.parallel.all_reduce
+    stages, read, all_reduce = quantizer._stages_in_turns, Checkpoints.read, cluster.parallel.all_reduce
     join = Stream._join
-    monkeypatch.setattr(lstm, "_UNROLL", 2)  # A CPU takes minutes to compile more.
-    monkeypatch.setattr(quantizer, "_stage_masked", lambda residual, *rest: masked(1.05 * residual, *rest))
+    monkeypatch.setattr(lstm_cell, "_TURN_LENGTHS", [2])  # A CPU takes minutes to compile more.
+    monkeypatch.setattr(
+        quantizer, "_stages_in_turns", lambda size, x, *rest: stages(size, 1.05 * x if size > 1 else x, *rest)
+    )
     monkeypatch.setattr(cluster.parallel, "all_reduce", lambda x, _: all_reduce(x, "max"))
     monkeypatch.setattr(Stream, "_join", lambda *given: join(*given) // 2)
     monkeypatch.setattr(Checkpoints, "read", lambda *given: read(*given) | {"skipped": np.int32(1)})

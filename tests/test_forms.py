@@ -87,21 +87,20 @@ def test_a_batch_fits_the_device_and_the_host():
 
 
 def test_each_trick_is_lowered_only_for_its_own_platform_and_can_be_switched_off(monkeypatch):
-    def text(platform):
+    def tricks(platform):
         def function(x, kernel):
             y = convolution.conv2d(activation.elu(x), kernel, Geometry(1, (1, 1), ((1, 1), (1, 1))))
             return codebook.nearest(y[0, 0], y[0, 1])
 
-        traced = jax.jit(function).trace(np.ones((1, 4, 8, 3), np.float32), np.ones((3, 3, 3, 5), np.float32))
-        return traced.lower(lowering_platforms=(platform,)).as_text()
+        traced = jax.jit(function).trace(np.ones((1, 4, 32, 3), np.float32), np.ones((3, 3, 3, 5), np.float32))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        marks = {"series": "exponential_minus_one" not in text, "minima": "argmin" not in text}
+        return {name for name, found in (marks | {"groups": "x12x20xf32" in text}).items() if found}
 
-    def tricks(platform):
-        marks = {"series": "exponential_minus_one" not in text(platform), "minima": "argmin" not in text(platform)}
-        return {name for name, found in (marks | {"groups": "x12x20xf32" in text(platform)}).items() if found}
-
-    assert [tricks(platform) for platform in ("cpu", "cuda", "tpu")] == [{"series", "minima"}, {"groups"}, {"groups"}]
-    monkeypatch.setenv(platforms.VARIABLE, "plain")
-    assert tricks("tpu") == set()
+    assert [tricks(platform) for platform in ("cpu", "cuda", "tpu")] == [{"series", "minima"}, set(), set()]
+    for forms, expected in {"gpu": {"groups"}, "tpu": {"groups"}, "plain": set()}.items():
+        monkeypatch.setenv(platforms.VARIABLE, forms)
+        assert tricks("tpu") == expected
     monkeypatch.setenv(platforms.VARIABLE, "cuda")
     with pytest.raises(codec.CodecError, match="none of cpu, gpu, tpu"):
         platforms.forced()

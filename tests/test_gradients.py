@@ -5,9 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from codec.discriminators.stft import StftDiscriminator
+from codec.losses import adversarial
 from codec.nn import lstm
-from codec.nn.kernels import activation, convolution, cpu_forms, cpu_gradients, platforms, recurrence
+from codec.nn.kernels import activation, convolution, cpu_forms, cpu_gradients, lstm_cell, platforms, recurrence
 from codec.nn.kernels.geometry import Geometry
+from codec.nn.snake import SnakeConv
 from tests.cases import assert_close
 
 
@@ -18,8 +21,8 @@ def normal(*shape):
 @pytest.mark.parametrize(
     ("width", "taps", "geometry"),
     [
-        (17, 9, Geometry(2, (4, 1), ((4, 4), (4, 4)))),
-        (16, 9, Geometry(2, (1, 1), ((1, 1), (4, 4)))),
+        (65, 9, Geometry(2, (4, 1), ((4, 4), (4, 4)))),
+        (64, 9, Geometry(2, (1, 1), ((1, 1), (4, 4)))),
         (3, 9, Geometry(2, (2, 1), ((2, 2), (4, 4)))),
         (14, 4, Geometry(3, (1, 1), ((0, 0), (1, 0)))),
         (15, 3, Geometry(1, (1, 3))),
@@ -97,12 +100,53 @@ def test_convolution_gradients_keep_the_layout_that_is_fast_inside_a_scan():
     assert all("b01f_01io->b01f" in line and "lhs_dilate" not in line and "reversal" not in line for line in windows)
 
 
-def test_lstm():
+@pytest.mark.parametrize(("forms", "steps"), [("cpu", 6), ("cpu", 7), ("gpu", 6), ("gpu", 7)])
+def test_lstm(forms, steps, monkeypatch):
     def gradients(function):
         def loss(*operands):
-            hidden, cells = function(*operands, None)
-            return jnp.sin(hidden).sum() + cells[-1].sum()
+            hidden, cell = function(*operands, None)
+            return jnp.sin(hidden).sum() + cell.sum()
 
-        return jax.jit(jax.grad(loss, (0, 1, 2)))(normal(3, 12), (normal(2, 3), -normal(2, 3)), normal(6, 2, 12))
+        return jax.jit(jax.grad(loss, (0, 1, 2)))(normal(3, 12), (normal(2, 3), -normal(2, 3)), normal(steps, 2, 12))
 
-    assert_close(gradients(lstm._states), gradients(lambda *operands: lstm._states_forward(*operands)[0]), 1e-5)
+    monkeypatch.setattr(lstm_cell, "_TURN_LENGTHS", [3])
+    with platforms.forcing(forms):
+        assert_close(gradients(lstm_cell._states), gradients(lstm_cell._states.fun), 1e-5)
+
+
+def value_and_gradients(forms, module, x, loss=lambda apply, x: jnp.sin(apply(x)).sum()):
+    shapes = jax.eval_shape(module.init, jax.random.key(0), x)
+    leaves, structure = jax.tree.flatten(shapes)
+    rng = np.random.default_rng(0)
+    variables = structure.unflatten([rng.uniform(-1, 1, leaf.shape).astype(np.float32) for leaf in leaves])
+    both = jax.value_and_grad(lambda variables, x: loss(lambda x: module.apply(variables, x), x), (0, 1))
+    with platforms.forcing(forms):
+        return jax.jit(both)(variables, x)
+
+
+def test_two_lstm_layers_as_a_wavefront(monkeypatch):
+    monkeypatch.setattr(lstm_cell, "_TURN_LENGTHS", [3])
+    module, x = lstm.LSTM(layers=2), normal(2, 5, 3)
+    expected = value_and_gradients("cpu", module, x)
+    monkeypatch.setattr(lstm.LSTM, "_runs_as_wavefront", lambda *_: True)
+    assert_close(value_and_gradients("gpu", module, x), expected, 1e-5)
+
+
+def test_a_dilated_snake_convolution_that_computes_its_sines_again():
+    module, x = SnakeConv(4, 7, dilation=3), normal(2, 20, 3)
+    assert_close(value_and_gradients("gpu", module, x), value_and_gradients("cpu", module, x), 1e-5)
+
+
+def test_rearranged_feature_maps_give_the_same_losses():
+    def loss(score, audio):
+        fake, real = score(audio), score(audio[::-1])
+        return adversarial.feature(fake[1], real[1]) + adversarial.least_squares(fake[0], real[0])
+
+    module, audio = StftDiscriminator(window=256, filters=2), normal(2, 650, 1)
+    assert_close(value_and_gradients("gpu", module, audio, loss), value_and_gradients("cpu", module, audio, loss), 1e-4)
+
+
+def test_leaky_relu():
+    x = np.array([-2.0, 0, 3])
+    values, slopes = jax.vmap(jax.value_and_grad(lambda x: activation.leaky_relu(x, 0.25)))(x)
+    assert values.tolist() == [-0.5, 0, 3] and slopes.tolist() == [0.25, 0.25, 1]

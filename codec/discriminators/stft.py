@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from codec.config.registry import DISCRIMINATORS
 from codec.config.schema import Window
@@ -18,7 +18,7 @@ class StftDiscriminator(Discriminator):
 
     window: Window = 1024
     filters: PositiveInt = 32
-    leaky_slope: float = 0.3
+    leaky_slope: NonNegativeFloat = 0.3
 
     @nn.compact
     def __call__(self, audio: Float[Array, "batch samples channels"]) -> DiscriminatorOutput:

@@ -118,8 +118,8 @@ class Conv(Layer):
         inputs = x.shape[-1]
         kernel = declare_kernel(self, (self.taps, inputs, self.features), self.taps * inputs, self.norm, axis=-1)
         x, zeros = self._pad(elu(x) if self.activate else x, lengths)
-        y = conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation, zeros, self.streaming)
-        y += declare_bias(self, self.features).astype(x.dtype)
+        bias = declare_bias(self, self.features)
+        y = conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation, zeros, self.streaming, bias)
         if self.norm == "group":
             y = _group_norm(self, y, None if lengths is None else jnp.asarray(self.output_length(lengths)))
         return y
@@ -162,7 +162,7 @@ class Upsample(Layer):
     def folded(self, params: Variables) -> Variables:
         rest = dict(fold_gain(params, (1, 2)))
         kernel = rest.pop("kernel")
-        return rest | {"two_taps": np.ascontiguousarray(_as_two_taps(kernel))}
+        return rest | {"two_taps": np.ascontiguousarray(as_two_taps(kernel))}
 
     @nn.nowrap
     def input_axes(self, name: str, ndim: int) -> int:
@@ -187,7 +187,7 @@ class Upsample(Layer):
         kernel = self.get_variable("params", "two_taps")
         if kernel is None:
             shape = inputs, 2 * self.stride, self.features
-            kernel = _as_two_taps(declare_kernel(self, shape, 2 * inputs, self.norm, axis=0).astype(x.dtype))
+            kernel = as_two_taps(declare_kernel(self, shape, 2 * inputs, self.norm, axis=0).astype(x.dtype))
         x = elu(x if lengths is None else jnp.where(within(x, lengths), x, 0))
         # Only a norm or a trimmed start sees what the last step spills past the end.
         zeros = 1, int(self.norm == "group" or self.trim_left > 0)
@@ -197,16 +197,18 @@ class Upsample(Layer):
                 (0, 0),
             )
             self.put_variable("past", "input", x[:, -1:])
-        y = conv1d(x, kernel.astype(x.dtype), zeros=zeros, streaming=self.streaming)
-        y = y.reshape(batch, -1, self.features) + declare_bias(self, self.features).astype(x.dtype)
+        bias = jnp.tile(declare_bias(self, self.features), self.stride)
+        y = conv1d(x, kernel.astype(x.dtype), zeros=zeros, streaming=self.streaming, bias=bias)
+        y = y.reshape(batch, -1, self.features)
         if self.norm == "group":
             y = _group_norm(self, y, None if lengths is None else (lengths + 1) * self.stride)
         return y[:, self.trim_left : self.trim_left + steps * self.stride]
 
 
-def _as_two_taps(kernel: Any) -> Any:
+def as_two_taps(kernel: Any) -> Any:
     """A transposed kernel [inputs, 2 * stride, features] as an ordinary one, [2, inputs, stride * features]."""
-    return kernel.reshape(len(kernel), 2, -1).swapaxes(0, 1)[::-1]
+    # XLA would take a reversal for a part of the convolution, and then no longer recognise the kernel's gradient.
+    return kernel.__array_namespace__().roll(kernel.reshape(len(kernel), 2, -1).swapaxes(0, 1), 1, axis=0)
 
 
 class Residual(Layer):

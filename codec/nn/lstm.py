@@ -1,8 +1,7 @@
 """Stacked LSTM layers with a skip connection."""
 
 import math
-from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -12,13 +11,19 @@ from jaxtyping import Array
 
 from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import platforms
-from codec.nn.kernels.recurrence import product_with
+from codec.nn.kernels.lstm_cell import recur
 from codec.nn.layers import declare, declare_bias, widen
 from codec.nn.padding import Lengths, Signal
 
-Carry = tuple[Array, Array]
-_UNROLL = 15
-"""Frames in each turn of the loop on a GPU. It divides the 75 or 150 of a training clip."""
+_CACHED_BYTES = 16 << 20
+"""A kernel of this size stays in a GPU's cache from one step to the next."""
+_SHUT = -1e4
+
+
+class Weights(NamedTuple):
+    from_input: Array
+    from_hidden: Array
+    bias: Array
 
 
 class LSTM(Layer):
@@ -49,77 +54,51 @@ class LSTM(Layer):
             value = declare(self, name, shape, lambda key: jax.random.uniform(key, shape, jnp.float32, -bound, bound))
             return value.astype(x.dtype)
 
-        y = x.swapaxes(0, 1)
-        for index in range(self.layers):
+        def layer(index: int) -> Weights:
             from_input, from_hidden = kernel(f"input_kernel_{index}"), kernel(f"hidden_kernel_{index}")
             # One bias would do; two keep PyTorch's checkpoints exact in both directions.
             bias = sum(declare_bias(self, 4 * width, f"{side}_bias_{index}") for side in ("input", "hidden"))
+            return Weights(from_input, from_hidden, jnp.asarray(bias, x.dtype))
+
+        layers, y = [layer(index) for index in range(self.layers)], x.swapaxes(0, 1)
+        if self._runs_as_wavefront(layers):
+            return x + _wavefront(layers[0], layers[1], y).swapaxes(0, 1)
+        for index, weights in enumerate(layers):
             zeros = jnp.zeros_like(y[0])
             carry = self.get_variable("carry", f"layer_{index}", (zeros, widen(zeros)))
             # The input's share of the gates is one large product outside the scan.
-            gates = y @ from_input + jnp.asarray(bias, x.dtype)
-            carry, y = _recur(from_hidden, carry, gates, self.get_variable("window", "span"))
+            gates = y @ weights.from_input + weights.bias
+            carry, y = recur(weights.from_hidden, carry, gates, self.get_variable("window", "span"))
             if self.is_mutable_collection("carry") and not self.is_initializing():
                 self.put_variable("carry", f"layer_{index}", carry)
         return x + y.swapaxes(0, 1)
 
-
-def _cell(gates: Array, cell: Array) -> Carry:
-    enter, forget, candidate, leave = jnp.split(widen(gates), 4, axis=-1)
-    cell = nn.sigmoid(forget) * cell + nn.sigmoid(enter) * jnp.tanh(candidate)
-    return (nn.sigmoid(leave) * jnp.tanh(cell)).astype(gates.dtype), cell
-
-
-def _recur(kernel: Array, start: Carry, gates: Array, span: Array | None) -> tuple[Carry, Array]:
-    if span is None:
-        states = _states.fun if platforms.wants_plain_gradients() else _states
-        hidden, cells = states(kernel, start, gates, platforms.current_precision())
-        return (hidden[-1], cells[-1]), hidden
-
-    product = product_with(kernel, gates.shape[1], platforms.current_precision())
-
-    def step(carry: Carry, item: tuple[Array, Array]) -> tuple[Carry, Carry]:
-        hidden, cell = jax.tree.map(lambda given, own: jnp.where(item[0] == span[0], given, own), start, carry)
-        carry = _cell(product(hidden, item[1]), cell)
-        return carry, carry
-
-    _, (hidden, cells) = platforms.scan(step, start, (jnp.arange(len(gates)), gates), _UNROLL)
-    return (hidden[span[1] - 1], cells[span[1] - 1]), hidden
+    @nn.nowrap
+    def _runs_as_wavefront(self, layers: list[Weights]) -> bool:
+        """It pays where launching a step takes longer than its product: on a GPU, in 16 bits."""
+        stateless = not (self.is_mutable_collection("carry") or self.has_variable("carry", "layer_0"))
+        pair = len(layers) == 2 and self.get_variable("window", "span") is None
+        kernel = layers[0].from_hidden
+        small = kernel.dtype.itemsize <= 2 and 4 * kernel.size * kernel.dtype.itemsize <= _CACHED_BYTES
+        return platforms.forced() == "gpu" and stateless and pair and small
 
 
-def _states_forward(kernel: Array, start: Carry, gates: Array, precision: str | None) -> tuple[Carry, tuple]:
-    product = product_with(kernel, gates.shape[1], precision)
+def _wavefront(first: Weights, second: Weights, x: Array) -> Array:
+    """Two layers as one of twice the width, in which the second runs a step behind. That halves the steps."""
+    steps, batch, width = x.shape
 
-    def step(carry: Carry, from_input: Array) -> tuple[Carry, Any]:
-        total = product(carry[0], from_input)
-        carry = _cell(total, carry[1])
-        return carry, (carry, total)
+    def side_by_side(of_first: Array, of_second: Array) -> Array:
+        """Each gate's columns for the first layer, and then those for the second."""
+        parts = [part.reshape(*part.shape[:-1], 4, width) for part in (of_first, of_second)]
+        return jnp.concatenate(parts, axis=-1).reshape(*of_first.shape[:-1], -1)
 
-    _, (states, totals) = platforms.scan(step, start, gates, _UNROLL)
-    return states, (kernel, start, states, totals)
-
-
-def _states_backward(precision: str | None, saved: tuple, cotangents: Carry) -> tuple[Array, Carry, Array]:
-    """Autodiff would add to the kernel's gradient at every step. Here it is one product after the scan."""
-    kernel, start, states, totals = saved
-    hidden, cells = (jnp.concatenate([first[None], rest[:-1]]) for first, rest in zip(start, states, strict=True))
-    product = product_with(kernel.T, totals.shape[1], precision)
-
-    def step(later: Carry, item: tuple[Array, Array, Carry]) -> tuple[Carry, Array]:
-        total, cell, own = item
-        d_total, d_cell = jax.vjp(_cell, total, cell)[1](jax.tree.map(jnp.add, later, own))
-        return (product(d_total, jnp.zeros_like(later[0])), d_cell), d_total
-
-    d_start, d_gates = platforms.scan(
-        step, jax.tree.map(jnp.zeros_like, start), (totals, cells, cotangents), _UNROLL, reverse=True
-    )
-    return jnp.einsum("tbi,tbo->io", hidden, d_gates, precision=precision), d_start, d_gates
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _states(kernel: Array, start: Carry, gates: Array, precision: str | None) -> Carry:
-    """The hidden and cell states after each step."""
-    return _states_forward(kernel, start, gates, precision)[0]
-
-
-_states.defvjp(_states_forward, _states_backward)
+    rows = [
+        side_by_side(first.from_hidden, second.from_input),
+        side_by_side(jnp.zeros_like(first.from_hidden), second.from_hidden),
+    ]
+    of_first = jnp.pad(x, ((0, 1), (0, 0), (0, 0))) @ first.from_input + first.bias
+    # The second layer has no input yet in the first step. Shut gates keep its state at zero.
+    of_second = jnp.where(jnp.arange(steps + 1)[:, None, None] == 0, _SHUT, second.bias)
+    gates = side_by_side(of_first, jnp.broadcast_to(of_second, of_first.shape))
+    zeros = jnp.zeros_like(x, shape=(batch, 2 * width))
+    return recur(jnp.concatenate(rows), (zeros, widen(zeros)), gates)[1][1:, :, width:]

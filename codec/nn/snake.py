@@ -14,7 +14,7 @@ from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import fourier, platforms
 from codec.nn.kernels.convolution import conv1d
 from codec.nn.kernels.sine import sine_squared
-from codec.nn.layers import declare, declare_bias, declare_kernel, fold_gain, widen
+from codec.nn.layers import as_two_taps, declare, declare_bias, declare_kernel, fold_gain, widen
 from codec.nn.padding import Lengths, Signal, within
 
 
@@ -22,8 +22,28 @@ def snake(module: nn.Module, x: Signal) -> Signal:
     """x + sin(alpha x)^2 / alpha, with a learnt frequency for each channel. The phase is at least float32."""
     channels = x.shape[-1]
     alpha = declare(module, "alpha", (channels,), lambda _: jnp.ones(channels, jnp.float32))
+    recompute = platforms.forced() in ("gpu", "tpu") and not platforms.wants_plain_gradients()
+    return (_snake_recomputed if recompute else _snake)(alpha, x)
+
+
+def _snake(alpha: Array, x: Signal) -> Signal:
     wide = widen(x)
     return (wide + sine_squared(alpha * wide) * (1 / (alpha + 1e-9))).astype(x.dtype)
+
+
+def _gradients_from_input(saved: tuple[Array, Signal], cotangent: Signal) -> tuple[Array, Signal]:
+    """An accelerator computes the sines again sooner than it reads them.
+
+    Each gradient gets `alpha` through a barrier of its own, or XLA would store the sines for both to share.
+    """
+    alpha, x = saved
+    for_alpha, for_x = jax.lax.optimization_barrier((alpha, alpha))
+    by_alpha = jax.jvp(lambda alpha: _snake(alpha, widen(x)), (for_alpha,), (jnp.ones_like(alpha),))[1]
+    return (by_alpha * cotangent).sum((0, 1)), jax.vjp(lambda x: _snake(for_x, x), x)[1](cotangent)[0]
+
+
+_snake_recomputed = jax.custom_vjp(_snake)
+_snake_recomputed.defvjp(lambda *given: (_snake(*given), given), _gradients_from_input)
 
 
 def _pytorch_kernel(module: nn.Module, shape: tuple[int, ...], fan_in: int, axis: int) -> Array:
@@ -78,16 +98,15 @@ class SnakeConv(Layer):
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
         x = _until_the_end(snake(self, x) if self.activate else x, lengths, self.ignored)
-        return self._convolve(x) + declare_bias(self, self.features).astype(x.dtype)
-
-    def _convolve(self, x: Signal) -> Signal:
         inputs, zeros = x.shape[-1], self._zeros
         if self.has_variable("params", "spectrum"):
-            return fourier.convolve(x, self.get_variable("params", "spectrum"), self.taps, self.dilation, zeros[0])
+            y = fourier.convolve(x, self.get_variable("params", "spectrum"), self.taps, self.dilation, zeros[0])
+            return y + declare_bias(self, self.features).astype(x.dtype)
         kernel = _pytorch_kernel(self, (self.taps, inputs, self.features), self.taps * inputs, axis=-1)
         if self.stride > 1:
             x, zeros = jnp.pad(x, ((0, 0), zeros, (0, 0))), (0, 0)
-        return conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation, zeros)
+        bias = declare_bias(self, self.features)
+        return conv1d(x, kernel.astype(x.dtype), self.stride, self.dilation, zeros, bias=bias)
 
 
 class SnakeUpsample(Layer):
@@ -122,9 +141,9 @@ class SnakeUpsample(Layer):
         shape, bound = (self.features,), 1 / math.sqrt(fan_in)
         bias = declare(self, "bias", shape, lambda key: jax.random.uniform(key, shape, jnp.float32, -bound, bound))
         x = _until_the_end(snake(self, x), lengths, self.ignored)
-        y = conv1d(x, kernel.astype(x.dtype).reshape(inputs, 2, -1).swapaxes(0, 1)[::-1], zeros=(1, 1))
+        y = conv1d(x, as_two_taps(kernel.astype(x.dtype)), zeros=(1, 1), bias=jnp.tile(bias, self.stride))
         start = self.stride - self.stride // 2
-        return y.reshape(batch, -1, self.features)[:, start : start + steps * self.stride] + bias.astype(x.dtype)
+        return y.reshape(batch, -1, self.features)[:, start : start + steps * self.stride]
 
 
 class SnakeResidual(Layer):

@@ -137,12 +137,8 @@ class ResidualQuantizer(Quantizer):
 
     def _stages(self, frames: Array, on: Array) -> tuple[Array, tuple[Array, Array, Array]]:
         """What is left of the frames, and each stage's input, error and codes. A stage that is off changes nothing."""
-
-        def stage(residual: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
-            left, codes = platforms.choose(residual, *item, cpu=_stage_if_active, gpu=_stage_masked)
-            return left, (residual, left, codes)
-
-        return platforms.scan(stage, frames, (on, self._centroids(frames.dtype)), _UNROLL)
+        on_a_cpu, elsewhere = (partial(_stages_in_turns, size) for size in (1, min(_UNROLL, self.codebooks)))
+        return platforms.choose(frames, on, self._centroids(frames.dtype), cpu=on_a_cpu, gpu=elsewhere)
 
     def _statistics(self, given: Array, codes: Array, on: Array, step: TrainingStep) -> Statistics:
         """`given` is [codebooks, batch, frames, dim], and `on` says which examples use each stage."""
@@ -274,12 +270,27 @@ def _search_in_turn(residual: Array, stages: list[tuple[Array, Array]]) -> Array
     return jnp.stack(codes)
 
 
-def _stage_if_active(residual: Array, active: Array, centroids: Array) -> tuple[Array, Array]:
-    skipped = residual, jnp.zeros_like(residual[:, 0], jnp.int32)
-    return jax.lax.cond(active, lambda: _subtract_nearest(residual, centroids), lambda: skipped)
+def _stages_in_turns(size: int, frames: Array, on: Array, centroids: Array) -> tuple[Array, Any]:
+    """Runs `size` stages in each turn, and skips a turn whose stages are all off.
 
+    A conditional makes a GPU wait for the host, which takes longer than one search but not than several.
+    """
 
-def _stage_masked(residual: Array, active: Array, centroids: Array) -> tuple[Array, Array]:
-    """A conditional makes an accelerator wait for the host, which takes longer than a search that is thrown away."""
-    left, codes = _subtract_nearest(residual, centroids)
-    return jnp.where(active, left, residual), jnp.where(active, codes, 0)
+    def stage(residual: Array, item: tuple[Array, Array]) -> tuple[Array, Any]:
+        active, centroids = item
+        left, codes = _subtract_nearest(residual, centroids)
+        left = jnp.where(active, left, residual)
+        return left, (residual, left, jnp.where(active, codes, 0))
+
+    def turn(residual: Array, items: tuple[Array, Array]) -> tuple[Array, Any]:
+        def skip() -> tuple[Array, Any]:
+            same = jnp.broadcast_to(residual, (size, *residual.shape))
+            return residual, (same, same, jnp.zeros_like(same[..., 0], jnp.int32))
+
+        return jax.lax.cond(items[0].any(), lambda: jax.lax.scan(stage, residual, items, unroll=True), skip)
+
+    def by_turn(x: Array) -> Array:
+        return jnp.pad(x, [(0, -len(x) % size), *[(0, 0)] * (x.ndim - 1)]).reshape(-1, size, *x.shape[1:])
+
+    left, results = jax.lax.scan(turn, frames, (by_turn(on), by_turn(centroids)))
+    return left, tuple(x.reshape(-1, *x.shape[2:])[: len(on)] for x in results)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from codec.config import Config
@@ -21,6 +20,7 @@ from codec.families.module import normalise, rescale
 from codec.losses import adversarial, balancer
 from codec.losses.objective import ADVERSARIAL, Objective, objective_of
 from codec.nn.interface import Layer, Variables
+from codec.nn.kernels import platforms
 from codec.nn.layers import widen
 from codec.quantizers.interface import TrainingStep
 from codec.training import distillation
@@ -211,28 +211,26 @@ def _discriminate(
     losses reach the decoded audio.
     """
     shared = context.shared
+    decoded, original, later = _together((decoded, context.batch.audio, later))
 
     def score(params: Any, audio: Array) -> Any:
         return network.apply({"params": params}, audio)
 
     fake, pull_fake = jax.vjp(score, params, decoded)
-    real, pull_real = jax.vjp(lambda params: score(params, context.batch.audio), params)
+    real, pull_real = jax.vjp(lambda params: score(params, original), params)
     terms = adversarial.terms(config.loss)
     divisor = count if config.loss.adversarial_reduction == "mean" else 1
-    names = [name for name in ADVERSARIAL if name in shared.multipliers]
 
-    def to_audio(factors: Any) -> Array:
-        """The gradient of a weighted sum of those losses, in one backward pass."""
+    def to_audio(**factors: Any) -> Array:
+        """The gradient of a weighted sum of the named losses, in one backward pass."""
 
         def loss(fake: Any) -> Array:
-            return jnp.array(
-                [factor * terms[name](fake, real) for name, factor in zip(names, factors, strict=True)]
-            ).sum()
+            return jnp.array([factor * terms[name](fake, real) for name, factor in factors.items()]).sum()
 
         return pull_fake(jax.grad(loss)(fake))[1] / divisor
 
     gradients = dict(later)
-    for name, gradient in zip(names, _each_gradient(to_audio, len(names), decoded, shared), strict=True):
+    for name, gradient in _each_gradient(to_audio, shared).items():
         gradients[name] = later.get(name, 0) + gradient
 
     def weight_gradients() -> Any:
@@ -245,23 +243,34 @@ def _discriminate(
         zeros = partial(jax.tree.map, jnp.zeros_like, params)
         grads = jax.lax.cond(shared.update_discriminator, weight_gradients, zeros)
     losses = {name: term(fake, real) / divisor for name, term in terms.items()}
+    grads, gradients, losses = _together((grads, gradients, losses))
     return Backward(grads, gradients, report={"losses": losses})
 
 
-def _each_gradient(to_audio: Callable[[Any], Array], count: int, decoded: Array, shared: Shared) -> list[Array]:
-    """The gradients of the `count` adversarial losses in use.
+def _together(values: Any) -> Any:
+    """On an accelerator, none of these is used until all are ready, so one discriminator ends before the next begins.
 
-    In a step that does not measure their norms, the first stands for both and the second is zero. The balancer's
-    multipliers then make the same sum of them.
+    XLA would otherwise hold the feature maps of several at once. A CPU gains by running them side by side.
+    """
+    return platforms.choose(values, cpu=lambda values: values, gpu=jax.lax.optimization_barrier)
+
+
+def _each_gradient(to_audio: Callable[..., Array], shared: Shared) -> Gradients:
+    """The gradients of the adversarial losses in use.
+
+    In a step that does not measure their norms, the adversarial loss's stands for both and the feature loss's is zero.
+    The balancer's multipliers then make the same sum of them.
     """
     if shared.span is None:
-        return [to_audio(factors) for factors in np.eye(count).tolist()]
-    first, second = (shared.multipliers[name] for name in ADVERSARIAL)
+        return {name: to_audio(**{name: 1}) for name in ADVERSARIAL if name in shared.multipliers}
     measuring = shared.span > 0
-    factors = jnp.eye(2, dtype=decoded.dtype).at[0, 1].set(jnp.where(measuring, 0, second / first))
+    ratio = shared.multipliers["feature"] / shared.multipliers["adversarial"]
+    first_pass = to_audio(adversarial=jnp.where(measuring, 0, 1), feature=jnp.where(measuring, 1, ratio))
 
-    def one_pass(index: Array, gradients: Array) -> Array:
-        return gradients.at[index].set(to_audio(factors[index]))
+    def joined() -> Gradients:
+        return {"adversarial": first_pass, "feature": jnp.zeros_like(first_pass)}
 
-    # A loop of one or two turns compiles the backward pass only once.
-    return list(jax.lax.fori_loop(0, 1 + measuring, one_pass, jnp.zeros((2, *decoded.shape), decoded.dtype)))
+    def apart() -> Gradients:
+        return {"adversarial": to_audio(adversarial=1), "feature": first_pass}
+
+    return jax.lax.cond(shared.span == 0, joined, apart)

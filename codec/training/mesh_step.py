@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from codec.config.run import RunConfig
 from codec.errors import CodecError
+from codec.nn.kernels import platforms
 from codec.training import memory, microbatches
 from parallel import Pipeline
 from parallel.mesh import by_device, by_example, put, replicated, sliced
@@ -20,6 +21,8 @@ from parallel.mesh import by_device, by_example, put, replicated, sliced
 Metrics = dict[str, Array]
 State = Any
 """A named tuple of pytrees. The fields whose names end in `optimizer` hold moments."""
+_SIGNS_OF_NO_MEMORY = ("RESOURCE_EXHAUSTED", "No valid config found")
+"""The second comes from a GPU's autotuner, which needs memory to time its candidates."""
 
 
 class DoesNotFit(CodecError):
@@ -83,7 +86,9 @@ class MeshStep(ABC):
         )
         step = jax.jit(self._step, in_shardings=given, out_shardings=results, donate_argnums=0)
         integers = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((), (self.mesh.size,)))
-        return step.trace(self.placed_shapes, self.audio_shape, *integers, self._constants)
+        # Tracing the other platforms' forms too would only take time.
+        with platforms.forcing(platforms.forced() or self.mesh.devices.flat[0].platform):
+            return step.trace(self.placed_shapes, self.audio_shape, *integers, self._constants)
 
     def _argument_shardings(self) -> tuple[NamedSharding, ...]:
         """Those of the audio, of what every device has, and of the signals."""
@@ -98,7 +103,7 @@ class MeshStep(ABC):
         try:
             compiled = self.traced.lower().compile()
         except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+            if not any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY):
                 raise
             raise DoesNotFit(f"The step does not fit. Raise mesh.microbatches. {str(error).splitlines()[0]}") from None
         memory.return_freed()

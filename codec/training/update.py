@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array
 
 from codec.config import Config
 from codec.losses import balancer
 from codec.losses.objective import ADVERSARIAL
 from codec.nn.interface import Variables
+from codec.nn.kernels import platforms
 from codec.training import optimizers
 from codec.training.chain import Shared
 from codec.training.mesh_step import Metrics, State
 from codec.training.placement import Placement
 from codec.training.state import TrainState
+from parallel.pipeline.averaging import SMALL_ARRAY
 
 
 class Measured(NamedTuple):
@@ -91,7 +94,7 @@ def update(
         kept = state._replace(balancer=first, skipped=state.skipped + ~finite)
         return kept, zeros | {"train/update_norm": jnp.zeros((), dtype)}
 
-    new, events = jax.lax.cond(primed & finite, apply, discard)
+    new, events = platforms.cond(primed & finite, apply, discard)
     used = config.model.codebooks_at(config.model.bandwidths[-1])
     usage = quantizer.metrics(new.quantizer, measured.statistics, used)
     return new, {
@@ -124,7 +127,14 @@ def _squared_norms(dtype: Any, grads: Variables) -> Array:
     """Of the codec's gradients, and of the discriminator's."""
     generator = dict(grads)
     discriminator = generator.pop("discriminator", {})
-    return jnp.array([optax.tree.norm(part, squared=True) for part in (generator, discriminator)], dtype)
+    return jnp.array([_squared_norm(generator), _squared_norm(discriminator)], dtype)
+
+
+def _squared_norm(tree: Any) -> Array:
+    """The small arrays are summed together, since a sum over each would be a kernel for each."""
+    leaves = jax.tree.leaves(tree)
+    small = ravel_pytree([leaf for leaf in leaves if leaf.size < SMALL_ARRAY])[0]
+    return optax.tree.norm([small, *(leaf for leaf in leaves if leaf.size >= SMALL_ARRAY)], squared=True)
 
 
 def _update_generator(config: Config, state: TrainState, grads: Variables, given: _Given) -> tuple[TrainState, Array]:
@@ -133,7 +143,7 @@ def _update_generator(config: Config, state: TrainState, grads: Variables, given
     direction, moments = optimizer.update(grads, state.generator_optimizer, state.generator)
     change = optax.tree.scale(given.rate, direction)
     weights: Any = optax.apply_updates(state.generator, change)
-    squared_change = jnp.asarray(optax.tree.norm(change, squared=True), given.generator_norm.dtype)
+    squared_change = jnp.asarray(_squared_norm(change), given.generator_norm.dtype)
     return state._replace(generator=weights, generator_optimizer=moments), squared_change
 
 
@@ -141,13 +151,13 @@ def _update_discriminator(config: Config, state: TrainState, grads: Variables, g
     optimizer = optimizers.for_discriminator(config, given.discriminator_norm)
     share = optimizers.schedule(config, given.step, config.discriminator.start_step or 1)
 
-    def learn(weights: Variables, moments: Any) -> tuple[Any, Any]:
-        direction, moments = optimizer.update(grads, moments, weights)
+    def learn() -> tuple[Any, Any]:
+        direction, moments = optimizer.update(grads, state.discriminator_optimizer, state.discriminator)
         change = optax.tree.scale(share * config.optimizer.discriminator_learning_rate, direction)
-        return optax.apply_updates(weights, change), moments
+        return optax.apply_updates(state.discriminator, change), moments
 
     before = state.discriminator, state.discriminator_optimizer
-    weights, moments = jax.lax.cond(given.update_discriminator, learn, lambda *same: same, *before)
+    weights, moments = platforms.cond(given.update_discriminator, learn, lambda: before)
     return state._replace(discriminator=weights, discriminator_optimizer=moments)
 
 

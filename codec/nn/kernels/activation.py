@@ -1,4 +1,6 @@
-"""ELU, at half the cost of JAX's own on a CPU."""
+"""ELU and the leaky ReLU, with gradients that keep as few arrays as they can."""
+
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,7 @@ def _by_platform(x: Array) -> Array:
 
 
 def _without_expm1(x: Array) -> Array:
+    """Half the cost of JAX's own on a CPU."""
     # XLA's expm1 evaluates both exp and tanh. Near zero, where exp(x) - 1 loses its digits, a series will do.
     series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24)))
     return jnp.where(x > 0, x, jnp.where(x > _SERIES_ABOVE, series, jnp.exp(x) - 1))
@@ -27,6 +30,28 @@ def _without_expm1(x: Array) -> Array:
 
 @elu.defjvp
 def _elu_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """The slope is computed from the output, which the next convolution keeps for its own gradient anyway."""
+    """A CPU takes the slope from the output, which the next convolution keeps for its own gradient anyway.
+
+    An accelerator takes it from the input. The output is then written only once, by the kernel that pads it.
+    """
     y = elu(*primals)
-    return y, tangents[0] * jnp.where(y > 0, 1, y + 1)
+    slope = platforms.choose(
+        *primals, y, cpu=lambda x, y: jnp.where(y > 0, 1, y + 1), gpu=lambda x, y: jnp.exp(jnp.minimum(x, 0))
+    )
+    return y, tangents[0] * slope
+
+
+def leaky_relu(x: Array, slope: float) -> Array:
+    """`slope` must not be negative. The gradient keeps only the output, which the next convolution keeps anyway."""
+    return (_leaky_relu.fun if platforms.wants_plain_gradients() else _leaky_relu)(x, slope)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _leaky_relu(x: Array, slope: float) -> Array:
+    return jnp.where(x > 0, x, slope * x)
+
+
+_leaky_relu.defvjp(
+    lambda x, slope: (_leaky_relu(x, slope),) * 2,
+    lambda slope, y, cotangent: (jnp.where(y > 0, cotangent, slope * cotangent),),
+)

@@ -2,17 +2,19 @@
 
 XLA's CPU backend is 30-100x slower on autodiff's own convolution layouts inside a scan, which is where
 microbatches and pipeline stages run, so the CPU has gradients of its own.
-Accelerators get the same sums in other shapes.
+A training step that is traced for an accelerator gets the same sums in other shapes.
 """
 
 from collections.abc import Callable
 from functools import partial
 
 import jax
+import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
-from codec.nn.kernels import accelerator_forms, cpu_forms, cpu_gradients, platforms
-from codec.nn.kernels.accelerator_forms import Form
+from codec.nn.kernels import cpu_forms, cpu_gradients, platforms
+from codec.nn.kernels.accelerator_forms import Convolution, rearranged
 from codec.nn.kernels.geometry import Geometry, nhwc
 
 _FEW_STEPS = 16
@@ -25,49 +27,66 @@ def conv1d(
     dilation: int = 1,
     zeros: tuple[int, int] = (0, 0),
     streaming: bool = False,
+    bias: Float[Array, "outputs"] | None = None,
 ) -> Float[Array, "batch steps outputs"]:
     """With a stride, the length, the kernel and the `zeros` that pad each end are multiples of it."""
     batch, _, inputs = x.shape
     x = x.reshape(batch, -1, stride * inputs)
     kernel = kernel.reshape(-1, stride * inputs, kernel.shape[-1])
+    bias = _or_zeros(bias, kernel)
     if len(kernel) == 1 and not any(zeros):
-        return x @ kernel[0]
+        return x @ kernel[0] + bias
     steps = x.shape[1] - (len(kernel) - 1) * dilation
     geometry = Geometry(1, (1, dilation), ((0, 0), (zeros[0] // stride, zeros[1] // stride)))
     # On any platform, a convolution of a few steps would spend most of its time rearranging a large kernel.
-    few_steps = streaming and batch * steps <= _FEW_STEPS and cpu_forms.is_large(kernel)
-    convolve = cpu_forms.as_one_product if few_steps else conv2d
-    return convolve(x[:, None], kernel[None], geometry)[:, 0]
+    if streaming and batch * steps <= _FEW_STEPS and cpu_forms.is_large(kernel):
+        return cpu_forms.as_one_product(x[:, None], kernel[None], geometry)[:, 0] + bias
+    return conv2d(x[:, None], kernel[None], geometry, bias)[:, 0]
 
 
 def conv2d(
-    x: Float[Array, "batch height width inputs"], kernel: Float[Array, "rows taps inputs outputs"], geometry: Geometry
+    x: Float[Array, "batch height width inputs"],
+    kernel: Float[Array, "rows taps inputs outputs"],
+    geometry: Geometry,
+    bias: Float[Array, "outputs"] | None = None,
 ) -> Float[Array, "batch out_height out_width outputs"]:
+    return activate_and_convolve(lambda x: x, x, kernel, geometry, bias)[1]
+
+
+def activate_and_convolve(
+    activation: Callable[[Array], Array], x: Array, kernel: Array, geometry: Geometry, bias: Array | None
+) -> tuple[Array, Array]:
+    """The activated input, and its convolution. The activation must leave zeros as they are.
+
+    On an accelerator the former is as the convolution reads it, in another order and among more zeros, so that it is
+    stored only once.
+    """
+    bias, platform = _or_zeros(bias, kernel), platforms.forced()
+    if platform in ("gpu", "tpu"):
+        if platform == "gpu":
+            # cuDNN's order of axes would spread from the gradient to the optimiser, which would transpose its moments.
+            kernel = with_layout_constraint(kernel, Layout(major_to_minor=(0, 1, 2, 3)))
+        convolution = rearranged(Convolution(x, kernel, bias, geometry), platform)
+        x = activation(convolution.x)
+        return x, convolution._replace(x=x).run()
     convolve = _value if platforms.wants_plain_gradients() else _convolve
-    return convolve(x, kernel, geometry, platforms.current_precision())
+    x = activation(x)
+    return x, convolve(x, kernel, geometry, platforms.current_precision()) + bias
+
+
+def _or_zeros(bias: Array | None, kernel: Array) -> Array:
+    return jnp.zeros(kernel.shape[-1], kernel.dtype) if bias is None else bias.astype(kernel.dtype)
 
 
 def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
     return nhwc(x, kernel, (1, geometry.stride), geometry.padding, geometry.dilation)
 
 
-def _forms(kernel: Array, geometry: Geometry) -> dict[str, Callable[[Array, Array], Array]]:
-    """Each platform's form, as a function of the input and the kernel. Equal forms are one object, traced once."""
-    forms: dict[str, Form] = {"cpu": _plain, "gpu": _plain, "tpu": _plain}
-    if cpu_forms.is_large(kernel):
-        forms["cpu"] = cpu_forms.as_one_product
-    if platforms.forced() != "plain":
-        if accelerator_forms.is_narrow(kernel, geometry):
-            forms["gpu"] = forms["tpu"] = accelerator_forms.in_groups
-        if geometry.dilation[0] > 1:
-            forms["gpu"] = partial(accelerator_forms.without_dilated_rows, forms["gpu"])
-    bound = {form: lambda x, kernel, form=form: form(x, kernel, geometry) for form in forms.values()}
-    return {platform: bound[form] for platform, form in forms.items()}
-
-
 def _value(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> Array:
+    plain = partial(_plain, geometry=geometry)
+    on_a_cpu = partial(cpu_forms.as_one_product, geometry=geometry) if cpu_forms.is_large(kernel) else plain
     with jax.default_matmul_precision(precision):
-        return platforms.choose(x, kernel, **_forms(kernel, geometry))
+        return platforms.choose(x, kernel, cpu=on_a_cpu, gpu=plain)
 
 
 def _forward(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> tuple[Array, tuple[Array, Array]]:
@@ -77,15 +96,11 @@ def _forward(x: Array, kernel: Array, geometry: Geometry, precision: str | None)
 def _backward(
     geometry: Geometry, precision: str | None, operands: tuple[Array, Array], cotangent: Array
 ) -> tuple[Array, Array]:
-    def by_autodiff(form: Callable, x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
-        return jax.vjp(form, x, kernel)[1](cotangent)
+    def by_autodiff(x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
+        return jax.vjp(partial(_plain, geometry=geometry), x, kernel)[1](cotangent)
 
-    forms = _forms(operands[1], geometry)
-    by_form = {form: partial(by_autodiff, form) for form in forms.values()}
-    gradients: dict[str, Callable] = {platform: by_form[form] for platform, form in forms.items()}
-    gradients["cpu"] = partial(cpu_gradients.gradients, geometry)
     with jax.default_matmul_precision(precision):
-        return platforms.choose(*operands, cotangent, **gradients)
+        return platforms.choose(*operands, cotangent, cpu=partial(cpu_gradients.gradients, geometry), gpu=by_autodiff)
 
 
 _convolve = jax.custom_vjp(_value, nondiff_argnums=(2, 3))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from codec.errors import CodecError
@@ -59,6 +60,15 @@ def scan(step: Callable, start: Any, inputs: Any, unroll: int | bool, reverse: b
     """`lax.scan`, unrolled on a GPU, where the host drives each turn. A TPU runs its loops itself."""
     rolled = partial(lax.scan, step, reverse=reverse)
     return choose(start, inputs, cpu=rolled, gpu=partial(rolled, unroll=unroll), tpu=rolled)
+
+
+def cond(condition: jax.Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`lax.cond` for cheap branches. An accelerator computes both, since a conditional makes it wait for the host."""
+
+    def both(condition: jax.Array) -> Any:
+        return jax.tree.map(partial(jnp.where, condition), if_true(), if_false())
+
+    return choose(condition, cpu=lambda condition: lax.cond(condition, if_true, if_false), gpu=both)
 
 
 def current_device() -> jax.Device:

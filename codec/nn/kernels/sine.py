@@ -1,12 +1,10 @@
-"""The squared sine of Snake, at a third of the cost of JAX's own on a CPU."""
+"""The squared sine of Snake, at a third of the cost of JAX's own on a CPU. XLA fuses it on a GPU, unlike its own."""
 
 import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
-
-from codec.nn.kernels import platforms
 
 _PI_HIGH = 3.140625
 """The leading bits of pi. Its products with whole numbers below 65,536 are exact in float32."""
@@ -24,7 +22,7 @@ def _sine_squared_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[
 
 @jax.jit  # so that layers of one shape share a trace
 def _sine(x: Array) -> Array:
-    return platforms.choose(x, cpu=_by_series, gpu=jnp.sin) if x.dtype == jnp.float32 else jnp.sin(x)
+    return _by_series(x) if x.dtype == jnp.float32 else jnp.sin(x)
 
 
 def _by_series(x: Array) -> Array:
