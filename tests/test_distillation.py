@@ -10,6 +10,7 @@ import soxr
 import codec
 from codec.config import resolve
 from codec.files import read_rows
+from codec.nn.resampling import resample
 from codec.training import distillation, layout, state
 from codec.training.phases import Phase
 from codec.training.step import Step
@@ -26,13 +27,21 @@ def echo(hidden_state):
     return SimpleNamespace(architecture=Architecture(model_type="wav2vec2"), hidden_state=hidden_state)
 
 
-@pytest.mark.parametrize("rate", [8000, 16000, 24000, 44100])
+@pytest.mark.parametrize("rate", [8000, 16000, 22050, 24000, 44100])
 def test_the_teacher_hears_the_clip_at_its_own_rate(rate):
     config, heard = resolve("tiny", [f"model.sample_rate={rate}", "model.bandwidths=[]"]), []
     time = np.arange(rate // 2) / rate
     audio = (np.sin(2000 * time) * np.hanning(len(time))).astype(np.float32)
     distillation.targets(config, echo(lambda x: heard.append(x) or np.ones((1, 25, 1))), audio[None, :, None])
     assert relative_error(heard[0][0, 40:-40], soxr.resample(audio, rate, 16000)) < 1e-3
+
+
+@pytest.mark.parametrize("rate", [24000, 44100, 47999])
+def test_the_teacher_hears_all_of_its_band_and_nothing_above(rate):
+    tones = np.sin(2 * np.pi * np.array([[100], [6800], [8400], [11000]]) * np.arange(rate) / rate)
+    heard = np.asarray(resample(tones.astype(np.float32), rate, 16000))
+    assert heard.shape == (4, 16000)
+    np.testing.assert_allclose(heard[:, 800:-800].std(1) * 2**0.5, [1, 1, 0, 0], atol=1e-3)
 
 
 def test_a_frames_target_is_the_mean_of_eight_teacher_frames_around_its_four():

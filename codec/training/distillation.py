@@ -16,14 +16,13 @@ from jaxtyping import Array, Float
 from codec.config import Config
 from codec.errors import CodecError
 from codec.nn.interface import Variables
+from codec.nn.resampling import resample
 from codec.wav2vec2 import loading
 from codec.wav2vec2.architecture import SAMPLE_RATE
 from codec.wav2vec2.network import Wav2Vec2
 
 _HEAD_SCALE = 0.1
 """The loss ignores the head's scale, so a small start only means that its random values are soon outgrown."""
-_MARGIN_SECONDS = 0.02
-"""Silence after a clip, which keeps its end from ringing into its start when it is resampled."""
 
 
 def is_active(config: Config) -> bool:
@@ -59,7 +58,7 @@ def targets(
 ) -> Float[Array, "batch frames width"]:
     """The teacher's hidden state, averaged around each of the codec's frames."""
     rate, settings = config.model.sample_rate, model.architecture
-    speech = _resample(audio.mean(-1), rate)
+    speech = resample(audio.mean(-1), rate, SAMPLE_RATE)
     # This centres the teacher's frame i on samples i * hop to (i + 1) * hop.
     left = (settings.window - settings.hop) // 2
     right = settings.window - settings.hop - left + -speech.shape[1] % settings.hop
@@ -72,16 +71,6 @@ def targets(
 def loss(head: Variables, first: Float[Array, "batch frames dim"], target: Float[Array, "batch frames width"]) -> Array:
     """The mean cosine distance between the head's prediction and the target."""
     return optax.cosine_distance(first @ head["kernel"] + head["bias"], target, epsilon=1e-8).mean()
-
-
-def _resample(audio: Float[Array, "batch samples"], rate: int) -> Float[Array, "batch resampled"]:
-    """To the teacher's rate, by cutting or extending the spectrum."""
-    if rate == SAMPLE_RATE:
-        return audio
-    before = audio.shape[1] + round(_MARGIN_SECONDS * rate)
-    after = round(before * SAMPLE_RATE / rate)
-    resampled = jnp.fft.irfft(jnp.fft.rfft(audio, before), after) * (after / before)
-    return resampled[:, : math.ceil(audio.shape[1] * SAMPLE_RATE / rate)]
 
 
 def _pooling(frames: int, teacher_frames: int, ratio: float) -> np.ndarray:
