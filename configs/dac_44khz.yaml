@@ -6,6 +6,7 @@ model:
 data:
   clip_seconds: 0.38
   loudness_lufs: -16
+  gain_db: [-20, 4]  # Recordings are validated and coded at their own level, where Descript's tools normalise them.
   rotate_phase: true
 quantizer:
   dropout_by_example: true
