@@ -6,7 +6,7 @@ BIN = $(VENV)/bin
 INSTALLED = $(VENV)/.installed$(if $(EXTRA),-$(EXTRA))
 PYTEST = -m pytest -n 2 --durations 10
 
-.PHONY: install demo test test-slow test-reference test-accelerator lint packaging bench
+.PHONY: install demo test test-slow test-reference test-accelerator lint packaging bench gpu-report
 
 install: $(INSTALLED)
 
@@ -45,7 +45,7 @@ $(REFERENCE)/.ready: pyproject.toml tests/reference/requirements.txt
 test-reference: $(REFERENCE)/.ready
 	XLA_FLAGS= $(REFERENCE)/bin/python $(PYTEST) -m "reference$(if $(FULL),, and not full_size)" -rs tests/reference $(TESTS)
 
-# With READY=1 these two install nothing, and run in the environment of $(PYTHON) as it is.
+# With READY=1 these three install nothing, and run in the environment of $(PYTHON) as it is.
 OURS = $(if $(READY),$(PYTHON),$(BIN)/python)
 THEIRS = $(if $(READY),$(PYTHON),$(REFERENCE)/bin/python)
 
@@ -54,6 +54,9 @@ test-accelerator: $(if $(READY),,install)
 
 bench: $(if $(READY),,install $(REFERENCE)/.ready)
 	$(OURS) -m benchmarks.versus $(THEIRS) $(CASES)
+
+gpu-report: $(if $(READY),,install $(REFERENCE)/.ready)
+	$(OURS) -m benchmarks.gpu_report $(THEIRS)
 
 packaging: install
 	.ci/packaging $(BIN)

@@ -71,20 +71,26 @@ def _coding_work(model: codec.Model, folder: Path, shape: str) -> Work:
     return {f"{stream}{name} {shape}": count for name, count in work.items() for stream in ("", "stream ")}
 
 
+def prepare_pytorchs_encodec(folder: Path, python: str, batch: int) -> None:
+    """Writes the audio, the config and random weights that the cases in `theirs` read."""
+    config = resolve("encodec_24khz")
+    for shape in {*CODED, f"{batch}x1"}:
+        rows, seconds = shape_in(shape)
+        np.save(folder / f"audio-{shape}.npy", real_audio(config.model, 24000 * seconds, rows))
+    counts = [config.model.codebooks_at(bandwidth) for bandwidth in config.model.bandwidths]
+    plain = config.model_dump() | {"codebooks_in_use": config.model.codebooks_at(6), "codebook_counts": counts}
+    plain["model"] |= {"decoder_network": dict(plain["model"]), "frame_rate": config.model.frame_rate}
+    (folder / "config.json").write_text(json.dumps(plain))
+    subprocess.run([python, "-m", "benchmarks.versus.theirs", folder, "prepare"], check=True)
+
+
 def _prepare_encodec(folder: Path, python: str) -> Work:
     config = resolve(
         "encodec_24khz", [f"train.batch_size={BATCH}", "mesh.data=1", "model.codebooks=8", "model.bandwidths=[6]"]
     )
-    clips = {}
-    for shape in (*CODED, f"{BATCH}x1"):
-        rows, seconds = shape_in(shape)
-        clips[shape] = real_audio(config.model, 24000 * seconds, rows)
-        np.save(folder / f"audio-{shape}.npy", clips[shape])
+    prepare_pytorchs_encodec(folder, python, BATCH)
+    clips = {shape: np.load(folder / f"audio-{shape}.npy") for shape in CODED}
     soundfile.write(folder / "in.wav", clips["1x10"][0, 0], 24000)
-    plain = resolve("encodec_24khz").model_dump() | {"codebooks_in_use": config.model.codebooks_at(6)}
-    plain["model"] |= {"decoder_network": dict(plain["model"]), "frame_rate": config.model.frame_rate}
-    (folder / "config.json").write_text(json.dumps(plain))
-    subprocess.run([python, "-m", "benchmarks.versus.theirs", folder, "prepare"], check=True)
     _export(model := codec.load(folder / "weights.safetensors", "encodec_24khz"), folder)
     if "onnxruntime" in _CODING_PEERS:
         _export_to_onnx(model, config.model.codebooks, folder)

@@ -1,8 +1,10 @@
 """EnCodec's cases with the PyTorch tools. It runs in the reference environment, on a GPU if PyTorch sees one."""
 
+import itertools
 import json
 import sys
 import warnings
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -75,21 +77,46 @@ def decode(folder: Path, shape: str, tool: str) -> Call:
 
 
 def train(folder: Path, shape: str, precision: str, tool: str) -> Call:
-    """AudioCraft's modules, in the order in which its compression solver calls them."""
+    step = _training_step(folder, shape, [precision])
+    return partial(step, _config(folder).codebooks_in_use)
+
+
+def default_steps(folder: Path, shape: str, count: str, *settings: str) -> Call:
+    """So many steps, which go through the recipe's bandwidths in turn."""
+    step, codebooks = _training_step(folder, shape, settings), itertools.cycle(_config(folder).codebook_counts)
+    if "compiled" in settings:
+        step(next(codebooks))
+    return lambda: [step(next(codebooks)) for _ in range(int(count))][-1]
+
+
+def _training_step(folder: Path, shape: str, settings: Sequence[str]) -> Callable[[int], np.ndarray]:
+    """AudioCraft's modules, in the order in which its compression solver calls them.
+
+    The settings may include `bfloat16`, `channels-last` and `compiled`. The step takes the number of codebooks.
+    """
     from tests.reference import peers
 
     config = _config(folder)
+    torch.backends.cuda.matmul.allow_tf32 = True  # as XLA does
     model, adversary = peers.audiocraft_model(config.model), peers.adversary(config)
     model.load_state_dict(load_file(folder / "weights.safetensors"))
     adversary.adversary.load_state_dict(load_file(folder / "judge"), strict=False)
-    model.set_num_codebooks(config.codebooks_in_use)
     model, adversary, mel = (part.to(DEVICE).train() for part in (model, adversary, peers.mel_loss(24000)))
-    optimizer, balancer = torch.optim.Adam(model.parameters(), 3e-4, (0.5, 0.9)), peers.balancer()
+    if "channels-last" in settings:
+        adversary.to(memory_format=torch.channels_last)
+    if "compiled" in settings:
+        # The balancer goes backward several times, and each scale of the discriminator has shapes of its own.
+        torch._functorch.config.donated_buffer, torch._dynamo.config.cache_size_limit = False, 64
+        for network in (model.encoder, model.decoder, adversary.adversary):
+            network.compile(dynamic=False)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-4, (0.5, 0.9), fused=DEVICE == "cuda")
+    balancer = peers.balancer()
     averages = [weight.detach().clone() for weight in model.parameters()]
     audio = torch.from_numpy(np.load(folder / f"audio-{shape}.npy"))
-    reduced = partial(torch.autocast, DEVICE, torch.bfloat16, enabled=precision == "bfloat16")
+    reduced = partial(torch.autocast, DEVICE, torch.bfloat16, enabled="bfloat16" in settings)
 
-    def call() -> np.ndarray:
+    def call(codebooks: int) -> np.ndarray:
+        model.set_num_codebooks(codebooks)
         x = audio.to(DEVICE)
         with reduced():
             result = model(x)
@@ -103,8 +130,7 @@ def train(folder: Path, shape: str, precision: str, tool: str) -> Call:
         balancer.backward(losses, decoded)
         optimizer.step()
         optimizer.zero_grad()
-        for average, weight in zip(averages, model.parameters(), strict=True):
-            average.lerp_(weight.detach(), 0.01)
+        torch._foreach_lerp_(averages, [weight.detach() for weight in model.parameters()], 0.01)
         return np.array([losses[name].item() for name in ("waveform", "mel")])
 
     return call
@@ -115,5 +141,5 @@ if __name__ == "__main__":
     if sys.argv[2] == "prepare":
         prepare(Path(sys.argv[1]))
     else:
-        cases = {case.__name__: case for case in (encode, decode, train)}
+        cases = {case.__name__: case for case in (encode, decode, train, default_steps)}
         serve(cases, device_bytes)
