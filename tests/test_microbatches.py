@@ -1,10 +1,14 @@
 """The number of microbatches that a run takes when its config names none."""
 
+from types import SimpleNamespace
+
+import jax
 import pytest
 
 from codec.config import resolve
 from codec.training import fitting, layout, memory, microbatches
 from codec.training.codec_task import CodecTask
+from codec.training.mesh_step import MeshStep
 
 
 def chosen(preset, *overrides):
@@ -46,3 +50,41 @@ def test_a_run_that_does_not_fit_goes_on_in_more_microbatches(recipe, ok, refuse
     output = ok("train", recipe)
     assert "x 1 microbatch on" in output and "That does not fit in memory." in output
     assert "x 2 microbatches on" in output
+
+
+def attempts(monkeypatch, gigabytes, *overrides):
+    """The numbers that are compiled for a device of 10 GB, on which a step takes `gigabytes(microbatches)`."""
+    tried = []
+
+    def compile_(step):
+        tried.append(step.microbatches)
+        return gigabytes(step.microbatches)
+
+    def traced(step):
+        return SimpleNamespace(lower=lambda: SimpleNamespace(compile=lambda: compile_(step)))
+
+    monkeypatch.setattr(MeshStep, "traced", property(traced))
+    monkeypatch.setattr(memory, "of_step", lambda size, devices: memory.Need("the step", "", 0, size * 1e9))
+    monkeypatch.setattr(microbatches, "_CACHED_VALUES", 1 << 60)
+    task = CodecTask(resolve("tiny", ["mesh.data=1", *overrides]))
+    fitting.compiled_step(task, task.mesh(), 1, print, memory.Accelerator("card", 10e9))
+    return tried
+
+
+def test_a_step_leaves_a_tenth_of_the_memory_free_where_it_can(monkeypatch):
+    assert attempts(monkeypatch, lambda count: 8.9 / count) == [1]
+    assert attempts(monkeypatch, lambda count: 9.5 / count) == [1, 2]
+    assert attempts(monkeypatch, lambda count: 9.5, "mesh.microbatches=1") == [1]
+
+
+def test_a_step_that_is_far_too_large_is_not_compiled(monkeypatch):
+    assert attempts(monkeypatch, lambda count: 1, "train.batch_size=65536")[0] > 1
+
+
+def test_an_autotuner_without_memory_gets_more_microbatches(monkeypatch):
+    def gigabytes(count):
+        if count == 1:
+            raise jax.errors.JaxRuntimeError("NOT_FOUND: Autotuning failed for HLO: No valid config found!")
+        return 1
+
+    assert attempts(monkeypatch, gigabytes) == [1, 2]

@@ -35,7 +35,7 @@ def cache_compilations(shared: Path | None = None) -> None:
 
 
 def use_only_the_cpu() -> None:
-    """With the TPU's compiler installed, JAX would look for a TPU to run on."""
+    """With an accelerator's compiler installed, JAX would look for such a device to run on."""
     import jax
 
     jax.config.update("jax_platforms", "cpu")

@@ -26,6 +26,9 @@ def train(
     init: Annotated[str | None, typer.Option(metavar="MODEL", help="Fine-tune this model.")] = None,
     preset: Preset = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan and its memory; do not train.")] = False,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="CARD:N", help="With --dry-run: compile for such GPUs, as h100:8 or a100:1.")
+    ] = None,
     tpu: Annotated[
         str | None, typer.Option(metavar="TOPOLOGY", help="With --dry-run: compile for this TPU, such as v5e:2x4.")
     ] = None,
@@ -42,24 +45,31 @@ def train(
     recipe = overrides.pop(0) if starts_with_recipe else None
     if preset and not init:
         raise CodecError(f"--preset describes the model given with --init. To train a preset: codec train {preset}")
-    if tpu and not dry_run:
-        raise CodecError("--tpu goes with --dry-run. Training uses the devices that JAX finds, a TPU's included.")
+    if (gpu or tpu) and not dry_run:
+        option = "gpu" if gpu else "tpu"
+        raise CodecError(f"--{option} goes with --dry-run. Training uses the GPUs or TPUs that JAX finds by itself.")
+    if gpu and tpu:
+        raise CodecError("A dry run compiles for one kind of device. Leave out --gpu or --tpu.")
 
     from codec.cli import launch, runtime
     from codec.training import api, loop
     from codec.training import dry_run as plans
     from codec.training.display import Display
     from codec.training.request import Request
+    from parallel.runtime import topology
 
-    if tpu:
+    if gpu or tpu:
         runtime.use_only_the_cpu()
+    if gpu:
+        topology.compile_without_a_gpu()
     flags = {key: value for key, value in (("sources", data), ("valid", valid)) if value}
     request = Request(recipe, overrides, flags, init, preset)
     run = request.run(out)
     if dry_run:
         with launch.job(run.path, request.timeout_seconds(run), flags=None):
-            task, _ = request.task(run)
-            return plans.report(task, Display(), tpu)
+            target = plans.target(gpu, tpu)
+            task, _ = request.task(run, target.devices[0])
+            return plans.report(task, Display(), target)
     start_job = partial(launch.job, flags=(coordinator, num_processes, process_id))
     signal = api.train_run(request, run, start_job, loop.Options(profile=profile))
     raise typer.Exit(128 + signal if signal else 0)

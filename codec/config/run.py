@@ -92,7 +92,7 @@ class BaseTrainConfig(Section):
     """The seed for the first weights, the choice of clips and every other random draw."""
     true_float32: bool = False
     """If true, float32 values are multiplied at full precision. Otherwise a GPU uses TF32 and a TPU uses bfloat16,
-    which are faster."""
+    which are faster. A new codec's `train.precision` is then `float32` unless it is given."""
     log_every: PositiveCount = 100
     """The number of steps between lines of the run's `metrics.jsonl`."""
     checkpoint_every: PositiveCount = 2000

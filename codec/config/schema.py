@@ -155,8 +155,9 @@ class OptimizerConfig(BaseOptimizerConfig):
 
 class TrainConfig(BaseTrainConfig):
     precision: Literal["float32", "bfloat16", "float64"] = "float32"
-    """The number type in which convolutions and LSTMs train. With `bfloat16`, which is meant for GPUs and TPUs,
-    everything else stays in `float32`. `float64` is for comparing layouts."""
+    """The number type in which convolutions and LSTMs train. If it is not given, a resumed run keeps its own, and a
+    new one takes `bfloat16` on a GPU or TPU that has it, and otherwise `float32`. With `bfloat16`, everything else
+    stays in `float32`. `float64` is for comparing layouts."""
     freeze: Literal["nothing", "quantizer", "encoder"] = "nothing"
     """The part of an `--init` model that training leaves unchanged. `quantizer` keeps what each code means. `encoder`
     freezes the encoder and the quantizer, so the same audio also keeps the same codes."""

@@ -67,6 +67,8 @@ class CodecTask:
         # Codebooks that the optimiser trains are among the parameters.
         sizes = f"{weights:,} parameters" + (f" and {codes:,} codebook values" if codes else "")
         display.say(f"Model: {sizes} ({(weights + codes) / 25e4:.1f} MB).")
+        if self.config.train.precision == "bfloat16":
+            display.say("Convolutions and LSTMs train in bfloat16 (train.precision).")
         if obstacle := transformers.obstacle(model):
             display.say(f"If you later export it with `codec convert`: {obstacle}")
         if teacher := distillation.teacher(self.config):

@@ -1,29 +1,49 @@
 """`codec train --dry-run`: the plan of each phase, and the memory that its compiled step needs."""
 
+import math
+from typing import NamedTuple
+
 import jax
 
-from codec.training import layout, layout_notes, local_steps, memory, microbatches
+from codec.training import census, fitting, layout, layout_notes, memory, microbatches
 from codec.training.codec_task import CodecTask
 from codec.training.display import Display
 from codec.training.mesh_step import MeshStep
 from codec.training.phases import Phase
 from codec.training.state import shapes
 from parallel.pipeline.packing import bytes_of
-from parallel.runtime.topology import tpu_devices
+from parallel.runtime import topology
+
+_JAXS_SHARE = 0.75
+"""The part of a GPU's memory that JAX takes by default."""
 
 
-def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
-    """Print the plan for this machine's devices, or for the TPU topology that `tpu` names."""
-    config, say = task.config, display.say
+class Target(NamedTuple):
+    devices: list[jax.Device]
+    absent: memory.Accelerator | None = None
+    """Describes the devices if they are not this machine's."""
+
+
+def target(gpu: str | None, tpu: str | None) -> Target:
+    """The devices that `--gpu` or `--tpu` names, or else this machine's."""
+    if gpu:
+        card, count = topology.parse_gpus(gpu)
+        return Target(topology.gpu_devices(card, count), memory.Accelerator(card.name, _JAXS_SHARE * card.memory))
+    if tpu:  # A TPU's compiler itself refuses a step that is too large.
+        return Target(topology.tpu_devices(tpu), memory.Accelerator(tpu, math.inf))
+    return Target(jax.devices())
+
+
+def report(task: CodecTask, display: Display, target: Target) -> None:
+    config, say, (devices, absent) = task.config, display.say, target
     task.introduce(display)
-    memory.check(task.needs())
-    devices = tpu_devices(tpu) if tpu else jax.devices()
+    memory.check(task.needs(), absent)
     mesh, state = layout.mesh_for(config, devices), shapes(config)
     say(f"Layout: {layout.describe(config, mesh, len(devices))}.")
     layout_notes.show(config, mesh, display)
     with jax.enable_x64(config.train.precision == "float64"):
         for phase, first in Phase.starts(config).items():
-            step = local_steps.step_for(config, mesh, phase)
+            step = fitting.compiled_step(task, mesh, first, say, absent) if absent else task.step(mesh, first)
             plan = step.pipeline.plan
             say(f"\nFrom step {first}: {phase.value}.\n{plan}")
             work = step.microbatches * max(stage.forward + stage.backward for stage in plan.stages)
@@ -35,9 +55,8 @@ def report(task: CodecTask, display: Display, tpu: str | None = None) -> None:
                 exchange = "exchanges nothing with the other data shards until they meet"
             say(f"A step is {work / 1e9:,.1f} GFLOP on the busiest device{waiting}, and {exchange}.")
             say(_memory(step))
-            if tpu:
-                moved = step.compiled.cost_analysis()["bytes accessed"] / 1e9
-                say(f"The compiler counts {moved:,.1f} GB of memory traffic, taking each loop's body once.")
+            if absent:
+                say(_traffic(step))
             elif shortage := memory.shortage([memory.of_step(step.compiled, mesh.size)]):
                 can_divide = microbatches.more(config, mesh, step.microbatches, 1) is not None
                 outcome = "would try more microbatches" if can_divide else "would be refused"
@@ -49,4 +68,16 @@ def _memory(step: MeshStep) -> str:
     return (
         f"Memory a device, as compiled: {total / 1e6:,.1f} MB "
         f"({(total - temporary) / 1e6:,.1f} MB of state and batch, {temporary / 1e6:,.1f} MB temporary)."
+    )
+
+
+def _traffic(step: MeshStep) -> str:
+    if step.mesh.devices.flat[0].platform == "tpu":
+        moved = step.compiled.cost_analysis()["bytes accessed"] / 1e9
+        return f"The compiler counts {moved:,.1f} GB of memory traffic, taking each loop's body once."
+    counted = census.take(step.compiled.as_text())
+    return (
+        f"A device launches {counted.launches:,} kernels, which read and write {counted.traffic / 1e9:,.1f} GB "
+        f"({counted.convolution_traffic / 1e9:,.1f} in convolutions). "
+        f"Gradients that cuDNN must run as oversized convolutions: {counted.unrecognised_gradients}."
     )

@@ -1,5 +1,6 @@
 """Compiling a step, in more microbatches if it would not fit in memory otherwise."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -10,22 +11,32 @@ from codec.training import layout, memory, microbatches
 from codec.training.mesh_step import DoesNotFit, MeshStep
 from codec.training.task import Task
 
+_LARGEST_SHARE = 0.9
+"""The rest of the memory is for the next batch, for validation, and for the gaps between arrays."""
 
-def compiled_step(task: Task, mesh: Mesh, number: int, say: Callable[[str], None]) -> MeshStep:
-    """The program for the phase that step `number` is in. Raises if even one clip at a time does not fit."""
-    config, step = task.config, task.step(mesh, number)
+
+def compiled_step(
+    task: Task, mesh: Mesh, number: int, say: Callable[[str], None], accelerator: memory.Accelerator | None = None
+) -> MeshStep:
+    """The program for the phase that step `number` is in. Raises if even one clip at a time does not fit.
+
+    `accelerator` stands in for this machine's devices.
+    """
+    config, accelerator = task.config, accelerator or memory.local_accelerator()
     phase = task.phases[max(first for first in task.phases if first <= number)]
+    count = microbatches.fewest_that_may_fit(config, mesh, accelerator.limit if accelerator else math.inf)
     while True:
+        step = replace(task, config=microbatches.fixed(config, count)).step(mesh, number)  # type: ignore[type-var]
         say(f"Compiling step {number} for {layout.describe(config, mesh, count=step.microbatches)}: {phase}.")
         try:
             need = memory.of_step(step.compiled, len(mesh.local_devices))
-            problem, excess = memory.shortage([need]), memory.share(need)
-        except DoesNotFit as error:  # A TPU's compiler refuses such a step itself.
+            problem, excess = memory.shortage([need], accelerator), memory.share(need, accelerator) / _LARGEST_SHARE
+        except DoesNotFit as error:
             problem, excess = str(error), 2
-        if problem is None:
-            return step
-        count = microbatches.more(config, mesh, step.microbatches, excess)
-        if count is None:
+        more = microbatches.more(config, mesh, count, excess) if excess > 1 else None
+        if more is None and problem:
             raise CodecError(problem)
-        say("That does not fit in memory.")
-        step = replace(task, config=microbatches.fixed(config, count)).step(mesh, number)  # type: ignore[type-var]
+        if more is None:
+            return step
+        say("That does not fit in memory." if problem else "That leaves too little memory free.")
+        count = more

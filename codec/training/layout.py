@@ -90,7 +90,7 @@ def describe(config: RunConfig, mesh: Mesh, devices: int | None = None, count: i
     pieces = count or microbatches.preferred(config, mesh)
     parts = f"{_grid(mesh.shape[DATA], config.mesh.stages)} x {_counted(pieces, 'microbatch')}"
     kind = mesh.devices.flat[0].device_kind
-    return f"{parts} on {mesh.size} of {devices or jax.device_count()} {kind} devices"
+    return f"{parts} on {mesh.size} of {devices or max(mesh.size, jax.device_count())} {kind} devices"
 
 
 def _grid(shards: int, stages: int) -> str:

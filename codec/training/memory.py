@@ -4,6 +4,7 @@ Sizes that follow from the config are lower bounds, and are checked at once. The
 """
 
 import ctypes
+import math
 import platform
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,6 +29,18 @@ class Need(NamedTuple):
     device: int = 0
     """Bytes on each of `devices` local devices."""
     devices: int = 1
+
+
+class Accelerator(NamedTuple):
+    kind: str
+    limit: float
+    """The bytes that JAX may use on one device."""
+
+
+def local_accelerator() -> Accelerator | None:
+    device = jax.local_devices()[0]
+    limit = (device.memory_stats() or {}).get("bytes_limit", math.inf)
+    return None if device.platform == "cpu" else Accelerator(device.device_kind, limit)
 
 
 def of_state_and_batch(config: RunConfig, shapes: Any) -> list[Need]:
@@ -70,14 +83,14 @@ def of_step(compiled: Any, devices: int) -> Need:
     return Need("the compiled step", keys, 0, held + sizes.temp_size_in_bytes, devices)
 
 
-def check(needs: Sequence[Need]) -> None:
-    if message := shortage(needs):
+def check(needs: Sequence[Need], accelerator: Accelerator | None = None) -> None:
+    if message := shortage(needs, accelerator):
         raise CodecError(message)
 
 
-def shortage(needs: Sequence[Need]) -> str | None:
-    """What to say if these cannot be in memory together."""
-    for place, sizes, available in _places(needs):
+def shortage(needs: Sequence[Need], accelerator: Accelerator | None = None) -> str | None:
+    """What to say if these cannot be in memory together. `accelerator` stands in for this machine's devices."""
+    for place, sizes, available in _places(needs, accelerator):
         if sum(sizes) > available:
             size, largest = max(zip(sizes, needs, strict=True))
             return (
@@ -87,19 +100,20 @@ def shortage(needs: Sequence[Need]) -> str | None:
     return None
 
 
-def share(need: Need) -> float:
+def share(need: Need, accelerator: Accelerator | None = None) -> float:
     """The part of the memory that this takes, where that is largest."""
-    return max(sum(sizes) / available for _, sizes, available in _places([need]))
+    return max(sum(sizes) / available for _, sizes, available in _places([need], accelerator))
 
 
-def _places(needs: Sequence[Need]) -> list[tuple[str, list[int], int]]:
+def _places(needs: Sequence[Need], accelerator: Accelerator | None) -> list[tuple[str, list[int], float]]:
     """Each kind of memory with its name, the bytes that each need takes of it, and its size."""
-    device = jax.local_devices()[0]
-    on_host = [need.host + (need.device * need.devices if device.platform == "cpu" else 0) for need in needs]
-    places = [("this machine", on_host, host_bytes())]
-    if limit := (device.memory_stats() or {}).get("bytes_limit"):
-        places.append((f"each {device.device_kind}", [need.device for need in needs], limit))
-    return places
+    accelerator = accelerator or local_accelerator()
+    if accelerator is None:
+        return [("this machine", [need.host + need.device * need.devices for need in needs], host_bytes())]
+    return [
+        ("this machine", [need.host for need in needs], host_bytes()),
+        (f"each {accelerator.kind}", [need.device for need in needs], accelerator.limit),
+    ]
 
 
 def return_freed() -> None:
@@ -129,5 +143,5 @@ def _shards_and_local_devices(config: RunConfig) -> tuple[int, int]:
     return shards, min(jax.local_device_count(), shards * config.mesh.stages)
 
 
-def _gigabytes(size: int) -> str:
+def _gigabytes(size: float) -> str:
     return f"{size / 1e9:,.1f} GB"

@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from codec.config import Config
@@ -13,6 +14,8 @@ _CACHED_VALUES = 1 << 20
 """A CPU is fastest when one layer's output for a microbatch has no more values than this."""
 _FOR_EACH_STAGE = 4
 """With this many microbatches for each stage, filling and draining a pipeline take a small share of the step."""
+_ARRAYS_HELD = 20
+"""A step holds at least about this many arrays as large as its widest layer's output."""
 
 
 def preferred(config: RunConfig, mesh: Mesh) -> int:
@@ -25,6 +28,14 @@ def preferred(config: RunConfig, mesh: Mesh) -> int:
         together = max(1, _CACHED_VALUES // _values_of_a_clip(config))
         wanted = max(wanted, math.ceil(clips / together))
     return _at_least(wanted, clips)
+
+
+def fewest_that_may_fit(config: RunConfig, mesh: Mesh, limit: float) -> int:
+    """An estimate for devices of `limit` bytes, which saves compiling a step that is far too large."""
+    clips, count = _clips_of_a_shard(config, mesh), preferred(config, mesh)
+    itemsize = jnp.dtype(getattr(config.train, "precision", "float32")).itemsize
+    activations = clips * _values_of_a_clip(config) * itemsize * _ARRAYS_HELD / config.mesh.stages
+    return config.mesh.microbatches or _at_least(max(count, math.ceil(activations / limit)), clips)
 
 
 def more(config: RunConfig, mesh: Mesh, tried: int, excess: float) -> int | None:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from codec import loading
 from codec.config import Config, preset_names, resolve
 from codec.config.resolve import flatten, parse_override, read_values
@@ -15,7 +17,7 @@ from codec.losses.objective import OwnLosses
 from codec.runs import folder, history
 from codec.runs.folder import CONFIG, RECORD, Init, Run
 from codec.runs.history import Command
-from codec.training import finetune
+from codec.training import finetune, precision
 from codec.training.codec_task import CodecTask
 
 _DATA_KEYS = ("sources", "valid")
@@ -56,9 +58,11 @@ class Request:
             return resolve(self._recipe_file() or "demo", mesh, {"data": {"weights": []}}).mesh.timeout_seconds
         return self._config(run).mesh.timeout_seconds
 
-    def task(self, run: Run) -> tuple[CodecTask, Command]:
-        """What to train, and what that asks of `run`. With `init` this reads a model, which starts JAX."""
+    def task(self, run: Run, device: jax.Device | None = None) -> tuple[CodecTask, Command]:
+        """What to train on such a device as this, and what that asks of `run`. This starts JAX."""
         task, command = self._configured_task(run)
+        if not self._states_precision(task.config):
+            task = replace(task, config=precision.chosen(task.config, run, device or jax.local_devices()[0]))
         for name in self.arrays:
             if name not in (*task.config.data.sources, task.config.data.valid):
                 raise CodecError("The overrides name other audio in place of the given arrays. Leave out one of them.")
@@ -67,6 +71,12 @@ class Request:
             return task, command
         task = replace(task, losses=self.losses)
         return task, replace(command, losses={name: float(weight) for name, (_, weight) in task.losses.items()})
+
+    def _states_precision(self, config: Config) -> bool:
+        """The recipe that comes with an `init` run does not count, since that run may have had other hardware."""
+        if self.init and not self.recipe:
+            return "train.precision" in _overridden(self.overrides)
+        return "precision" in config.train.model_fields_set
 
     def _configured_task(self, run: Run) -> tuple[CodecTask, Command]:
         given = data_keys(self.data, self.overrides)
@@ -137,8 +147,11 @@ class Request:
 
 def data_keys(flags: Mapping[str, Any], overrides: Sequence[str]) -> tuple[str, ...]:
     """Which of `sources` and `valid` a command line gives."""
-    overridden = {key for item in overrides for key in flatten(parse_override(item))}
-    return tuple(key for key in _DATA_KEYS if key in flags or f"data.{key}" in overridden)
+    return tuple(key for key in _DATA_KEYS if key in flags or f"data.{key}" in _overridden(overrides))
+
+
+def _overridden(overrides: Sequence[str]) -> set[str]:
+    return {key for item in overrides for key in flatten(parse_override(item))}
 
 
 def own_data(run: Run, recipe: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
