@@ -32,14 +32,9 @@ def _snake(alpha: Array, x: Signal) -> Signal:
 
 
 def _gradients_from_input(saved: tuple[Array, Signal], cotangent: Signal) -> tuple[Array, Signal]:
-    """An accelerator computes the sines again sooner than it reads them.
-
-    Each gradient gets `alpha` through a barrier of its own, or XLA would store the sines for both to share.
-    """
+    """An accelerator computes the sines again sooner than it reads them. The barrier keeps XLA from storing them."""
     alpha, x = saved
-    for_alpha, for_x = jax.lax.optimization_barrier((alpha, alpha))
-    by_alpha = jax.jvp(lambda alpha: _snake(alpha, widen(x)), (for_alpha,), (jnp.ones_like(alpha),))[1]
-    return (by_alpha * cotangent).sum((0, 1)), jax.vjp(lambda x: _snake(for_x, x), x)[1](cotangent)[0]
+    return jax.vjp(_snake, jax.lax.optimization_barrier(alpha), x)[1](cotangent)
 
 
 _snake_recomputed = jax.custom_vjp(_snake)
