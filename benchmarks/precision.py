@@ -16,14 +16,18 @@ import pystoi
 
 import codec
 from codec.evaluation import metrics
+from codec.files import read_rows
 
 SEEDS = (0, 1, 2)
 ADVERSARIAL = [
     "model.lstm_layers=1",
-    "discriminator.start_step=601",
+    "discriminator.start_step=301",
     "discriminator.windows=[512, 128]",
     "discriminator.filters=8",
-    "train.steps=1600",
+    # With quieter clips or a lower rate, so narrow a discriminator would still be guessing at the end.
+    "data.gain_db=[6, 18]",
+    "optimizer.discriminator_learning_rate=3e-3",
+    "train.steps=1300",
     "train.validate_every=0",
 ]
 
@@ -41,7 +45,8 @@ def scores(run: Path, voices: str) -> list[float]:
 
 
 def main(speech: str, voices: str, folder: str, *overrides: str) -> None:
-    print("| seed | precision | SI-SNR in dB | mel distance | STOI |\n|---|---|---|---|---|")
+    print("| seed | precision | SI-SNR in dB | mel distance | STOI | discriminator's loss |")
+    print("|---" * 6 + "|")
     for seed in SEEDS:
         for precision in ("float32", "bfloat16"):
             run = Path(folder, f"{precision}-{seed}")
@@ -49,7 +54,8 @@ def main(speech: str, voices: str, folder: str, *overrides: str) -> None:
             command = [sys.executable, "-m", "codec", "train", "demo", *settings]
             subprocess.run([*command, "--data", speech, "--out", str(run)], stdout=sys.stderr, check=True)
             si_snr, mel, stoi = scores(run, voices)
-            print(f"| {seed} | {precision} | {si_snr:.2f} | {mel:.3f} | {stoi:.3f} |", flush=True)
+            hinge = np.mean([row["loss/discriminator"] for row in read_rows(run / "metrics.jsonl")[-10:]])
+            print(f"| {seed} | {precision} | {si_snr:.2f} | {mel:.3f} | {stoi:.3f} | {hinge:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
