@@ -79,10 +79,11 @@ def dry_run(folder, *arguments):
 def test_the_24khz_step_fits_eight_h100s_with_every_gradient_recognised(tmp_path):
     output = dry_run(tmp_path, "encodec_24khz", "train.batch_size=256")
     assert "train in bfloat16" in output and "8 data shards x 1 stage x 1 microbatch on 8 of 8 NVIDIA H100" in output
-    assert re.search(r"launches [\d,]+ kernels.*oversized convolutions: 0\.", output) and "does not fit" not in output
+    assert re.search(r"launches [\d,]+ kernels.*oversized convolutions: 0\.", output) and "That fits" in output
 
 
 @pytest.mark.slow
 @needs_the_compiler
 def test_a_pipeline_compiles_for_gpus(tmp_path):
-    assert "2 data shards x 4 stages" in dry_run(tmp_path, "tiny", "mesh.stages=4", "discriminator.start_step=1")
+    output = dry_run(tmp_path, "tiny", "mesh.stages=4", "discriminator.start_step=1")
+    assert "2 data shards x 4 stages" in output and "That fits" in output and "launches" not in output

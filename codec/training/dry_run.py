@@ -55,9 +55,11 @@ def report(task: CodecTask, display: Display, target: Target) -> None:
                 exchange = "exchanges nothing with the other data shards until they meet"
             say(f"A step is {work / 1e9:,.1f} GFLOP on the busiest device{waiting}, and {exchange}.")
             say(_memory(step))
-            if absent:
+            if absent and math.isfinite(absent.limit):
+                say(f"That fits in the {absent.limit / 1e6:,.0f} MB that JAX takes of such a card by default.")
+            if absent and len(plan.stages) == 1:  # A pipeline's one program has a branch for every stage.
                 say(_traffic(step))
-            elif shortage := memory.shortage([memory.of_step(step.compiled, mesh.size)]):
+            if not absent and (shortage := memory.shortage([memory.of_step(step.compiled, mesh.size)])):
                 can_divide = microbatches.more(config, mesh, step.microbatches, 1) is not None
                 outcome = "would try more microbatches" if can_divide else "would be refused"
                 display.warn(f"training {outcome} here. {shortage}")
