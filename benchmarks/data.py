@@ -2,7 +2,7 @@
 
 python benchmarks/data.py
 
-It makes its own files, runs on two cores, and takes about three minutes. It fails if a target is missed.
+It makes its own files, runs on two cores, and takes about six minutes. It fails if a target is missed.
 """
 
 import os
@@ -11,7 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,8 +28,9 @@ from codec.data.corpus import Recording
 
 PRESET, RATE, MINUTES = "encodec_24khz", 44100, 4
 FEW, MANY, INDEXED = 20, 20_000, 100_000
-ROUNDS, SECONDS, WARM_UP_BATCHES = 3, 1.5, 4
-LEAST_SCALING, MOST_TRAINER_SHARE, LEAST_MANY_TO_FEW = 1.8, 0.1, 0.95
+ROUNDS, BATCHES, WARM_UP_BATCHES = 5, 16, 4
+"""Two workers finish their batches in pairs, so an odd number of them would misstate the rate."""
+LEAST_SCALING, MOST_TRAINER_SHARE, MOST_COST_OF_MANY = 1.8, 0.1, 1.05
 MP3S = {
     "MP3, constant bitrate": {"bitrate_mode": "CONSTANT", "compression_level": 0.5},
     "MP3, variable bitrate": {"bitrate_mode": "VARIABLE", "compression_level": 0.3},
@@ -37,32 +39,46 @@ MP3S = {
 
 class Speed(NamedTuple):
     clips_a_second: float
-    clips_a_worker_second: float
-    """Per second of the workers' CPU time, which other programs on the machine disturb less."""
     trainer_share: float
     """The share of a core that the training process spends on 1,000 clips a second."""
 
 
-def measure(recordings: Sequence[Recording], workers: int) -> Speed:
-    def clocks() -> np.ndarray:
-        of_workers = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
-        return np.array([time.perf_counter(), of_workers, time.process_time()])
-
-    config = resolve(PRESET, [f"data.workers={workers}"])
+@contextmanager
+def loader(recordings: Sequence[Recording], workers: int) -> Iterator[tuple[Iterator, set[psutil.Process]]]:
+    """Its batches after a warm-up, and its workers."""
+    config, earlier = resolve(PRESET, [f"data.workers={workers}"]), psutil.Process().children()
     with ClipSampler(recordings, config).batches(range(10**6), range(config.train.batch_size)) as batches:
         for _ in range(WARM_UP_BATCHES):
             next(batches)
-        clips, before = 0, clocks()
-        while time.perf_counter() - before[0] < SECONDS:
-            clips += len(next(batches))
-        wall, of_workers, of_trainer = clocks() - before
-    return Speed(clips / wall, clips / of_workers, 1000 * of_trainer / clips)
+        yield batches, set(psutil.Process().children()) - set(earlier)
 
 
-def in_turns(*cases: tuple[Sequence[Recording], int]) -> list[Speed]:
-    """Each case's medians. They take turns, so that a slow spell of the machine falls on all."""
-    rounds = [[measure(*case) for case in cases] for _ in range(ROUNDS)]
+def measure(recordings: Sequence[Recording], workers: int) -> Speed:
+    with loader(recordings, workers) as (batches, _):
+        wall, cpu = time.perf_counter(), time.process_time()
+        clips = sum(len(next(batches)) for _ in range(BATCHES))
+        return Speed(clips / (time.perf_counter() - wall), 1000 * (time.process_time() - cpu) / clips)
+
+
+def one_and_two(recordings: Sequence[Recording]) -> list[Speed]:
+    """The medians for one worker and for two. They take turns, so that a slow spell of the machine falls on both."""
+    rounds = [[measure(recordings, workers) for workers in (1, 2)] for _ in range(ROUNDS)]
     return [Speed(*map(statistics.median, zip(*speeds, strict=True))) for speeds in zip(*rounds, strict=True)]
+
+
+def relative_cost(many: Sequence[Recording], few: Sequence[Recording]) -> float:
+    """The workers' CPU time for a clip. The loaders run at once, since a machine drifts by more than they differ."""
+
+    def seconds(*groups: set[psutil.Process]) -> np.ndarray:
+        return np.array([sum(sum(worker.cpu_times()[:2]) for worker in group) for group in groups])
+
+    with loader(many, 2) as (of_many, first), loader(few, 2) as (of_few, second):
+        for _ in range(2):  # The first round uses up the batches that were read ahead.
+            before = seconds(first, second)
+            for _ in range(3 * BATCHES):
+                next(of_many), next(of_few)
+        for_many, for_few = seconds(first, second) - before
+    return for_many / for_few
 
 
 def scaling_of_the_machine() -> float:
@@ -103,21 +119,20 @@ def loading(folder: Path) -> list[str]:
 
     missed = []
     print(f"On these cores, two unrelated processes do {scaling_of_the_machine():.2f} times the work of one.")
-    print(f"| source | 1 worker | 2 workers | 2 workers, {MANY:,} files | training process | a worker's CPU second |")
-    print("|---|---|---|---|---|---|")
+    print(f"| source | 1 worker | 2 workers | training process | a clip's cost in {MANY:,} files, over that in {FEW} |")
+    print("|---|---|---|---|---|")
     for name, few in corpora.items():
-        cases = [(few, 1), (few, 2), *([(linked(files[name], MANY), 2)] if name in MP3S else [])]
-        one, two, *many = in_turns(*cases)
+        one, two = one_and_two(few)
+        cost = relative_cost(linked(files[name], MANY), few) if name in MP3S else None
         scaling = two.clips_a_second / one.clips_a_second
         cells = [name, f"{one.clips_a_second:,.0f}", f"{two.clips_a_second:,.0f} ({scaling:.2f}x)"]
-        cells += ["".join(f"{speed.clips_a_second:,.0f}" for speed in many), f"{two.trainer_share:.1%}"]
-        cells += [", ".join(f"{speed.clips_a_worker_second:,.0f}" for speed in (one, two, *many))]
+        cells += [f"{two.trainer_share:.1%}", f"{cost:.2f}" if cost else ""]
         print(f"| {' | '.join(cells)} |", flush=True)
         if name != "Prepared" and scaling < LEAST_SCALING:
             missed.append(f"{name}: two workers give less than {LEAST_SCALING} times the clips of one")
         if two.trainer_share > MOST_TRAINER_SHARE:
             missed.append(f"{name}: 1,000 clips a second take over {MOST_TRAINER_SHARE:.0%} of the trainer's core")
-        if many and many[0].clips_a_second < LEAST_MANY_TO_FEW * two.clips_a_second:
+        if cost and cost > MOST_COST_OF_MANY:
             missed.append(f"{name}: {MANY:,} files are slower than {FEW}")
     return missed
 

@@ -146,7 +146,9 @@ def test_rearranged_feature_maps_give_the_same_losses():
     assert_close(value_and_gradients("gpu", module, audio, loss), value_and_gradients("cpu", module, audio, loss), 1e-4)
 
 
-def test_leaky_relu():
+@pytest.mark.parametrize("forms", ["cpu", "gpu"])
+def test_leaky_relu(forms):
     x = np.array([-2.0, 0, 3])
-    values, slopes = jax.vmap(jax.value_and_grad(lambda x: activation.leaky_relu(x, 0.25)))(x)
+    with platforms.forcing(forms):
+        values, slopes = jax.vmap(jax.value_and_grad(lambda x: activation.leaky_relu(x, 0.25)))(x)
     assert values.tolist() == [-0.5, 0, 3] and slopes.tolist() == [0.25, 0.25, 1]

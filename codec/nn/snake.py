@@ -22,8 +22,7 @@ def snake(module: nn.Module, x: Signal) -> Signal:
     """x + sin(alpha x)^2 / alpha, with a learnt frequency for each channel. The phase is at least float32."""
     channels = x.shape[-1]
     alpha = declare(module, "alpha", (channels,), lambda _: jnp.ones(channels, jnp.float32))
-    recompute = platforms.forced() in ("gpu", "tpu") and not platforms.wants_plain_gradients()
-    return (_snake_recomputed if recompute else _snake)(alpha, x)
+    return (_snake_recomputed if platforms.wants_accelerator_gradients() else _snake)(alpha, x)
 
 
 def _snake(alpha: Array, x: Signal) -> Signal:

@@ -42,8 +42,8 @@ def _elu_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
 
 
 def leaky_relu(x: Array, slope: float) -> Array:
-    """`slope` must not be negative. The gradient keeps only the output, which the next convolution keeps anyway."""
-    return (_leaky_relu.fun if platforms.wants_plain_gradients() else _leaky_relu)(x, slope)
+    """`slope` must not be negative. An accelerator keeps only the output, which the next convolution keeps anyway."""
+    return (_leaky_relu if platforms.wants_accelerator_gradients() else _leaky_relu.fun)(x, slope)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))

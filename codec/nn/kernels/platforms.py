@@ -47,6 +47,11 @@ def wants_plain_gradients() -> bool:
     return _plain_gradients.value
 
 
+def wants_accelerator_gradients() -> bool:
+    """Whether to use the gradients that move fewer bytes, which a CPU does not gain from."""
+    return forced() in ("gpu", "tpu") and not wants_plain_gradients()
+
+
 def choose(*operands: Any, cpu: Callable, gpu: Callable, tpu: Callable | None = None) -> Any:
     """Call one of the forms on the operands. A TPU takes the GPU's unless it has its own."""
     forms = {"cpu": cpu, "gpu": gpu, "tpu": tpu or gpu}
