@@ -117,7 +117,8 @@ def spread(recordings: Sequence[Recording], seconds: float, limit: int) -> list[
     """The recordings cut into consecutive clips; if those are more than `limit`, an even spread of them."""
     counts = np.array([max(1, round(recording.seconds / seconds)) for recording in recordings])
     ends = np.cumsum(counts)
-    positions = np.linspace(0, ends[-1] - 1, min(limit, ends[-1])).round().astype(int)
+    total = int(ends[-1])
+    positions = np.linspace(0, total - 1, min(limit, total)).round().astype(int)
     files = np.searchsorted(ends, positions, side="right")
     starts = (positions - ends[files] + counts[files]) * seconds
     return [Excerpt(recordings[file], float(start), seconds) for file, start in zip(files, starts, strict=True)]

@@ -26,7 +26,7 @@ class Slot(NamedTuple):
     def from_torch(self, tensor: np.ndarray) -> np.ndarray:
         """PyTorch's further axes have a size of 1. They come last, except that a vector may have them on both sides."""
         shape = self.shape[: len(self.axes)] if len(self.axes) > 1 else (-1,)
-        value = tensor.reshape(shape).transpose(np.argsort(self.axes))
+        value = tensor.reshape(shape).transpose(np.argsort(self.axes).tolist())
         return np.ascontiguousarray(value, np.float32)
 
 

@@ -105,7 +105,8 @@ class InnerLayers:
     def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The outputs for at most `ROWS` clips, which go through together."""
         lengths = np.array([len(clip) for clip in clips] + [1] * (ROWS - len(clips)))
-        x = fit(np.stack([fit(clip, lengths.max()) for clip in clips]), ROWS)
+        longest = int(lengths.max())
+        x = fit(np.stack([fit(clip, longest) for clip in clips]), ROWS)
         y = np.concatenate(list(self._in_turn(self._windows.over([x], lengths), ROWS)), axis=1)
         return [
             row[: self._windows.frames(len(clip)) * self._windows.steps_out]

@@ -75,15 +75,15 @@ class WholePass:
 
     def _together(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
         rows, windows = min(count for count in self._batch_sizes if count >= len(clips)), self._windows
-        lengths = np.array([len(clip) for clip in clips])
+        lengths, longest = np.array([len(clip) for clip in clips]), max(map(len, clips))
         # Empty rows are added to each window, and not to the whole clips.
         filled = (
             window._replace(x=fit(window.x, rows), lengths=np.maximum(fit(window.lengths, rows), 1))
-            for window in windows.over([np.stack([fit(clip, lengths.max()) for clip in clips])], lengths)
+            for window in windows.over([np.stack([fit(clip, longest) for clip in clips])], lengths)
         )
         parts = self._outputs(filled, rows)
         first = next(parts)
-        y = np.empty((len(clips), windows.frames(lengths.max()) * windows.steps_out, first.shape[2]), first.dtype)
+        y = np.empty((len(clips), windows.frames(longest) * windows.steps_out, first.shape[2]), first.dtype)
         # Each window is copied into place while the device works on the next.
         start = 0
         for part in chain([first], parts):
