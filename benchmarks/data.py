@@ -2,7 +2,7 @@
 
 python benchmarks/data.py
 
-It makes its own files, runs on two cores, and takes about six minutes. It fails if a target is missed.
+It makes its own files, runs on two cores, and takes about ten minutes. It fails if a target is missed.
 """
 
 import os
