@@ -95,7 +95,9 @@ def test_a_family_of_the_users_is_never_kept(folder):
     assert as_a_new_command(Mine(**TINY.model_dump())) == (8, True) and not folder.exists()
 
 
-def test_a_model_codes_the_same_from_kept_traces(tmp_path, monkeypatch):
+@pytest.mark.parametrize("forms", ["", "gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+def test_a_model_codes_the_same_from_kept_traces(forms, tmp_path, monkeypatch):
+    monkeypatch.setenv(platforms.VARIABLE, forms)
     audio = real_audio(TINY, 3000)[0]
 
     def coded():
@@ -107,6 +109,6 @@ def test_a_model_codes_the_same_from_kept_traces(tmp_path, monkeypatch):
 
     expected = coded()
     monkeypatch.setattr(traces, "_folder", tmp_path)
-    assert coded() == expected and len(list(tmp_path.iterdir())) >= 4
+    assert coded() == expected and len(list(tmp_path.iterdir())) >= (2 if forms else 4)
     monkeypatch.setattr(jax.export, "export", None)
     assert coded() == expected

@@ -64,14 +64,28 @@ def activate_and_convolve(
     bias, platform = _or_zeros(bias, kernel), platforms.forced()
     if platform in ("gpu", "tpu"):
         if platform == "gpu":
-            # cuDNN's order of axes would spread from the gradient to the optimiser, which would transpose its moments.
-            kernel = with_layout_constraint(kernel, Layout(major_to_minor=(0, 1, 2, 3)))
+            kernel = _in_stored_order(kernel)
         convolution = rearranged(Convolution(x, kernel, bias, geometry), platform)
         x = activation(convolution.x)
         return x, convolution._replace(x=x).run()
     convolve = _value if platforms.wants_plain_gradients() else _convolve
     x = activation(x)
     return x, convolve(x, kernel, geometry, platforms.current_precision()) + bias
+
+
+@jax.custom_jvp
+def _in_stored_order(kernel: Array) -> Array:
+    """Keeps cuDNN's order of axes from spreading from the gradient to the optimiser, which would transpose its moments.
+
+    It acts only in a program that takes gradients, since one with a layout constraint cannot be exported.
+    """
+    return kernel
+
+
+@_in_stored_order.defjvp
+def _constrained(kernels: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    stored = Layout(major_to_minor=(0, 1, 2, 3))
+    return with_layout_constraint(*kernels, stored), with_layout_constraint(*tangents, stored)
 
 
 def _or_zeros(bias: Array | None, kernel: Array) -> Array:
