@@ -20,6 +20,7 @@ from codec.data import SAMPLE, arrays, preparing, sources
 from codec.data.clips import ClipSampler
 from codec.data.corpus import Recording
 from codec.data.segments import segment_of
+from codec.files import read_rows
 from codec.training import cores
 from tests.cases import write_corpus
 from tests.runs import RECIPE
@@ -200,6 +201,35 @@ def test_a_program_with_its_own_family_saves_when_its_whole_group_is_signalled(t
         assert run.wait() == -number and "Saved step" in output and "worker" not in output
     assert len(running) == 2
     assert_all_end(running)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fate", "status"), [(signal.SIGKILL, 1), (signal.SIGSTOP, 143)], ids=["dies", "hangs"])
+def test_the_steps_taken_are_saved_when_a_worker_dies_or_hangs(tmp_path, fate, status):
+    (tmp_path / "a.yaml").write_text(RECIPE)
+    settings = ["data.workers=1", "train.steps=10000", "train.validate_every=0", "train.checkpoint_every=10000"]
+    metrics = tmp_path / "run" / "metrics.jsonl"
+
+    def last_step():
+        return max((row["step"] for row in read_rows(metrics, ["step"])), default=0)
+
+    with python("-m", "codec", "train", "a.yaml", "--data", SPEECH, "--out", "run", *settings, folder=tmp_path) as run:
+        while last_step() < 3 and run.poll() is None:
+            time.sleep(0.1)
+        (running := workers_of(run.pid))[0].send_signal(fate)
+        if fate == signal.SIGSTOP:
+            time.sleep(5)  # The batches that were read ahead are used up.
+            run.terminate()
+        assert run.wait(60) == status, run.stdout.read()
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == [str(last_step())]
+    assert_all_end(running)
+
+
+def test_batches_end_when_one_hangs_and_their_taker_is_impatient():
+    with sampler(indexed(SPEECH), 1).batches(range(100), range(4), impatient=lambda: True) as batches:
+        next(batches)
+        workers_of()[0].suspend()
+        assert len(list(batches)) < 10
 
 
 @pytest.mark.parametrize(

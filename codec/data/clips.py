@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import NamedTuple
@@ -20,6 +20,7 @@ _CLIPS_A_TASK = 16
 """Readers share each batch, so that the number of batches in memory need not grow with theirs."""
 _BATCHES_AHEAD, _TASKS_A_READER = 4, 3
 """Reading is ahead of training by at least this much."""
+_PATIENCE_SECONDS = 1
 
 _Fill = Callable[[np.ndarray, int, Sequence[int]], None]
 """Fills an array with the clips of a step that have these indices in its global batch."""
@@ -56,8 +57,13 @@ class ClipSampler:
         return self._drawer.batch(step, examples)
 
     @contextmanager
-    def batches(self, steps: range, examples: Sequence[int]) -> Iterator[Iterator[np.ndarray]]:
-        """The batches of `steps`, which are read ahead from now on."""
+    def batches(
+        self, steps: range, examples: Sequence[int], impatient: Callable[[], bool] = lambda: False
+    ) -> Iterator[Iterator[np.ndarray]]:
+        """The batches of `steps`, which are read ahead from now on.
+
+        They end early if one after the first is late while `impatient()` holds, since a read can hang for good.
+        """
         readers = self.workers or self._settings.data.threads
         with ExitStack() as cleanup:
             threads = ThreadPoolExecutor(readers, "clips")
@@ -70,7 +76,7 @@ class ClipSampler:
             tasks_a_batch = math.ceil(len(examples) / _CLIPS_A_TASK)
             ahead = max(_BATCHES_AHEAD, math.ceil(_TASKS_A_READER * readers / tasks_a_batch))
             orders = (self._order(threads, fill, step, examples) for step in steps)
-            yield _delivered(deque(islice(orders, ahead)), orders)
+            yield _delivered(deque(islice(orders, ahead)), orders, impatient)
 
     def _fill(self, clips: np.ndarray, step: int, examples: Sequence[int]) -> None:
         clips[:] = self.batch(step, examples)
@@ -88,14 +94,19 @@ class _Order(NamedTuple):
     tasks: list[Future[None]]
 
 
-def _delivered(placed: deque[_Order], further: Iterator[_Order]) -> Iterator[np.ndarray]:
+def _delivered(placed: deque[_Order], further: Iterator[_Order], impatient: Callable[[], bool]) -> Iterator[np.ndarray]:
     """The batches of the orders that are placed. For each one that is taken, a further one is placed."""
+    is_first = True
     while placed:
         order = placed.popleft()
         placed.extend(islice(further, 1))
+        while wait(order.tasks, _PATIENCE_SECONDS).not_done:
+            if impatient() and not is_first:
+                return
         for task in order.tasks:
             task.result()
         yield order.batch
+        is_first = False
 
 
 class Excerpt(NamedTuple):

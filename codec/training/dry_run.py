@@ -47,13 +47,13 @@ def report(task: CodecTask, display: Display, target: Target) -> None:
             plan = step.pipeline.plan
             say(f"\nFrom step {first}: {phase.value}.\n{plan}")
             work = step.microbatches * max(stage.forward + stage.backward for stage in plan.stages)
-            waiting = f" (as long as {plan.duration / 1e9:,.1f} with its waiting)" if len(plan.stages) > 1 else ""
+            waiting = f" (as long as {plan.duration / 1e9:,.3f} with its waiting)" if len(plan.stages) > 1 else ""
             judge = None if phase is Phase.RECONSTRUCTION else state.discriminator
             averaged = bytes_of((state.generator, judge, state.quantizer))
             exchange = f"averages {averaged / 1e6:,.1f} MB of gradients and codebook statistics over the data shards"
             if step.is_local:
                 exchange = "exchanges nothing with the other data shards until they meet"
-            say(f"A step is {work / 1e9:,.1f} GFLOP on the busiest device{waiting}, and {exchange}.")
+            say(f"A step is {work / 1e9:,.3f} GFLOP on the busiest device{waiting}, and {exchange}.")
             say(_memory(step))
             if absent and math.isfinite(absent.limit):
                 say(f"That fits in the {absent.limit / 1e6:,.0f} MB that JAX takes of such a card by default.")
@@ -75,11 +75,11 @@ def _memory(step: MeshStep) -> str:
 
 def _traffic(step: MeshStep) -> str:
     if step.mesh.devices.flat[0].platform == "tpu":
-        moved = step.compiled.cost_analysis()["bytes accessed"] / 1e9
-        return f"The compiler counts {moved:,.1f} GB of memory traffic, taking each loop's body once."
+        moved = step.compiled.cost_analysis()["bytes accessed"] / 1e6
+        return f"The compiler counts {moved:,.1f} MB of memory traffic, taking each loop's body once."
     counted = census.take(step.compiled.as_text())
     return (
-        f"A device launches {counted.launches:,} kernels, which read and write {counted.traffic / 1e9:,.1f} GB "
-        f"({counted.convolution_traffic / 1e9:,.1f} in convolutions). "
+        f"A device launches {counted.launches:,} kernels, which read and write {counted.traffic / 1e6:,.1f} MB "
+        f"({counted.convolution_traffic / 1e6:,.1f} in convolutions). "
         f"Gradients that cuDNN must run as oversized convolutions: {counted.unrecognised_gradients}."
     )

@@ -69,7 +69,7 @@ class DataHealth:
     def close(self) -> None:
         if len(self._unreadable) > self._told:
             reasons = self._unreadable.reasons
-            self._warn(f"while drawing clips, wholly or in part {corpus.omissions(reasons)}")
+            self._warn(f"so far, training has wholly or partly {corpus.omissions(reasons)}")
             self._told = len(reasons)
 
 

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 
 from codec import files
 from codec.config import differences
+from codec.errors import CodecError
 from codec.runs.folder import TENSORBOARD, Run
 from codec.runs.history import Command
 from codec.training import fitting, layout, layout_notes, memory, startup
@@ -73,7 +74,11 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
             own_display = display if job.leads else Display()
             data_health = cleanup.enter_context(closing(DataHealth(sampler.unreadable, own_display.warn)))
             pace = PaceHealth(sampler, own_display.warn)
-            batches = cleanup.enter_context(sampler.batches(steps, local_examples(mesh, config.train.batch_size)))
+            examples = local_examples(mesh, config.train.batch_size)
+            can_always_save = job.alone and config.mesh.sync_every == 1
+            batches = cleanup.enter_context(
+                sampler.batches(steps, examples, lambda: can_always_save and job.signal > 0)
+            )
             profiler = None
             if options.profile and job.leads:
                 profiler = cleanup.enter_context(closing(Profiler(run / TENSORBOARD, steps, display)))
@@ -139,22 +144,29 @@ class _Loop:
         phases = self.task.phases
         state = beginning.state
         unrecorded: _TakenStep | None = None
-        step: MeshStep
         with self.options.stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
             job.share(stop)
+            step = self._compile(steps.start)
             for number in steps:
-                new_program = number == steps.start or number in phases
-                if new_program:
-                    if number > steps.start:  # The next program may keep the state on other stages.
-                        job.doing("gathering the state", number, long=True)
-                        state = step.gather(state)
-                    step = self._compile(number)
-
                 job.doing("loading data", number)
                 asked_at = time.monotonic()
-                audio = global_batch(self.mesh, next(batches), settings.batch_size)
+                try:
+                    clips = next(batches, None)
+                except CodecError:
+                    self._save_without_clips(step, state, number - 1, unrecorded)
+                    raise
+                if clips is None:  # The source hangs, and the run has been asked to stop.
+                    number, signal = number - 1, stop.signal
+                    self._save_without_clips(step, state, number, unrecorded)
+                    break
+                audio = global_batch(self.mesh, clips, settings.batch_size)
                 waited = time.monotonic() - asked_at
-                if new_program:
+
+                if number > steps.start and number in phases:  # The next program may keep the state on other stages.
+                    job.doing("gathering the state", number, long=True)
+                    state = step.gather(state)
+                    step = self._compile(number)
+                if number == steps.start or number in phases:
                     state = self._prime(step, state, audio, number)
 
                 job.doing("computing", number)
@@ -258,8 +270,7 @@ class _Loop:
         host = to_host(whole) if recorder else None
         del whole  # Validation may need its place on the device.
         job.doing("saving", number, long=True)
-        saving = saving or bool(signal)
-        if recorder and saving:
+        if recorder and (saving or signal):
             recorder.save(number, host)
         job.doing("validating", number, long=True)
         if recorder and due(config, number, config.train.validate_every):
@@ -267,9 +278,17 @@ class _Loop:
         signal = max(job.exchange(signal or job.signal))
         if recorder and signal:
             recorder.validator.abandon()
-            if not saving:
-                recorder.save(number, host)
+            recorder.save(number, host)
         return signal
+
+    def _save_without_clips(self, step: MeshStep, state: State, number: int, unrecorded: _TakenStep | None) -> None:
+        """Keep the steps taken when the next one gets no batch. Other processes would be in that step already."""
+        if self.recorder and self.job.alone and step.meets_after(number):
+            self.recorder.validator.abandon()
+            self._record(unrecorded)
+            self.job.doing("saving", number, long=True)
+            self.recorder.save(number, to_host(step.gather(state)))
+            self.recorder.wait()
 
     def _finish(self, number: int, signal: int) -> int:
         """Wait for the background work. Returns the signal that has left work for the next command, or 0."""

@@ -47,6 +47,7 @@ class Recorder:
         self._logs = Logs(run.path, done)
         self.validator = Validator(task, beginning, self._logs, job)
         self._saving = Background("saving")
+        self._saved_step = done
         if done:
             self._saving.start(task.export, beginning.state, done, run)
         self.validator.make_up(beginning)
@@ -78,8 +79,10 @@ class Recorder:
             self._on_log(number, metrics)
 
     def save(self, number: int, state: State) -> None:
-        """Start writing a checkpoint and its model in the background, after waiting for the save before."""
-        self._saving.start(self._save, number, state)
+        """Start writing a step's checkpoint and model in the background, once, after waiting for the save before."""
+        if number > self._saved_step:
+            self._saved_step = number
+            self._saving.start(self._save, number, state)
 
     def wait(self) -> bool:
         """Returns whether the last validation ran to its end."""
