@@ -72,8 +72,8 @@ def _inject(fault, at):
             yield next(iterator)
 
     @contextmanager
-    def patched(self, steps, examples):
-        with batches(self, steps, examples) as iterator:
+    def patched(self, steps, *rest):
+        with batches(self, steps, *rest) as iterator:
             yield failing(steps, iterator)
 
     ClipSampler.batches = patched

@@ -41,6 +41,7 @@ def test_more_microbatches_divide_the_clips_and_never_replace_the_users_number()
     assert microbatches.more(microbatches.fixed(config, 1), mesh, 1, 2) is None
 
 
+@pytest.mark.slow
 def test_a_run_that_does_not_fit_goes_on_in_more_microbatches(recipe, ok, refused, monkeypatch):
     config = resolve(recipe, [])
     whole = memory.of_step(CodecTask(config).step(layout.mesh_for(config), 1).compiled, 1)

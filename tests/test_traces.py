@@ -95,7 +95,7 @@ def test_a_family_of_the_users_is_never_kept(folder):
     assert as_a_new_command(Mine(**TINY.model_dump())) == (8, True) and not folder.exists()
 
 
-@pytest.mark.parametrize("forms", ["", "gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("forms", ["", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpu", "tpu"))])
 def test_a_model_codes_the_same_from_kept_traces(forms, tmp_path, monkeypatch):
     monkeypatch.setenv(platforms.VARIABLE, forms)
     audio = real_audio(TINY, 3000)[0]
