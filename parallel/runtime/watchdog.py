@@ -63,6 +63,11 @@ class _Heard(NamedTuple):
     at: float
 
 
+def _blaming_seconds(index: int) -> float:
+    """How long a process with an error waits to hear of another's death. The others hear of it through process 0."""
+    return SILENT_SECONDS + (6 if index else 3) * HEARTBEAT_SECONDS
+
+
 class Watchdog:
     """The watching thread of process `index` out of `count`. All of them keep their status files in `folder`."""
 
@@ -131,7 +136,7 @@ class Watchdog:
     def blame_others(self) -> None:
         """End the job if another process has died or failed, which would explain an error in a collective here."""
         self._failed = True
-        time.sleep(SILENT_SECONDS + (6 if self._index else 3) * HEARTBEAT_SECONDS)
+        time.sleep(_blaming_seconds(self._index))
         if reason := self._describe_absent(SILENT_SECONDS):
             self.end(reason)
 
@@ -196,6 +201,9 @@ class Watchdog:
             gone or self._seconds_overdue() > 0 or any(status.overdue or status.failed for status in others)
         ):
             return absent
+        failing = self._failed or any(status.failed for status in others)
+        if failing and self._seconds_overdue() < 2 * _blaming_seconds(index=1):
+            return None  # A process is about to give its error, which says more than a deadline.
         if self._index:
             # Only process 0 sees everybody, so it gets time to give the reason.
             return self._describe_slowest() if self._seconds_overdue() > 2 * SILENT_SECONDS else None
