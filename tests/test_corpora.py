@@ -230,14 +230,14 @@ def test_an_ordinary_list_carries_the_times_and_texts_whose_meaning_is_clear(tmp
     assert heard(path) == expected(*TABLES[content]) and index(path).left_out == []
 
 
-@pytest.mark.parametrize("times", ["8000,16000", "30.0,34.0", "2024-05-01 10:00,2024-05-01 10:01"])
+@pytest.mark.parametrize("times", ["8000,40000", "30.0,34.0", "2024-05-01 10:00,2024-05-01 10:01"])
 def test_times_that_are_not_seconds_within_the_files_leave_them_whole(tmp_path, times):
     corpora.write_audio(tmp_path / "a.wav", 0)
     with pytest.warns(CodecWarning, match="not seconds within their files"):
         assert heard(write_lines(tmp_path / "a.csv", ["wav,start,stop", f"a.wav,{times}"])) == expected((0, 0, 4, None))
 
 
-@pytest.mark.parametrize("content", ["path,t0,t1\n@,0,1\n@,1,2", '{"path": "@", "t0": 0}\n{"path": "@", "t0": 1}'])
+@pytest.mark.parametrize("content", ["path,a,b\n@,0,1\n@,1,2", '{"path": "@", "t0": 0}\n{"path": "@", "t0": 1}'])
 def test_times_under_unknown_headings_get_a_warning(tmp_path, content):
     corpora.write_audio(tmp_path / "a.wav", 0)
     with pytest.warns(CodecWarning, match="If these are segments, call their times"):

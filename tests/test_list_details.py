@@ -84,3 +84,65 @@ def test_kaldi_folders_below_the_source_are_named(tmp_path):
         assert texts(tmp_path) == [None]
     with pytest.raises(CodecError, match=r"Kaldi folders: .*train"):
         sources.index(str(tmp_path / "data"))
+
+
+@pytest.mark.parametrize(
+    ("names", "times"),
+    [
+        ("start_ms,end_ms", "500,1500"),
+        ("from,to", "0.5,1.5"),
+        ("Start (ms),Duration (ms)", "500,1000"),
+        ("startTime,endTime", "0.5,1.5"),
+        ("seg_start,seg_end", "0.5,1.5"),
+        ("start_sample,end_sample", "4000,12000"),
+    ],
+)
+def test_times_are_read_in_the_unit_that_their_headings_name(tmp_path, names, times):
+    write_audio(tmp_path / "a.wav", 0)
+    row = {"path": "a.wav", "text": "hi"} | dict(zip(names.split(","), map(float, times.split(",")), strict=True))
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    table = write_lines(tmp_path / "a.csv", [f"path,{names},text", f"a.wav,{times},hi"])
+    for source in (table, write_lines(tmp_path / "a.jsonl", [row]), tmp_path / "a.parquet"):
+        assert heard(source) == [Utterance(0, 0.5, 1.5, "hi").heard()]
+
+
+@pytest.mark.parametrize("names", ["start_frame,end_frame", "start,stop", "from,to", "start_sample,duration"])
+def test_times_in_an_unknown_unit_are_an_error_that_names_their_columns(tmp_path, names):
+    write_audio(tmp_path / "a.wav", 0)
+    with pytest.raises(CodecError, match=names.replace(",", " and ")):
+        texts(write_lines(tmp_path / "a.csv", [f"path,{names},text", "a.wav,500,1500,hi"]))
+
+
+def test_gigaspeech_points_to_lhotse(tmp_path):
+    corpus = {"dataset": "g", "audios": [{"path": "a.opus", "segments": [{"begin_time": 0, "end_time": 1}]}]}
+    for indent in (None, 1):
+        (tmp_path / "all.json").write_text(json.dumps(corpus, indent=indent))
+        with pytest.raises(CodecError, match="lhotse prepare"):
+            texts(tmp_path / "all.json")
+
+
+def columns(source):
+    return [item.columns for item in sources.index(str(source)).recordings]
+
+
+def test_a_recording_carries_the_other_columns_of_its_row(tmp_path):
+    write_audio(tmp_path / "a.wav", 0)
+    row = {"path": "a.wav", "start": 0, "end": 1, "text": "hi", "Speaker": "007", "age": 31, "note": None}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    for source in (write_lines(tmp_path / "a.jsonl", [row]), tmp_path / "a.parquet"):
+        assert columns(source) == [{"Speaker": "007", "age": 31}]
+    table = write_lines(tmp_path / "a.csv", ["path,text,Speaker,age,note", 'a.wav,hi,"Smith, A",31,'])
+    assert columns(table) == [{"Speaker": "Smith, A", "age": "31"}]
+    held = {"audio": {"bytes": (tmp_path / "a.wav").read_bytes()}, "text": "hi", "speaker": 7, "snr": float("nan")}
+    pq.write_table(pa.Table.from_pylist([held]), tmp_path / "b.parquet")
+    assert [item["speaker"] for item in columns(tmp_path / "b.parquet")] == [7]
+
+
+def test_kaldi_and_lhotse_give_their_speakers(tmp_path):
+    corpora.kaldi(tmp_path)
+    write_lines(tmp_path / "utt2spk", ["u0 anna", "u2 bob"])
+    assert columns(tmp_path) == [{"speaker": "anna"}, {}, {"speaker": "bob"}]
+    turns = [{"start": 0, "duration": 1, "speaker": name, "language": "en"} for name in ("anna", "bob")]
+    cuts = [corpora.lhotse_cut(0, supervisions=turns[:1]), corpora.lhotse_cut(1, supervisions=turns)]
+    expected = [{"speaker": "anna", "language": "en"}, {"language": "en"}]
+    assert columns(write_lines(tmp_path / "cuts.jsonl", cuts)) == expected

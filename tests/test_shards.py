@@ -233,6 +233,36 @@ def test_a_hub_folder_gives_its_train_split_and_says_so(tmp_path):
         recordings(f"{tmp_path}@train")
 
 
+@pytest.mark.parametrize(
+    ("names", "split", "taken"),
+    [
+        (["train_data/train-000", "train_data/validation-000", "train_data/test-000"], "", [0]),
+        (["train_data/train-000", "train_data/test-000"], "@train", [0]),
+        (["shard-000", "dev-000", "test-000"], "", [0]),
+        (["test/000", "train/000"], "", [1]),
+        (["de/train-000", "en/test-000", "en/train-000"], "@en", [2]),
+        (["bird", "car", "train"], "@all", [0, 1, 2]),
+        (["test-000", "test-001"], "", [0, 1]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Took")
+def test_a_split_in_a_shards_name_outranks_its_folders_and_tests_are_not_taken_unasked(tmp_path, names, split, taken):
+    for seed, name in enumerate(names):
+        tar_of(tmp_path / f"{name}.tar", [seed])
+    assert_holds(recordings(f"{tmp_path}{split}"), taken)
+
+
+def test_a_choice_of_splits_that_is_left_open_is_an_error_that_names_them(tmp_path):
+    train = tar_of(tmp_path / "train-000.tar", [0])
+    tar_of(tmp_path / "test-000.tar", [1])
+    with pytest.raises(CodecError, match=r"several splits.*@test, .*@train, .*@all"):
+        sources.index(str(tmp_path), ask_split=True)
+    assert_holds(sources.index(f"{tmp_path}@test", ask_split=True).recordings, [1])
+    train.rename(tmp_path / "dev-000.tar")
+    with pytest.raises(CodecError, match=r"several splits.*@dev, .*@test"):
+        recordings(tmp_path)
+
+
 def test_a_folder_with_audio_files_passes_over_its_shards_and_says_so(tmp_path):
     tar_of(tmp_path / "sub/a.tar", [0, 1])
     (tmp_path / "2.flac").write_bytes(encoded(2))

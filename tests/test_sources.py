@@ -137,6 +137,12 @@ def test_an_audio_feature_reads_at_the_right_scale(catalogue, name):
     assert len(sources.index(f"{catalogue}/as_{name}@test").recordings) == 1
 
 
+def test_a_dataset_gives_all_its_splits_or_asks_for_one(catalogue):
+    assert len(sources.index("tfds:as_int16@all").recordings) == 3
+    with pytest.raises(CodecError, match=r"several splits.*train, test or all"):
+        sources.index("tfds:as_int16", ask_split=True)
+
+
 def test_a_wrong_or_damaged_dataset_is_named(catalogue):
     for name in ("int16", "int64"):
         (shard,) = (catalogue / f"as_{name}").rglob("*-train.*")

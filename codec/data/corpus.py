@@ -1,11 +1,12 @@
 """Recordings, and what identifies them."""
 
 import hashlib
+import json
 import os
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import BinaryIO, ClassVar
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
@@ -31,6 +32,13 @@ class Recording:
     """A hash of its content, so it stays the same when the file is moved or renamed, or when its corpus grows."""
     text: str | None = field(default=None, kw_only=True)
     """Its transcript, exactly as the source gives it, if the source has one."""
+    columns_json: str = field(default="", kw_only=True)
+    """Its `columns` as a JSON object, or "" for none. A million of these take a third of the memory of dicts."""
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """What else its row in a list or a shard says, such as its speaker, by the source's own headings."""
+        return json.loads(self.columns_json or "{}", parse_constant=lambda not_a_number: None)
 
     @property
     def seconds(self) -> float:

@@ -34,14 +34,15 @@ class Member(NamedTuple):
     frames: int
     identity: str
     text: str | None = None
+    columns_json: str = ""
 
 
 class Scan(NamedTuple):
     """What indexing learns of a shard."""
 
     members: list[Member]
-    files: list[tuple[int, str, str | None, float | None, float | None]]
-    """The row, path, transcript, start and duration of each recording that the shard names but does not hold."""
+    files: list[tuple[int, str, dict[str, Any]]]
+    """The row, the path and the other cells of each recording that the shard names but does not hold."""
     left_out: list[str]
     warnings: list[str]
 

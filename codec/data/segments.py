@@ -71,6 +71,7 @@ def segment_of(
     name: str | None = None,
     text: str | None = None,
     channel: int | None = None,
+    columns_json: str = "",
 ) -> Segment:
     """The `seconds` of `whole` that begin at `start` seconds, or all the rest if `seconds` is None.
 
@@ -91,7 +92,10 @@ def segment_of(
     # Stored in runs, tokens and prepared datasets: what goes into the identity must never change.
     identity = hashlib.sha256(f"{whole.identity}#{_span(first, frames, channel)}".encode()).hexdigest()[:24]
     name = name or f"{whole.name}#{start:.10g}-{end:.10g}{'' if channel is None else f'-ch{channel}'}"
-    return Segment(name, whole.path, whole.sample_rate, frames, identity, whole, first, channel, text=text)
+    return Segment(
+        name, whole.path, whole.sample_rate, frames, identity, whole, first, channel,
+        text=text, columns_json=columns_json,
+    )  # fmt: skip
 
 
 def _frames(seconds: float, sample_rate: int) -> int:

@@ -49,11 +49,6 @@ def _unquoted(cell: str) -> str:
     return cell.strip()[1:-1].replace('""', '"')
 
 
-def heading(cell: str) -> str:
-    """A heading in one spelling, so that `Start Time (s)` is `start_time_s`."""
-    return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
-
-
 def column_of(names: Sequence[str], headings: Sequence[str]) -> int | None:
     """The place among `headings` of the first of `names` that is there."""
     return next((headings.index(name) for name in names if name in headings), None)

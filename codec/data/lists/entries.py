@@ -6,17 +6,20 @@ import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 
 import soundfile
 
 from codec.data.corpus import Corpus, Recording
 from codec.data.index_cache import Progress
+from codec.data.lists.headings import Times
 from codec.data.lists.paths import locate_all
 from codec.data.probing import probe_files
-from codec.data.segments import segment_of
+from codec.data.segments import TOLERANCE_SECONDS, segment_of
 from codec.errors import CodecError, CodecWarning
 
+_details = attrgetter("text", "name", "columns_json", "row_hash")
 _ENTRIES_A_SIGN = 10_000
 """After this many entries, `progress` hears that the work goes on."""
 
@@ -31,14 +34,23 @@ class Entry:
     """The path as the list spells it."""
     text: str | None = None
     start: float | None = None
-    """In seconds. It is None for a whole file, and NaN if the list's time cannot be read."""
+    """In seconds, unless `times` count samples. It is None for a whole file, and NaN if it cannot be read."""
     seconds: float | None = None
     """None if it lasts to the end of the file."""
     name: str | None = None
     """The list's id for it."""
     channel: int | None = None
+    columns_json: str = ""
+    times: Times | None = None
+    """The columns that gave its times, if only their headings tell what they mean."""
     row_hash: int = 0
-    """For a whole file, a hash of all that the row says. Rows that differ may be segments under unknown headings."""
+    """In a table without a header, a hash of the other cells. Rows that differ may be segments."""
+
+    def span_in(self, whole: Recording) -> tuple[float, float | None]:
+        """Its start and its duration in seconds."""
+        in_samples = self.times and self.times.start and self.times.start.per_second is None
+        per_second = whole.sample_rate if in_samples else 1
+        return (self.start or 0) / per_second, None if self.seconds is None else self.seconds / per_second
 
 
 def to_corpus(
@@ -53,7 +65,7 @@ def to_corpus(
     """The recordings of the list `source`, in the order of their files and times.
 
     `listed` gives each entry, or the reason why it cannot be used. Relative paths start from one of the `roots`.
-    With `times_in_doubt`, the times may mean something else, so files are read whole if most times do not fit them.
+    With `times_in_doubt`, the times may mean something else, which shows if most of them do not fit their files.
     It is an error if most files cannot be read, but only if the list `is_all` that the source holds.
     """
     by_file: dict[str, list[Entry]] = {}
@@ -84,16 +96,33 @@ def to_corpus(
         cutter.cut(whole, by_path[whole.path])
         progress(0, 0)
     if times_in_doubt and len(cutter.left_out) > len(cutter.recordings):
-        warn(
-            f"Most times in {source} are not seconds within their files, so the files are read whole. "
-            f"{cutter.left_out[0]}"
-        )
-        cutter = _Cutter(source)
-        for whole in files.recordings:
-            entries = by_path[whole.path]
-            cutter.cut(whole, [Entry(entries[0].number, whole.path, entries[0].text if len(entries) == 1 else None)])
+        cutter = _uncut(source, [(whole, by_path[whole.path]) for whole in files.recordings], cutter.left_out[0])
     cutter.warn_of_losses()
     return Corpus(cutter.recordings, left_out + cutter.left_out)
+
+
+def _uncut(source: Path, files: Sequence[tuple[Recording, list[Entry]]], first_fault: str) -> "_Cutter":
+    """The files whole, if their times are no numbers, or tell where in a longer original they were cut from."""
+    cutter, parts = _Cutter(source), []
+    for whole, entries in files:
+        parts += [entry for entry in entries if _is_a_part(entry, whole)]
+        only = entries[0] if len(entries) == 1 else Entry(entries[0].number, whole.path)
+        cutter.cut(whole, [replace(only, start=None)])
+    if 2 * len(parts) > len(files) and (times := parts[0].times):
+        names = " and ".join(column.heading for column in (times.start, times.end or times.duration) if column)
+        raise CodecError(
+            f"Most times under {names} in {source} do not fit their files. {first_fault} If they are not seconds, "
+            "add `_ms` or `_samples` to their headings. To read the files whole, give these columns other names."
+        )
+    warn(f"Most times in {source} are not seconds within their files, so the files are read whole. {first_fault}")
+    return cutter
+
+
+def _is_a_part(entry: Entry, whole: Recording) -> bool:
+    """Whether the entry's duration is a number that differs from its file's, in every unit that it might have."""
+    if entry.start is None or entry.seconds is None or math.isnan(entry.start + entry.seconds):
+        return False
+    return all(abs(entry.seconds / unit - whole.seconds) > TOLERANCE_SECONDS for unit in (1, 1000, whole.sample_rate))
 
 
 def transcripts_by_path(source: Path, listed: Iterable[Entry | str], roots: Sequence[str]) -> dict[str, str]:
@@ -140,7 +169,7 @@ class _Cutter:
             earlier = seen.setdefault(recording.identity, entry)
             if earlier is entry:
                 self.recordings.append(self._named_apart(recording))
-            elif (earlier.text, earlier.name, earlier.row_hash) != (entry.text, entry.name, entry.row_hash):
+            elif _details(earlier) != _details(entry):
                 self._repeats.append(entry.number)
 
     def _recording(self, whole: Recording, entry: Entry, channels: int) -> Recording:
@@ -156,13 +185,15 @@ class _Cutter:
         if channels == 1:
             channel = None
         if entry.start is not None or channel is not None:
-            start = entry.start or 0
-            if math.isnan(start + (entry.seconds or 0)):
+            start, seconds = entry.span_in(whole)
+            if math.isnan(start + (seconds or 0)):
                 raise CodecError("Its start or its end is missing, or is not a time in seconds.")
-            segment = segment_of(whole, start, entry.seconds, name=name, text=text, channel=channel)
+            segment = segment_of(
+                whole, start, seconds, name=name, text=text, channel=channel, columns_json=entry.columns_json
+            )
             if segment.frames < whole.frames or channel is not None:
                 return segment
-        return whole if text is None and name is None else replace(whole, name=name or whole.name, text=text)
+        return replace(whole, name=name or whole.name, text=text, columns_json=entry.columns_json)
 
     def _named_apart(self, recording: Recording) -> Recording:
         """Lists that were joined may use an id twice, and a prepared dataset tells recordings apart by name."""

@@ -1,11 +1,8 @@
 """What tables and JSON call the parts of an entry. Of several names that are there, the first counts."""
 
-from collections.abc import Collection
-
-
-def _in_seconds(*names: str) -> tuple[str, ...]:
-    return tuple(name + unit for name in names for unit in ("", "_s", "_sec", "_secs", "_seconds"))
-
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
 
 PATH = (
     "path", "audio_filepath", "file", "filename", "file_name", "filepath", "audio", "wav", "audio_file", "audio_path",
@@ -14,17 +11,71 @@ TEXT = (
     "text", "transcript", "transcription", "sentence", "raw_transcription", "text_original", "raw_text",
     "normalized_text", "text_normalized", "txt", "caption",
 )  # fmt: skip
-_OFFSET, _ONSET = _in_seconds("offset"), _in_seconds("onset")
-START = (*_OFFSET, *_in_seconds("start", "start_time", "begin", "begin_time"), *_ONSET)
-END = _in_seconds("end", "end_time", "stop", "stop_time")
-DURATION = _in_seconds("duration")
+_STARTS = ("offset", "start", "begin", "onset", "from", "t0", "tmin")
+_ENDS = ("end", "stop", "to", "t1", "tmax")
+_LENGTHS = ("duration", "dur")
+_TIME = re.compile(
+    rf"(?:segment|seg|clip|utterance|utt|audio|time|t)?(?P<role>{'|'.join(_STARTS + _ENDS + _LENGTHS)})"
+    r"(?:time|timestamp|at)?(?:in)?(?:s|secs?|seconds?|(?P<ms>ms|msecs?|millis|milliseconds?)|(?P<samples>samples?))?"
+)
 
 
-def times_among(present: Collection[str]) -> tuple[tuple[str, ...], ...]:
-    """The names for a start, an end and a duration, in a list with the headings `present`.
+class Time(NamedTuple):
+    """A column of times."""
 
-    An offset is a start in speech manifests. In lists of sound events it follows an onset, and is the end.
-    """
-    if any(name in present for name in _ONSET):
-        return _ONSET, (*_OFFSET, *END), DURATION
-    return START, END, DURATION
+    heading: str
+    role: str
+    """The word in its heading that says which time it is."""
+    per_second: int | None
+    """How many of its units make a second, or None if it counts samples."""
+
+
+class Times(NamedTuple):
+    """The columns of a list that say which part of a file a row means."""
+
+    start: Time | None
+    end: Time | None
+    duration: Time | None
+    unclear: tuple[str, ...]
+    """Without a start: headings such as `start_frame` and `end_frame`, whose unit or meaning is unknown."""
+
+
+def spelled(heading: str) -> str:
+    """A heading in one spelling, so that `Start Time (s)` is `start_time_s`."""
+    return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
+
+
+def is_time(heading: str) -> bool:
+    return _TIME.fullmatch(spelled(heading).replace("_", "")) is not None
+
+
+def times_among(headings: Iterable[str]) -> Times:
+    """The columns of times in a list with these headings."""
+    words = {heading: spelled(re.sub("(?<=[a-z])(?=[A-Z])", "_", heading)).split("_") for heading in headings}
+    by_role: dict[str, Time] = {}
+    for heading in sorted(words, key=len):
+        if match := _TIME.fullmatch("".join(words[heading])):
+            per_second = None if match["samples"] else 1000 if match["ms"] else 1
+            by_role.setdefault(match["role"], Time(heading, match["role"], per_second))
+    # An offset is a start in speech manifests. In lists of sound events it follows an onset, and is the end.
+    starts, ends = (("onset",), ("offset", *_ENDS)) if "onset" in by_role else (_STARTS, _ENDS)
+    start, end, duration = (
+        next((by_role[role] for role in roles if role in by_role), None) for roles in (starts, ends, _LENGTHS)
+    )
+    stop = end or duration
+    if start and stop and (start.per_second is None) != (stop.per_second is None):
+        return Times(None, None, duration, (start.heading, stop.heading))
+    # A start alone may as well be the time of day at which the file was recorded, and `from` alone a place.
+    if start and (end or start.role == "offset" or (duration and start.role != "from")):
+        return Times(start, end, duration, ())
+    return Times(None, None, duration, _pair_among(words))
+
+
+def _pair_among(words: dict[str, list[str]]) -> tuple[str, ...]:
+    """Two headings that differ only in a word for the start and one for the end or the length, if there are such."""
+    for start in words:
+        if rest := [word for word in words[start] if word not in _STARTS]:
+            for end in words if rest != words[start] else ():
+                if rest != words[end] and rest == [word for word in words[end] if word not in _ENDS + _LENGTHS]:
+                    return start, end
+    return ()

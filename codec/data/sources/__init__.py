@@ -55,8 +55,14 @@ _NOT_AUDIO = "A source must be audio. Check the order of the arguments, or make 
 _PATTERN = re.compile(r"\{.*(\.\.|,).*\}|\*")
 
 
-def index(source: str, progress: Progress = lambda done, total: None) -> Corpus:
-    """The recordings of a source. It is an error if most cannot be read; a few bad files are only left out."""
+def index(
+    source: str, progress: Progress = lambda done, total: None, *, ask_split: bool = False, audio_only: bool = False
+) -> Corpus:
+    """The recordings of a source. It is an error if most cannot be read; a few bad files are only left out.
+
+    Of a dataset with several splits, the train split is taken, unless `ask_split` makes it an error to name none.
+    With `audio_only`, transcripts are not searched for.
+    """
     path = Path(source).expanduser()
     if owner := token_folders.owner_of(path):
         raise CodecError(f"{source} is part of the token folder {owner}. {_NOT_AUDIO}")
@@ -64,7 +70,10 @@ def index(source: str, progress: Progress = lambda done, total: None) -> Corpus:
     if kind is None:
         hint = " Patterns are not expanded: give the folder that holds the files." if _PATTERN.search(source) else ""
         raise CodecError(f"{source} does not exist.{hint}")
-    found = kind.index(path, progress)
+    if kind is shards or kind is tfds:
+        found = (shards if kind is shards else tfds).index(path, progress, ask_split)
+    else:
+        found = kind.index(path, progress)
     found.check_most_are_usable(source)
     if not found.recordings and token_folders.is_token_folder(path):
         raise CodecError(f"{source} is a token folder. {_NOT_AUDIO}")

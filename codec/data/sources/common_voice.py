@@ -6,7 +6,7 @@ from pathlib import Path
 
 from codec.data.corpus import Corpus
 from codec.data.index_cache import Progress
-from codec.data.lists import cells
+from codec.data.lists import headings
 from codec.data.lists.entries import Entry
 from codec.data.lists.paths import child, roots_of
 from codec.data.lists.text import first_lines
@@ -16,7 +16,7 @@ from codec.data.sources import file_list
 def recognises(path: Path) -> bool:
     if not file_list.recognises(path) or child(path.parent, "clips") is None:
         return False
-    words_by_line = (set(cells.heading(line).split("_")) for line in first_lines(path))
+    words_by_line = (set(headings.spelled(line).split("_")) for line in first_lines(path))
     return any("path" in words and words & {"sentence", "client"} for words in words_by_line)
 
 

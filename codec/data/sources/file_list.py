@@ -10,7 +10,7 @@ from pathlib import Path
 from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
-from codec.data.lists import cells, headings, transcripts
+from codec.data.lists import cells, fields, headings, transcripts
 from codec.data.lists.entries import Entry, some_entries, to_corpus, warn
 from codec.data.lists.paths import locate, roots_of
 from codec.data.lists.text import Line, first_lines, lines_of
@@ -66,16 +66,14 @@ class _Table:
         header = [] if place is None else cells.split(lines[place][1], separator)
         self._lines = lines[first_row if place is None else place + 1 :]
 
-        names = [cells.heading(cell) for cell in header]
+        self._headings = [cells.value(cell) for cell in header]
+        names = [headings.spelled(cell) for cell in header]
         self._width = len(header)
         self._all_quoted = bool(header) and all(map(cells.is_quoted, header))
         self._is_padded = any(cell != cell.strip() for cell in header)
         self._file = columns[0] if len(columns) == 1 else self._column_by_heading(names, columns)
-        self._text, self._start, self._end, self._duration = (
-            cells.column_of(known, names) for known in (headings.TEXT, *headings.times_among(names))
-        )
-        if self._end is None and self._duration is None and "offset" not in names:
-            self._start = None  # A start alone may as well be the time of day at which the file was recorded.
+        self._text = cells.column_of(headings.TEXT, names)
+        self._times = headings.times_among(self._headings)
         # Between commas, a transcript's own commas would make it unclear where it ends.
         if not header and separator in "\t|":
             rows = [cells.split(line, separator) for _, line in self._lines[:_ROWS_TRIED]]
@@ -88,11 +86,9 @@ class _Table:
 
     def _header_place(self, above_rows: Sequence[Line]) -> int | None:
         """The one of these lines that has the most headings which mean something, if any has."""
-        known = {*headings.PATH, *headings.TEXT, *headings.START, *headings.END}
-        counts = [
-            (len(known.intersection(map(cells.heading, cells.split(line, self._separator)))), place)
-            for place, (_, line) in enumerate(above_rows)
-        ]
+        known = {*headings.PATH, *headings.TEXT, "speaker", "id"}
+        rows = (map(headings.spelled, cells.split(line, self._separator)) for _, line in above_rows)
+        counts = [(sum(name in known or headings.is_time(name) for name in row), n) for n, row in enumerate(rows)]
         count, place = max(counts, default=(0, 0))
         return place if count else None
 
@@ -119,14 +115,14 @@ class _Table:
                 continue
             fitted = self._fitted(row)
             text = self._transcript(fitted) if fitted else None
-            if self._start is None:
+            if fitted and self._headings:
+                yield fields.entry_of(self._source, number, file, text, self._fields(fitted))
+            elif self._times.start:
+                yield Entry(number, file, start=math.nan)
+            else:
                 too_wide += [number] if self._text is not None and not fitted else []
                 others = row[: self._file] + row[self._file + 1 :]
                 yield Entry(number, file, text, row_hash=hash(tuple(others)))
-            elif fitted:
-                yield Entry(number, file, text, *self._times(fitted))
-            else:
-                yield Entry(number, file, start=math.nan)
         if too_wide:
             warn(
                 f"{self._source} has rows with more cells than it has columns, and their audio is used without a "
@@ -179,15 +175,10 @@ class _Table:
         cell = row[self._text].strip() if is_padded else row[self._text]
         return cells.transcript(cell, self._separator, self._all_quoted)
 
-    def _times(self, row: list[str]) -> tuple[float, float | None]:
-        """The start and the duration. A row that ends before these columns is cut short, and gives NaN."""
-
-        def time_in(column: int | None) -> float | None:
-            if column is None:
-                return None
-            return cells.seconds(cells.value(row[column])) if column < len(row) else math.nan
-
-        start, end = time_in(self._start), time_in(self._end)
-        if end is None:
-            return start or 0, time_in(self._duration)
-        return (math.nan, None) if start is None else (start, end - start)
+    def _fields(self, row: list[str]) -> dict[str, str | float]:
+        """The cells other than the file and the text, by heading. A row that ends early has NaN for the rest."""
+        return {
+            heading: cells.value(row[column]) if column < len(row) else math.nan
+            for column, heading in enumerate(self._headings)
+            if column not in (self._file, self._text)
+        }

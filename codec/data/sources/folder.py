@@ -10,7 +10,7 @@ from codec.data import token_folders
 from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
-from codec.data.lists import cells, headings
+from codec.data.lists import headings
 from codec.data.lists.entries import transcripts_by_path, warn
 from codec.data.lists.paths import roots_of
 from codec.data.lists.text import first_lines
@@ -75,7 +75,7 @@ def _transcripts(paths: Sequence[str], progress: Progress) -> dict[str, str]:
 def _of_ordinary_list(path: Path, progress: Progress) -> dict[str, str]:
     """Many files called `metadata.csv` hold no transcripts and name no audio, which is no fault."""
     roots, lines = roots_of(path), first_lines(path)
-    words = {cells.heading(word) for line in lines for word in re.split(r"[\t,;|:]", line)}
+    words = {headings.spelled(word) for line in lines for word in re.split(r"[\t,;|:]", line)}
     if words.isdisjoint(headings.TEXT) and not any(is_audio_name(line.partition("|")[0]) for line in lines):
         return {}
     listed = json_list.entries(path, progress) if json_list.recognises(path) else file_list.entries(path, roots)

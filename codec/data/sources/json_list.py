@@ -1,17 +1,21 @@
 """Lists in JSON or JSON Lines, such as the manifests of NeMo and AudioCraft."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from codec.data.corpus import Corpus
 from codec.data.index_cache import Progress
-from codec.data.lists import cells, fields
+from codec.data.lists import fields, headings
 from codec.data.lists.entries import Entry, to_corpus
 from codec.data.lists.paths import roots_of
-from codec.data.lists.text import is_json, json_values
+from codec.data.lists.text import first_lines, is_json, json_values
 from codec.data.sources import file_list
+from codec.errors import CodecError
+
+_NESTED_CORPUS = re.compile(r'"audios"\s*:\s*\[\s*($|\{)')
 
 
 def recognises(path: Path) -> bool:
@@ -31,11 +35,16 @@ def index(path: Path, progress: Progress) -> Corpus:
 def is_nemo(path: Path) -> bool:
     """Whether a JSON file is a manifest of NeMo's, which alone calls the path `audio_filepath`."""
     first_values = itertools.islice(json_values(path), 10)
-    return any(isinstance(value, dict) and "audio_filepath" in map(cells.heading, value) for _, value in first_values)
+    return any(isinstance(row, dict) and "audio_filepath" in map(headings.spelled, row) for _, row in first_values)
 
 
 def entries(path: Path, progress: Progress) -> Iterator[Entry | str]:
     """An entry for each value, or the reason why it gives none."""
+    if any(map(_NESTED_CORPUS.search, first_lines(path))):
+        raise CodecError(
+            f"{path} nests its segments under `audios`, as GigaSpeech and WenetSpeech do. Make manifests of it with "
+            "`lhotse prepare`, such as `lhotse prepare gigaspeech CORPUS MANIFESTS`, and give one of those."
+        )
     for number, value in json_values(path):
         progress(0, 0)
         given: dict[str, Any] = value if isinstance(value, dict) else {"path": value}
@@ -43,6 +52,4 @@ def entries(path: Path, progress: Progress) -> Iterator[Entry | str]:
         if not file or "\0" in file:
             yield f"Entry {number} of {path} names no audio file."
             continue
-        start, seconds = fields.times_of(given)
-        others = [str(item) for item in given.values() if item is not file] if start is None else []
-        yield Entry(number, file, fields.text_of(given), start, seconds, row_hash=hash(tuple(others)))
+        yield fields.entry_of(path, number, file, fields.text_of(given), given)

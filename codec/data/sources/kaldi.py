@@ -1,7 +1,8 @@
-"""A Kaldi data folder: `wav.scp`, and optionally `segments` and `text`."""
+"""A Kaldi data folder: `wav.scp`, and optionally `segments`, `text` and `utt2spk`."""
 
 import math
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from codec.data.corpus import Corpus
 from codec.data.index_cache import Progress
 from codec.data.lists import cells
 from codec.data.lists.entries import Entry, to_corpus, warn
+from codec.data.lists.fields import columns_json
 from codec.data.lists.paths import child, roots_of
 from codec.data.lists.text import lines_of
 from codec.data.sources import folder
@@ -39,6 +41,8 @@ def index(path: Path, progress: Progress) -> Corpus:
     listed = _segments(segments, files) if segments else iter(files.values())
     if text and text.is_file():
         listed = _with_transcripts(listed, text)
+    if scp.name.lower() in _spellings("wav.scp") and (speakers := child(data, "utt2spk")):
+        listed = _with_speakers(listed, speakers)
     found = to_corpus(segments or scp, listed, roots_of(scp), progress)
     if path.is_dir() and (missed := folder.audio_missed_by(found, path, progress)):
         warn(
@@ -88,6 +92,14 @@ def _segments(path: Path, files: dict[str, Entry | str]) -> Iterator[Entry | str
         start, end = (math.nan if time is None else time for time in map(cells.seconds, times))
         channel = int(fields[4]) if fields[4:] else None
         yield Entry(number, whole.file, None, start, None if end == _TO_THE_END else end - start, name, channel)
+
+
+def _with_speakers(listed: Iterator[Entry | str], path: Path) -> Iterator[Entry | str]:
+    columns = {name: sys.intern(columns_json({"speaker": speaker})) for _, name, speaker in _table(path)}
+    for entry in listed:
+        if isinstance(entry, Entry) and entry.name:
+            entry.columns_json = columns.get(entry.name, "")
+        yield entry
 
 
 def _with_transcripts(listed: Iterator[Entry | str], path: Path) -> Iterator[Entry | str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Any
 from codec.data.corpus import Corpus
 from codec.data.index_cache import Progress
 from codec.data.lists.entries import Entry, to_corpus
+from codec.data.lists.fields import columns_json
 from codec.data.lists.paths import child, roots_of
 from codec.data.lists.text import json_values
 from codec.data.sources import json_list
 from codec.errors import CodecError
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
+_DESCRIPTIONS = ("speaker", "language", "gender")
 _SAVE_AUDIO = "Write the audio to files with Lhotse's `CutSet.save_audios`, and give those cuts."
 _SLACK_SECONDS = 0.01
 """How far a supervision may stick out of its cut, and still be its transcript."""
@@ -88,7 +91,7 @@ def _supervision(recordings: dict[str, Fields], number: int, supervision: Fields
     recording = recordings.get(str(supervision["recording_id"]))
     if recording is None:
         raise CodecError(f"is of {supervision['recording_id']}, which the manifest of recordings does not list.")
-    return _part(number, supervision, recording, _text_of(supervision))
+    return _part(number, supervision, recording, _text_of(supervision), [supervision])
 
 
 def _cut(number: int, cut: Fields) -> Entry:
@@ -96,20 +99,29 @@ def _cut(number: int, cut: Fields) -> Entry:
         raise CodecError(f"is a {cut['type']}, whose audio only Lhotse can make. {_SAVE_AUDIO}")
     if "recording" not in cut:
         raise CodecError("has no recording. Cuts that hold only features, and those of Shar archives, cannot be read.")
-    return _part(number, cut, cut["recording"], _transcript(cut))
+    return _part(number, cut, cut["recording"], _transcript(cut), _heard_in(cut))
 
 
-def _part(number: int, part: Fields, recording: Fields, text: str | None) -> Entry:
+def _part(number: int, part: Fields, recording: Fields, text: str | None, supervisions: list[Fields]) -> Entry:
+    """Its other columns are what all its supervisions agree on."""
     file, channel = _file_and_channel(recording, part["channel"])
-    return Entry(number, file, text, float(part["start"]), float(part["duration"]), str(part["id"]), channel)
+    said = [{key: item.get(key) for key in _DESCRIPTIONS} | (item.get("custom") or {}) for item in supervisions]
+    first, *others = said or [{}]
+    agreed = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    start, seconds = float(part["start"]), float(part["duration"])
+    return Entry(number, file, text, start, seconds, str(part["id"]), channel, sys.intern(columns_json(agreed)))
+
+
+def _heard_in(cut: Fields) -> list[Fields]:
+    """The supervisions of a cut's own channels."""
+    channels = _as_set(cut["channel"])
+    return [item for item in cut["supervisions"] if channels & _as_set(item.get("channel", cut["channel"]))]
 
 
 def _transcript(cut: Fields) -> str | None:
     """The texts of a cut's supervisions in the order of time. A cut that holds only part of one has no transcript."""
-    channels = _as_set(cut["channel"])
-    heard = [item for item in cut["supervisions"] if channels & _as_set(item.get("channel", cut["channel"]))]
     texts = []
-    for item in sorted(heard, key=lambda item: item["start"]):
+    for item in sorted(_heard_in(cut), key=lambda item: item["start"]):
         if (text := _text_of(item)) is None:
             continue
         if item["start"] < -_SLACK_SECONDS or item["start"] + item["duration"] > cut["duration"] + _SLACK_SECONDS:

@@ -44,7 +44,7 @@ def entries(path: Path) -> Iterator[Entry | str]:
     column = _text_column([row for _, row in rows], files)
     for place, (number, row) in enumerate(rows):
         name = cells.value(row[0])
-        is_header = place == 0 and cells.heading(name) in _ID_HEADINGS
+        is_header = place == 0 and headings.spelled(name) in _ID_HEADINGS
         if not "".join(row).strip() or (name not in files and (is_header or name.startswith("#"))):
             continue
         if "".join(row[width:]).strip():
@@ -59,7 +59,7 @@ def entries(path: Path) -> Iterator[Entry | str]:
 def _text_column(rows: list[list[str]], files: dict[str, str]) -> int:
     """The column that a header names. Without one it is the second, or the third in Piper's `ID|speaker|text`."""
     if rows and cells.value(rows[0][0]) not in files:
-        named = cells.column_of(headings.TEXT, [cells.heading(cell) for cell in rows[0]])
+        named = cells.column_of(headings.TEXT, [headings.spelled(cell) for cell in rows[0]])
         if named:
             return named
     return transcripts.most_varied(rows, (1, 2))

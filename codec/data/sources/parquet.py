@@ -10,15 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from decimal import Decimal
-from functools import cache
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from codec.data import unpacking
 from codec.data.decoders import check_rate
-from codec.data.lists import cells, headings
-from codec.data.lists.fields import times_of
+from codec.data.lists.fields import columns_json, text_of
 from codec.data.members import Member, Scan, probe
 from codec.errors import CodecError
 
@@ -27,7 +25,6 @@ _AUDIO_WORDS = re.compile("audio|speech|sound|wav|flac|mp3|opus|ogg|^array$|^sam
 _PATH_COLUMNS = ("audio", "audio_filepath", "audio_path", "path", "file", "file_name", "filename", "wav")
 _NAME_COLUMNS = ("path", "file", "file_name", "filename", "id", "__key__")
 _RATE_COLUMNS = ("sampling_rate", "sample_rate", "sr")
-_TIME_COLUMNS = (*headings.START, *headings.END, *headings.DURATION)
 _BATCH_BYTES = 1 << 22
 _PAGE_HEADER_BYTES = 1 << 14
 """More than lies between two values that follow one another in an uncompressed column."""
@@ -145,29 +142,33 @@ def _is_list(kind: Any) -> bool:
 
 def _rows(table: Any, group: int, column: str) -> Iterator[dict[str, Any]]:
     """Each row of a row group as Arrow scalars: its audio under the name of `column`, and what describes it."""
-    wanted = (*headings.TEXT, *_NAME_COLUMNS, *_RATE_COLUMNS)
-    names = [name for name in table.schema_arrow.names if name == column or name.lower() in wanted or _is_time(name)]
+    names = [field.name for field in table.schema_arrow if field.name == column or _is_plain(field.type)]
     metadata = table.metadata.row_group(group)
     batch_size = min(1024, max(1, _BATCH_BYTES * metadata.num_rows // max(1, metadata.total_byte_size)))
     for batch in table.iter_batches(batch_size, [group], names, use_threads=False):
         batch.validate(full=True)
-        keys = [name if name == column else name.lower() for name in batch.schema.names]
         for values in zip(*batch.columns, strict=True):
-            yield dict(zip(keys, values, strict=True))
+            yield dict(zip(batch.schema.names, values, strict=True))
 
 
-@cache
-def _is_time(column: str) -> bool:
-    return cells.heading(column) in _TIME_COLUMNS
+def _is_plain(kind: Any) -> bool:
+    """Whether a column holds text, numbers or the like, and neither bytes nor lists."""
+    return not kind.num_fields and not re.search("binary|extension", str(kind))
 
 
-def _times(row: dict[str, Any]) -> tuple[float | None, float | None]:
-    """The start and the duration in a row that names a file. Audio that a row holds has been cut to them already."""
-    given = {name: value.as_py() for name, value in row.items() if _is_time(name)}
-    for name, value in given.items():
+def _cells(row: dict[str, Any], column: str) -> dict[str, Any]:
+    """The row without its audio, as values that JSON can hold."""
+
+    def plain(scalar: Any) -> Any:
+        try:
+            value = scalar.as_py()
+        except (ValueError, OverflowError):  # Python's times have a smaller range than Arrow's, and no nanoseconds.
+            return str(scalar.cast("string"))
         if isinstance(value, timedelta | Decimal):
-            given[name] = value.total_seconds() if isinstance(value, timedelta) else float(value)
-    return times_of(given)
+            return value.total_seconds() if isinstance(value, timedelta) else float(value)
+        return value if isinstance(value, str | int | float | None) else str(value)
+
+    return {name: plain(scalar) for name, scalar in row.items() if name != column}
 
 
 def _scan_column(
@@ -186,7 +187,7 @@ def _scan_column(
     count = 0
     for place, row in enumerate(_rows(table, group, column)):
         described = f"Row {rows.start + place:,} of {path}"
-        text = _first(row, headings.TEXT, str)
+        cells = _cells(row, column)
         stated = _first(_fields(row[column]), ["path"], str) or _first(row, [column], str)
         try:
             if (content := _content(row, column, described)) is not None:
@@ -197,9 +198,11 @@ def _scan_column(
                 stream, position = (f"{group} {column}", place) if offset is None else (None, offset)
                 name = _name(stated or _first(row, _NAME_COLUMNS, (str, int)), rows.start + place)
                 facts = probe(io.BytesIO(content), described)
-                found.members.append(Member(prefix + name, stream, position, len(content), *facts, text))
+                text = text_of(cells)
+                others = columns_json(cells, stated, text)
+                found.members.append(Member(prefix + name, stream, position, len(content), *facts, text, others))
             elif stated and "\0" not in stated:
-                found.files.append((rows.start + place + 1, stated, text, *_times(row)))
+                found.files.append((rows.start + place + 1, stated, cells))
             else:
                 raise CodecError(f"{described} has no audio in its column {column}.")
         except CodecError as error:
@@ -228,6 +231,8 @@ def _fields(value: Any) -> dict[str, Any]:
 
 def _first(values: dict[str, Any], keys: Sequence[str], kind: Any) -> Any:
     """The first of `keys` whose Arrow scalar is a Python value of this kind, or None."""
+    values = {key.lower(): value for key, value in values.items()}
+    keys = [key.lower() for key in keys]
     simple = (values[key].as_py() for key in keys if key in values and not values[key].type.num_fields)
     return next((value for value in simple if isinstance(value, kind)), None)
 

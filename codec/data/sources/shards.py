@@ -15,11 +15,12 @@ from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
 from codec.data.lists.entries import Entry, to_corpus
+from codec.data.lists.fields import entry_of, text_of
 from codec.data.members import Member, Scan, ShardRecording
-from codec.data.sources import folder, parquet, webdataset
+from codec.data.sources import folder, parquet, splits, webdataset
 from codec.errors import CodecError, CodecWarning
 
-_CACHE_NAME = "shards-2"
+_CACHE_NAME = "shards-3"
 """The number is the version of what `Scan` stores in the index cache."""
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<total>\d{5})[^/\\]*")
 _MAX_NAME_BYTES = 255
@@ -57,13 +58,14 @@ def recognises(path: Path) -> bool:
     return has_shards
 
 
-def index(path: Path, progress: Progress) -> Corpus:
+def index(path: Path, progress: Progress, ask_split: bool = False) -> Corpus:
     path, split = _without_split(path)
     left_out: list[str] = []
     if path.is_dir():
         root = path
         names = folder.files_in(path, left_out.append, progress)
-        shards = _of_split(path, sorted(filter(folder.is_shard_name, names)), split)
+        within = sorted(os.path.relpath(name, path) for name in names if folder.is_shard_name(name))
+        shards = [os.path.join(path, name) for name in splits.chosen(path, within, split, ask_split)]
         _warn_of_missing(shards)
     else:
         root, shards = path.parent, [str(path)]
@@ -81,8 +83,8 @@ def index(path: Path, progress: Progress) -> Corpus:
         scan = Scan(*stored)
         members = [Member(*fields) for fields in scan.members]
         recordings += _recordings(shard, Path(shard).relative_to(root).as_posix(), members, modified[shard])
-        for row, name, text, start, seconds in scan.files:
-            named_files.append(Entry(row, _locate(name, shard, root), text, start, seconds))
+        for row, name, cells in scan.files:
+            named_files.append(entry_of(shard, row, _locate(name, shard, root), text_of(cells), cells))
         left_out += scan.left_out
         remarks += scan.warnings
     if named_files:
@@ -102,10 +104,6 @@ def _warn(message: str) -> None:
     warnings.warn(message, CodecWarning, stacklevel=3)
 
 
-def _count(shards: Sequence[str]) -> str:
-    return f"{len(shards):,} shard{'' if len(shards) == 1 else 's'}"
-
-
 def _without_split(path: Path) -> tuple[Path, str]:
     if path.exists() or "@" not in path.name:
         return path, ""
@@ -116,21 +114,6 @@ def _without_split(path: Path) -> tuple[Path, str]:
 def _format_of(path: str) -> Format | None:
     by_name = (kind for kind in _FORMATS if path.lower().endswith(kind.SUFFIXES))
     return next(itertools.chain(by_name, (kind for kind in _FORMATS if kind.has_signature(path))), None)
-
-
-def _of_split(root: Path, shards: list[str], split: str) -> list[str]:
-    """The shards whose paths name `split`. By default those that name train, or all if none does."""
-    word = re.compile(rf"(?<![a-z]){re.escape(split) or 'train(ing)?'}(?![a-z])", re.IGNORECASE)
-    chosen = [shard for shard in shards if word.search(os.path.relpath(shard, root))]
-    if split and not chosen:
-        raise CodecError(f"No shard in {root} has the split {split} in its path. The first is {shards[0]}.")
-    others = sorted({*shards} - {*chosen})
-    if chosen and others and not split:
-        _warn(
-            f"Took the train split of {root} ({_count(chosen)}), and passed over {_count(others)}, such as "
-            f"{os.path.relpath(others[0], root)}. For another split, give {root}@SPLIT."
-        )
-    return chosen or shards
 
 
 def _warn_of_missing(shards: Sequence[str]) -> None:
@@ -167,6 +150,7 @@ def _recordings(shard: str, shard_name: str, members: Sequence[Member], modified
             frames=member.frames,
             identity=member.identity,
             text=member.text,
+            columns_json=member.columns_json,
             member=name,
             place=member.place,
             size=member.size,

@@ -24,6 +24,7 @@ from codec.data import index_cache, records
 from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import BLOCK
 from codec.data.lists import headings
+from codec.data.sources import splits
 from codec.data.sources.folder import holds_audio
 from codec.errors import CodecError, LaterVersion
 
@@ -140,7 +141,7 @@ def recognises(path: Path) -> bool:
     return path.is_dir() and not holds_audio(path) and bool(versions_in(path))
 
 
-def index(path: Path, progress: index_cache.Progress) -> Corpus:
+def index(path: Path, progress: index_cache.Progress, ask_split: bool = False) -> Corpus:
     """The recordings of a dataset. `path` is `tfds:NAME` or a folder, then optionally `@SPLIT`."""
     name, split = str(path), ""
     if "@" in name and not path.exists():
@@ -149,7 +150,7 @@ def index(path: Path, progress: index_cache.Progress) -> Corpus:
     try:
         info, features = (json.loads((folder / file).read_bytes()) for file in ("dataset_info.json", "features.json"))
         feature = _feature_of(info, features, folder)
-        shards = _shards(folder, info, split)
+        shards = _shards(folder, info, name, split, ask_split)
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
         raise CodecError(f"Cannot read the description of the dataset in {folder}: {error!r}.") from None
     scan = partial(_scan, feature, lambda: progress(0, 0))
@@ -227,20 +228,22 @@ def _feature_of(info: dict[str, Any], features: dict[str, Any], folder: Path) ->
     return Feature(keys[0], described["dtype"], encoding, channels, int(described["sampleRate"]), text_key=text_key)
 
 
-def _shards(folder: Path, info: dict[str, Any], wanted: str) -> list[str]:
-    """The shard files of the `wanted` split; by default of the training splits, or of all if there are none."""
+def _shards(folder: Path, info: dict[str, Any], source: str, wanted: str, ask: bool) -> list[str]:
+    """The shard files of the `wanted` split; by default of the training splits."""
     if (kind := info.get("fileFormat", "tfrecord")) not in ("tfrecord", "array_record"):
         raise CodecError(f"The dataset in {folder} is in {kind} files. Prepare it as array_record or tfrecord.")
-    splits = {split["name"]: len(split["shardLengths"]) for split in info["splits"]}
-    if wanted and wanted not in splits:
-        raise CodecError(f"The dataset in {folder} has no split {wanted}. Choose from {', '.join(splits)}.")
-    training_splits = [name for name in splits if name.startswith("train")]
-    chosen = [wanted] if wanted else (training_splits or list(splits))
+    counts = {split["name"]: len(split["shardLengths"]) for split in info["splits"]}
+    if wanted not in ("", "all", *counts):
+        raise CodecError(f"The dataset in {folder} has no split {wanted}. Choose from {', '.join(counts)} or all.")
+    if ask and not wanted and len(counts) > 1:
+        raise CodecError(f"{source} has several splits. Add @SPLIT to it, with one of {', '.join(counts)} or all.")
+    training = [name for name in counts if name.startswith("train")] if not wanted else []
+    chosen = [wanted] if wanted in counts else training or splits.chosen(source, list(counts), wanted, ask)
     shards = []
     for name in chosen:
         found = sorted(map(str, folder.glob(glob.escape(f"{info['name']}-{name}.{kind}-") + "*[0-9]")))
-        if len(found) != splits[name]:
-            raise CodecError(f"The split {name} in {folder} should have {splits[name]} shards, not {len(found)}.")
+        if len(found) != counts[name]:
+            raise CodecError(f"The split {name} in {folder} should have {counts[name]} shards, not {len(found)}.")
         shards += found
     return shards
 
