@@ -1,5 +1,8 @@
 """Writing safely: a file appears by rename, once its last byte is on disk. A failure leaves the old content or none.
 
+A draft is either a `workspace`, which has a lock of its own, or belongs to the job that holds its folder's lock. It is
+removed only by somebody who has taken that lock, which shows that its writer is dead.
+
 Whether a command may write at a place at all is for `codec.outputs` to say.
 """
 
@@ -8,6 +11,7 @@ import io
 import json
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +26,7 @@ _LEASE_SECONDS = 60.0
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 DRAFTS = f".{'[0-9a-f]' * 12}.partial"
 """The glob pattern of unfinished files and folders."""
+_NEWBORN_SECONDS = 60
 _lost: set[Path] = set()
 """The folders whose lease this process has lost, as it does if it is suspended while another job starts."""
 
@@ -170,13 +175,40 @@ def write_bytes(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+@contextmanager
+def workspace(folder: Path) -> Iterator[Path]:
+    """Yield a draft folder in `folder`, which is removed after the block, or by the next command after a kill."""
+    _remove_dead(folder, holds_folder=False)
+    place = draft_in(folder)
+    try:
+        with locked(place):
+            yield place
+    finally:
+        shutil.rmtree(place, ignore_errors=True)
+
+
 def remove_drafts(folder: Path) -> None:
-    """What a killed writer left behind. Only for a folder that nobody else is writing."""
+    """Remove what killed writers left behind. Only for the job that holds the lock of `folder`, or of its run."""
+    _remove_dead(folder, holds_folder=True)
+
+
+def _remove_dead(folder: Path, holds_folder: bool) -> None:
+    locks = {LOCK, _LEASE}
     for draft in folder.glob(DRAFTS):
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        else:
-            draft.unlink()
+        with suppress(OSError, CodecError):
+            if not draft.is_dir():
+                if holds_folder:
+                    draft.unlink()
+                continue
+            names = {*os.listdir(draft)}
+            # For a moment a new workspace is not locked yet. Until it is, nothing else is written in it.
+            if names <= locks and time.time() - draft.stat().st_mtime < _NEWBORN_SECONDS:
+                continue
+            if names & locks:
+                with locked(draft, patient=False):
+                    pass
+            if names & locks or holds_folder:
+                shutil.rmtree(draft)
 
 
 def read_object(path: Path) -> dict[str, Any]:

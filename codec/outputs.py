@@ -5,8 +5,6 @@ tokenizing do, asks `check_folder` before it writes there.
 """
 
 import os
-import shutil
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,7 +13,6 @@ from codec import files
 from codec.errors import CodecError
 
 _OUTPUT = "output"
-_NEWBORN_SECONDS = 60
 
 
 def check_folder(folder: Path, writer: str, is_ours: Mapping[str, bool]) -> None:
@@ -46,16 +43,11 @@ def published(target: Path, *, folder: bool = False, force: bool | None = None) 
     home = target if folder and target.is_dir() else target.parent
     if not home.is_dir():
         raise CodecError(f"Cannot write {target}: the folder {home} does not exist.")
-    _remove_abandoned(home)
     _check_free(target, folder, force)
-    workspace = files.draft_in(home)
-    try:
-        with files.naming(target), files.locked(workspace):
-            yield workspace / _OUTPUT
-            _check_free(target, folder, force)  # Somebody may have taken the name since.
-            files.publish(workspace / _OUTPUT, target)
-    finally:
-        shutil.rmtree(workspace, ignore_errors=True)
+    with files.naming(target), files.workspace(home) as workspace:
+        yield workspace / _OUTPUT
+        _check_free(target, folder, force)  # Somebody may have taken the name since.
+        files.publish(workspace / _OUTPUT, target)
 
 
 def _check_free(target: Path, folder: bool, force: bool | None) -> None:
@@ -68,15 +60,3 @@ def _check_free(target: Path, folder: bool, force: bool | None) -> None:
     if taken:
         advice = "Remove it or choose another name" if force is None else "Use -f (force) to overwrite it"
         raise CodecError(f"{target} exists already. {advice}.")
-
-
-def _remove_abandoned(folder: Path) -> None:
-    """The workspaces of commands that were killed. A living command holds the lock of its own."""
-    for workspace in folder.glob(files.DRAFTS):
-        with suppress(OSError, CodecError):
-            # For a moment a new workspace is not locked yet. Until it is, nothing else is written in it.
-            names = os.listdir(workspace)
-            if (files.LOCK in names and len(names) > 1) or time.time() - workspace.stat().st_mtime > _NEWBORN_SECONDS:
-                with files.locked(workspace, patient=False):
-                    pass
-                shutil.rmtree(workspace)

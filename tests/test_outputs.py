@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from codec import files
+from codec import files, outputs
 from codec.formats import native
 from tests.cases import LIKE_24KHZ, SPEECH, contents, disk_full_at, random_model
 
@@ -88,6 +88,23 @@ def test_the_next_command_removes_what_a_killed_one_left_but_not_a_living_ones(o
         other.kill()
     ok("prepare", "a.flac", "second")
     assert sorted(os.listdir()) == ["a.flac", "first", "model", "second"]
+
+
+def test_tokenizing_leaves_a_living_commands_draft_and_removes_a_dead_ones(ok):
+    Path("out").mkdir()
+    with outputs.published(Path("out/a.ecdc")) as place:
+        place.write_text("half")
+        dead = [shutil.copytree(place.parent, files.draft_in(Path("out"))), files.draft_in(Path("out"))]
+        dead[1].write_text("half")
+        ok("tokenize", "a.flac", "out", "-m", "model")
+    assert Path("out/a.ecdc").read_text() == "half" and not any(map(Path.exists, dead))
+
+
+def test_no_command_removes_the_drafts_of_the_job_that_holds_a_folder_however_old(ok):
+    with files.locked(Path("out")), files.new_folder(Path("out/model")) as draft:
+        (draft / "weights").write_text("half"), os.utime(draft, (0, 0))
+        ok("convert", "model", "out/other")
+    assert Path("out/model/weights").read_text() == "half"
 
 
 @pytest.mark.parametrize(

@@ -49,13 +49,9 @@ def devices() -> str:
 
 def run_folder(folder: Path) -> str:
     """That all processes see one another's writes in time has been checked as they joined."""
-    place = files.draft_in(folder)
-    try:
-        with files.naming(folder), files.locked(place):
-            file_system.check(place, folder)
-            free = shutil.disk_usage(place).free
-    finally:
-        shutil.rmtree(place, ignore_errors=True)
+    with files.naming(folder), files.workspace(folder) as place:
+        file_system.check(place, folder)
+        free = shutil.disk_usage(place).free
     shared = ", and is shared" if host.process_count() > 1 else ""
     return f"{folder.absolute()} can lock, sync and rename{shared}; {free / 1e9:,.0f} GB free"
 

@@ -1,6 +1,5 @@
 """The checks that compare this hardware's results with the CPU's, on a small model with the whole recipe."""
 
-import shutil
 import statistics
 import time
 from collections.abc import Iterator
@@ -101,13 +100,10 @@ class Numerics:
     def checkpoint(self, folder: Path) -> str | None:
         if not self._job.leads:
             return None
-        state, place = to_host(self._trained[1]) if self._trained else self._first, files.draft_in(folder)
-        try:
-            with files.naming(folder), files.locked(place):
-                (checkpoints := Checkpoints(place / "checkpoints")).save(1, state, keep=2)
-                restored = checkpoints.read(1)
-        finally:
-            shutil.rmtree(place, ignore_errors=True)
+        state = to_host(self._trained[1]) if self._trained else self._first
+        with files.naming(folder), files.workspace(folder) as place:
+            (checkpoints := Checkpoints(place / "checkpoints")).save(1, state, keep=2)
+            restored = checkpoints.read(1)
         for name, leaf in named_leaves(state).items():
             if np.asarray(jax.device_put(restored[name])).tobytes() != leaf.tobytes():
                 raise CodecError(f"{name} came back changed. Suspect the file system of {folder}, and try another.")
