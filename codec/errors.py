@@ -1,8 +1,13 @@
 """The exception and the warning that users are meant to see."""
 
+from codec import terminal
+
 
 class CodecError(ValueError):
     """Bad input or a run that cannot go on. The message names the cause and the way out."""
+
+    def __str__(self) -> str:
+        return terminal.message(super().__str__())
 
 
 class LaterVersion(CodecError):
@@ -14,3 +19,6 @@ class LaterVersion(CodecError):
 
 class CodecWarning(UserWarning):
     """The result was produced, but may not be what the user wanted."""
+
+    def __str__(self) -> str:
+        return terminal.message(super().__str__())

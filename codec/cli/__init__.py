@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 import codec
+from codec import terminal
 from codec.cli import (
     compress,
     convert,
@@ -74,6 +75,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A file name that the terminal cannot show must not end a command.
         sys.stdout.reconfigure(errors="backslashreplace")
+    with terminal.escaping():
+        _run(arguments)
+
+
+def _run(arguments: Sequence[str] | None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("default", category=CodecWarning)

@@ -1,10 +1,12 @@
 """`codec info`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated
 
 import typer
 
+from codec import terminal
 from codec.cli.options import Preset
 
 if TYPE_CHECKING:
@@ -17,10 +19,11 @@ def info(
 ) -> None:
     """Say what a checkpoint, a run, a model, a token folder or an .ecdc file is."""
     for key, value in _facts(path, preset).items():
-        print(f"{key + ':':14}" + value.replace("\n", "\n" + " " * 14))
+        lines = [value] if isinstance(value, str) else value
+        print(f"{key + ':':14}" + f"\n{'':14}".join(map(terminal.line, lines)))
 
 
-def _facts(path: str, preset: str | None) -> dict[str, str]:
+def _facts(path: str, preset: str | None) -> Mapping[str, str | list[str]]:
     from codec import loading
     from codec.data import token_folders
     from codec.formats.presets import NeedsPreset
@@ -57,10 +60,10 @@ def _facts(path: str, preset: str | None) -> dict[str, str]:
         facts["for --lm"] = f"language model {language.fingerprint}" + ", trained for other codebooks" * stale
     if model.run_link and model.run_link.step is not None:
         facts["step"] = str(model.run_link.step)
-    return facts | (_run_facts(place.run) if place else {})
+    return {**facts, **(_run_facts(place.run) if place else {})}
 
 
-def _run_facts(run: "Run") -> dict[str, str]:
+def _run_facts(run: "Run") -> dict[str, str | list[str]]:
     from codec.runs import history, models
 
     record, checkpoints, scores, best = run.record(), run.steps(), models.scores(run), models.best_step(run)
@@ -73,12 +76,12 @@ def _run_facts(run: "Run") -> dict[str, str]:
             *([f"mel distance {scores[step]:.3f}"] if step in scores else []),
         ]
         lines.append(f"{run}@{step}  {', '.join(traits)}")
-    facts = {
+    facts: dict[str, str | list[str]] = {
         "began from": str(record.began_from),
-        "data": "\n".join(record.config.get("data", {}).get("sources") or ["the bundled sample"]),
-        "changes": "\n".join(history.describe(run)),
+        "data": record.config.get("data", {}).get("sources") or "the bundled sample",
+        "changes": list(history.describe(run)),
         "checkpoints": "steps " + ", ".join(map(str, checkpoints)) if checkpoints else "none",
-        "models": "\n".join(lines),
+        "models": lines,
     }
     return {key: value for key, value in facts.items() if value}
 

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from codec import terminal
+
 _LINE_SECONDS = 30
 
 
@@ -25,6 +27,7 @@ def progress_bar(description: str, unit: str = "s") -> Iterator[Callable[[float,
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    console = Console(file=terminal.unescaped(sys.stderr))
+    with Progress(console=console, transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total or None)

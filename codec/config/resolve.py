@@ -51,7 +51,7 @@ def validate(schema: type[Schema], values: Any, origin: str = "") -> Schema:
         # A tuple whose items are all wrong is also reported as too short, which would only mislead.
         problems = [problem for problem in error.errors() if problem["type"] != "too_short"] or error.errors()
         lines = dict.fromkeys(_describe(schema, values, problem) for problem in problems)
-        raise CodecError((f"{origin}: " if origin else "") + "\n".join(list(lines)[:_PROBLEMS_SHOWN])) from None
+        raise CodecError((f"{origin}: " if origin else "") + "\n  ".join(list(lines)[:_PROBLEMS_SHOWN])) from None
 
 
 def dump(config: BaseModel) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from codec import files
+from codec import files, terminal
 from codec.errors import CodecError
 from codec.inference import description
 from codec.inference.model import Model
@@ -122,4 +122,4 @@ def _table(rows: Sequence[Sequence[str]]) -> str:
 
 def _plain(text: str) -> str:
     """Text that Markdown shows as it is."""
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", terminal.line(text))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from codec import terminal
 from codec.bitstream.encoded import Encoded
 from codec.data.audio import Counted, conform
 from codec.data.corpus import Recording
@@ -132,8 +133,9 @@ def _origin(item: Recording) -> Row:
 
 def _failure(item: Recording, reason: str) -> str:
     """Return the reason with the recording's file, and with its name if that file holds several."""
-    reason = reason if item.path in reason else f"{item.path}: {reason}"
-    return reason if item.name in reason else f"{item.name}: {reason}"
+    for name in map(terminal.message, (item.path, item.name)):
+        reason = reason if name in reason else f"{name}: {reason}"
+    return reason
 
 
 def _encode_blocks(model: Model, blocks: Counted, bandwidth: float | None) -> Encoded:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codec import files
+from codec import files, terminal
 from codec.data.corpus import Corpus, Recording
 from codec.data.token_folders import FAILED, is_token_folder
 from codec.errors import CodecWarning
@@ -173,7 +173,7 @@ class Tokenizing:
         store.load_saved(table)
         store.write(table)
         unread = [row["reason"] for path in workspace.glob(_FAILURES.format("*")) for row in files.iterate_rows(path)]
-        failures = sorted([*self.corpus.left_out, *unread])
+        failures = sorted(map(terminal.line, [*self.corpus.left_out, *unread]))
         files.write_text(self.folder / FAILED, "".join(f"{reason}\n" for reason in failures))
         write_header(self.folder, self.model, self.bandwidth, self.layout, finished=True)
         coded, already = todo - len(unread), len(self.corpus.recordings) - todo
