@@ -160,7 +160,7 @@ def test_the_codec_inside_a_sharded_musicgen_comes_from_the_hub_alone(tmp_path, 
     inner = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "musicgen", "audio_encoder": inner}))
 
-    def download(repository, name):
+    def download(repository, name, revision):
         if repository != "someone/musicgen":
             raise errors.LocalEntryNotFoundError("403 Forbidden")
         assert name != "first"
@@ -178,7 +178,7 @@ def test_the_codec_inside_a_sharded_musicgen_comes_from_the_hub_alone(tmp_path, 
 
 @pytest.mark.parametrize("text", ["\n\n403 Forbidden: None.\nCannot access content", "403 Forbidden for url 'x'"])
 def test_a_refusal_by_the_hub_says_what_to_check(monkeypatch, text):
-    def download(repository, name):
+    def download(repository, name, revision):
         (cause := OSError(text)).response = SimpleNamespace(status_code=403)
         raise errors.LocalEntryNotFoundError("An error happened") from cause
 

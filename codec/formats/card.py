@@ -10,6 +10,7 @@ import yaml
 
 from codec import files, terminal
 from codec.errors import CodecError
+from codec.formats.folders import hub_id
 from codec.inference import description
 from codec.inference.model import Model
 from codec.inference.streams import delays
@@ -75,8 +76,8 @@ def _text(model: Model, kind: str, source: str | None) -> str:
         "pipeline_tag": "audio-to-audio",
         "tags": ["audio", "neural-audio-codec", config.family],
     }
-    if source and _is_hub_id(source):
-        metadata["base_model"] = source
+    if source and (place := hub_id(source)):
+        metadata["base_model"] = place.repository
     facts = description.facts(model) | {"delay": _delay(model)}
     sections = [
         f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
@@ -104,11 +105,7 @@ def _delay(model: Model) -> str:
 
 def shortened(source: str) -> str:
     """A card gets published, so of a local path it shows only the last part."""
-    return source if _is_hub_id(source) else Path(source).name or source
-
-
-def _is_hub_id(source: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not Path(source.partition("/")[0]).exists()
+    return source if hub_id(source) else Path(source).name or source
 
 
 def _facts_table(facts: Mapping[str, str]) -> str:

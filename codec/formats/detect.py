@@ -37,10 +37,8 @@ def read(source: str, preset: str | None = None) -> Imported:
         imported = _read_file(path, preset)
     elif path.is_dir():
         imported = _read_folder(folders.local(path), preset)
-    elif (
-        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.parent.exists() and path.suffix not in _FILE_SUFFIXES
-    ):
-        imported = _read_folder(folders.hub(source, ("config.json", *_KNOWN_FILES)), preset)
+    elif (place := folders.hub_id(source)) and path.suffix not in _FILE_SUFFIXES:
+        imported = _read_folder(folders.hub(place, ("config.json", *_KNOWN_FILES)), preset)
     elif source in preset_names():
         raise CodecError(
             f"{source} is a preset, which has no weights. Give a run that was trained from it, such as runs/{source}, "

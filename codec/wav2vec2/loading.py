@@ -1,6 +1,5 @@
 """Reading a wav2vec2-style model from a transformers folder or from the Hugging Face hub."""
 
-import re
 from functools import cache
 from pathlib import Path
 
@@ -50,6 +49,6 @@ def folder_of(source: str) -> folders.Folder:
     path = Path(source).expanduser()
     if path.is_dir():
         return folders.local(path)
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and not path.exists():
-        return folders.hub(source, ["config.json"])
+    if place := folders.hub_id(source):
+        return folders.hub(place, ["config.json"])
     raise CodecError(f"{source} is neither a folder nor a hub id (owner/name) of a wav2vec2, HuBERT or WavLM model.")
