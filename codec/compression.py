@@ -13,9 +13,9 @@ import numpy as np
 
 from codec import files, outputs
 from codec.bitstream import ecdc
-from codec.data import writing
+from codec.data import limiter, writing
 from codec.data.audio import conform
-from codec.data.decoders import open_decoder
+from codec.data.decoders import Decoder, open_decoder
 from codec.errors import CodecError, CodecWarning
 from codec.families import identity
 from codec.inference.model import Model
@@ -39,11 +39,13 @@ def compress(
     force: bool = False,
     rescale: bool = False,
     progress: Progress | None = None,
+    note: Callable[[str], None] | None = None,
 ) -> Path:
     """Compress an audio file, by default to its own name with `.ecdc`. A WAV or FLAC output makes the round trip.
 
     Without a model this uses Meta's 24 kHz one from the hub, or with `hq` the 48 kHz one. `lm` entropy codes with the
-    model's language model, if that is smaller. `-` is standard input or output. Returns the output's path.
+    model's language model, if that is smaller. `-` is standard input or output. `note` is told if the audio is mixed
+    down or resampled. Returns the output's path.
     """
     source = Path(source).expanduser()
     if hq and model is not None:
@@ -56,6 +58,8 @@ def compress(
         with open_decoder(path, _name(source)) as decoder, _writable(target, force) as draft:
             model = _loaded(model or f"facebook/{identity.META_NAMES[hq]}")
             codebooks, rate = model.config.codebooks_at(bandwidth), decoder.sample_rate
+            if note and (changes := _changes(decoder, model)):
+                note(f"{_name(source)} is {' and '.join(changes)} for this model.")
             blocks = _reported(decoder.blocks(), rate, decoder.declared_frames, progress)
             audio = conform(blocks, rate, model.sample_rate, model.channels, _name(source))
             if target.suffix.lower() in writing.FORMATS:
@@ -80,7 +84,8 @@ def decompress(
 ) -> Path:
     """Decompress an `.ecdc` file to WAV or FLAC, by default to its own name with `_decompressed.wav`.
 
-    Without a model this uses the one of Meta's that the file names. `rescale` lowers the volume instead of clipping.
+    Without a model this uses the one of Meta's that the file names. Audio that would clip is turned down
+    around its peaks, or with `rescale` as a whole.
     """
     source = Path(source).expanduser()
     with _readable(source) as path, path.open("rb") as file:
@@ -101,11 +106,17 @@ def _decode(
     blocks = _reported(reader.decode(model), model.sample_rate, length, progress)
     peak = writing.write_audio(blocks, draft, kind, model.sample_rate, (length, model.channels), rescale)
     if peak > writing.LIMIT and not rescale:
-        warnings.warn(
-            f"the audio peaks at {peak:.2f} and was clipped. -r (rescale) lowers the volume instead.",
-            CodecWarning,
-            stacklevel=3,
-        )
+        message = f"{limiter.describe(peak)} -r (rescale) lowers the whole recording's volume instead."
+        warnings.warn(message, CodecWarning, stacklevel=3)
+
+
+def _changes(decoder: Decoder, model: Model) -> list[str]:
+    changes = []
+    if decoder.channels > model.channels:
+        changes.append(f"mixed down from {decoder.channels} channels to {model.channels}")
+    if decoder.sample_rate != model.sample_rate:
+        changes.append(f"resampled from {decoder.sample_rate} to {model.sample_rate} Hz")
+    return changes
 
 
 def _loaded(model: Model | Place) -> Model:

@@ -3,7 +3,6 @@
 import io
 import struct
 import tarfile
-import warnings
 import zipfile
 
 import av
@@ -15,7 +14,7 @@ import soundfile
 from codec import CodecError, read_audio
 from codec.data import sources
 from codec.data.clips import read_clip
-from codec.data.decoders import mpeg_frames, open_content, open_decoder
+from codec.data.decoders import mpeg_frames, open_content
 from codec.errors import CodecWarning
 from tests.audio_files import FORMATS, RATE, by_ffmpeg, decoded, encoded, sweep
 from tests.cases import relative_error
@@ -203,11 +202,3 @@ def test_a_six_channel_wav_that_ends_in_part_of_a_frame(tmp_path):
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.warns(CodecWarning, match="cut short"):
         np.testing.assert_allclose(read_audio(path, RATE, 1), np.full((1, 999), 0.5), atol=1e-6)
-
-
-def test_a_float_wav_at_16_bit_scale_names_its_peak(tmp_path):
-    soundfile.write(tmp_path / "a.wav", np.linspace(0, -12345, 3 * RATE), RATE, "FLOAT")
-    assert [message.count("peaks at") for message in decoded(tmp_path / "a.wav")[1] if "12,345" in message] == [1]
-    soundfile.write(tmp_path / "a.wav", 3 * SWEEP, RATE, "FLOAT")
-    with warnings.catch_warnings(action="error"), open_decoder(tmp_path / "a.wav") as decoder:
-        assert max(block.max() for block in decoder.blocks()) > 1.4

@@ -126,9 +126,10 @@ def test_a_mutated_file_gives_a_clear_error_or_the_right_audio(config):
 
 
 def test_default_names_the_round_trip_and_no_overwriting(run, folder):
-    assert run("compress", "Голос [1].v2.FLAC", "-m", "model") == (0, "")
+    note = "Note: Голос [1].v2.FLAC is mixed down from 2 channels to 1 and resampled from 44100 to 24000 Hz"
+    assert run("compress", "Голос [1].v2.FLAC", "-m", "model") == (0, said := f"{note} for this model.\n")
     assert run("decompress", "Голос [1].v2.ecdc", "-m", "model", "-r") == (0, "")
-    assert run("compress", "Голос [1].v2.FLAC", "trip.flac", "-m", "model", "-r") == (0, "")
+    assert run("compress", "Голос [1].v2.FLAC", "trip.flac", "-m", "model", "-r") == (0, said)
     (wav, rate), (flac, _) = soundfile.read("Голос [1].v2_decompressed.wav"), soundfile.read("trip.flac")
     assert (wav.shape, rate, soundfile.info("trip.flac").format) == ((12000,), 24000, "FLAC")
     np.testing.assert_allclose(wav, flac, atol=1e-4)
@@ -138,13 +139,14 @@ def test_default_names_the_round_trip_and_no_overwriting(run, folder):
     assert "codebooks:    2" in run("info", "Голос [1].v2.ecdc")[1]
 
 
-def test_clipping_warns_and_rescaling_avoids_it(run, folder):
+def test_loud_audio_is_limited_with_a_warning_or_rescaled(run, folder):
     native.save(random_model(LIKE_48KHZ), folder / "stereo")
-    soundfile.write("loud.wav", 100 * real_audio(LIKE_48KHZ, 4000)[0].T, 48000, "FLOAT")
-    assert "Warning: the audio peaks at" in run("compress", "loud.wav", "clipped.wav", "-m", "stereo")[1]
+    audio = real_audio(LIKE_48KHZ, 4000)[0].T
+    soundfile.write("loud.wav", 15 * audio / np.abs(audio).max(), 48000, "FLOAT")
+    assert "Warning: the audio peaks at" in run("compress", "loud.wav", "limited.wav", "-m", "stereo")[1]
     assert run("compress", "loud.wav", "rescaled.wav", "-m", "stereo", "-r") == (0, "")
-    clipped, rescaled = (np.abs(soundfile.read(name)[0]) > 0.9899 for name in ("clipped.wav", "rescaled.wav"))
-    assert clipped.sum() > 100 and rescaled.sum() == 1
+    limited, rescaled = (np.abs(soundfile.read(name)[0]) for name in ("limited.wav", "rescaled.wav"))
+    assert 1 <= (limited > 0.9999).sum() < 10 and (rescaled > 0.9899).sum() == 1
 
 
 def test_metas_models_are_the_defaults(run, folder, monkeypatch):

@@ -1,5 +1,6 @@
 """`codec compress`."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -30,5 +31,14 @@ def compress(
     runtime.unwind_on_sigterm()
     with progress_bar("Compressing") as progress:
         compression.compress(
-            source, output, model, bandwidth=bandwidth, hq=hq, lm=lm, force=force, rescale=rescale, progress=progress
+            source,
+            output,
+            model,
+            bandwidth=bandwidth,
+            hq=hq,
+            lm=lm,
+            force=force,
+            rescale=rescale,
+            progress=progress,
+            note=lambda text: print(f"Note: {text}", file=sys.stderr),
         )

@@ -17,7 +17,9 @@ Bandwidth = Annotated[
     ),
 ]
 Force = Annotated[bool, typer.Option("--force", "-f", help="Overwrite the output.")]
-Rescale = Annotated[bool, typer.Option("--rescale", "-r", help="Lower the volume of audio output that would clip.")]
+Rescale = Annotated[
+    bool, typer.Option("--rescale", "-r", help="Turn all of a loud recording down, not only its loudest moments.")
+]
 Source = Annotated[str, typer.Argument(help="An audio file, a folder, a list or manifest, a shard, or tfds:NAME.")]
 Valid = Annotated[str | None, typer.Option(metavar="SOURCE", help="Audio to validate on.")]
 Coordinator = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Where process 0 listens.")]

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from codec.data.corpus import Corpus, Recording
-from codec.data.decoders import BLOCK, check_rate, usual_stereo_mix
+from codec.data.decoders import BLOCK, check_level, check_rate, usual_stereo_mix
 from codec.data.index_cache import Progress
 from codec.errors import CodecError
 
@@ -146,14 +146,14 @@ def _blocks(audio: np.ndarray, start: int, size: int) -> Iterator[np.ndarray]:
 
 
 def _identity(audio: np.ndarray, sample_rate: int, name: str) -> str:
-    """A hash of the rate, the shape and all samples as float32. Raises if a sample is not finite.
+    """A hash of the rate, the shape and all samples as float32. Raises if their level is impossible.
 
     Stored in runs: what goes into it must never change.
     """
     channels, samples = audio.shape
     digest = hashlib.sha256(f"{sample_rate} {channels} {samples}".encode())
-    for block in _blocks(audio, 0, BLOCK):
-        if not np.isfinite(block).all():
-            raise CodecError(f"{name} holds samples that are NaN or infinite.")
+    blocks = _blocks(audio, 0, BLOCK)
+    for block in blocks:
+        check_level(block, name, rest=blocks)
         digest.update(block.data)
     return digest.hexdigest()[:24]

@@ -8,12 +8,16 @@ from pathlib import Path
 import numpy as np
 import soxr
 
-from codec.data.decoders import check_rate, open_decoder
+from codec.data import damage
+from codec.data.decoders import check_level, check_rate, finite_peak, open_decoder
 from codec.data.decoders.channels import remix
 from codec.errors import CodecError
 
 _MAX_BLOCK_SAMPLES = 1 << 20
 """A block is cut up first if resampling would make it longer than this."""
+_CANCELLED_DB = 12
+"""A mix that is so far below its channels has cancelled. That of unrelated channels is 3 dB below them."""
+_SILENT_POWER = 1e-6
 
 
 def read_audio(path: str | os.PathLike[str], sample_rate: int, channels: int) -> np.ndarray:
@@ -34,13 +38,37 @@ def read_blocks(path: Path, sample_rate: int, channels: int) -> Iterator[np.ndar
 def conform(
     blocks: Iterable[np.ndarray], source_rate: int, sample_rate: int, channels: int, name: str
 ) -> Iterator[np.ndarray]:
-    """Consecutive blocks at another rate and channel count. A part of a sample at the end counts as one."""
+    """A model's input: consecutive blocks, checked, and at another rate and channel count."""
+    return _converted(_checked(iter(blocks), channels, name), source_rate, sample_rate, channels, name)
+
+
+def _checked(blocks: Iterator[np.ndarray], channels: int, name: str) -> Iterator[np.ndarray]:
+    """Refuses audio at another scale, and warns if a mix down to `channels` loses it."""
+    mix_energy = channel_energy = samples = 0.0
+    for block in blocks:
+        check_level(block, name, rest=blocks)
+        if block.shape[1] > channels:
+            channel_energy += float(np.square(block).sum()) / block.shape[1]
+            block = remix(block, channels)
+            mix_energy += float(np.square(block).sum()) / channels
+            samples += len(block)
+        yield block
+    if channel_energy > max(mix_energy * 10 ** (_CANCELLED_DB / 10), samples * _SILENT_POWER):
+        damage.report(
+            name,
+            f"the channels of {name} cancel: their mono mix is over {_CANCELLED_DB} dB quieter than they are. Keep "
+            "one of them, as with `ffmpeg -i FILE -af 'pan=mono|c0=c0' mono.wav`, or use a stereo model.",
+        )
+
+
+def _converted(
+    blocks: Iterable[np.ndarray], source_rate: int, sample_rate: int, channels: int, name: str
+) -> Iterator[np.ndarray]:
+    """A part of a sample at the end counts as one."""
     check_rate(source_rate, name)
     resampler = None if source_rate == sample_rate else soxr.ResampleStream(source_rate, sample_rate, channels)
     read = written = 0
     for block in _no_longer_than(max(1, _MAX_BLOCK_SAMPLES * source_rate // sample_rate), blocks):
-        if not np.isfinite(block).all():
-            raise CodecError(f"{name} holds samples that are NaN or infinite.")
         read += len(block)
         block = remix(block, channels)
         block = block if resampler is None else resampler.resample_chunk(block)
@@ -79,8 +107,9 @@ def cut(blocks: Iterable[np.ndarray], length: int, stride: int) -> Iterator[np.n
 
 
 def resample(audio: np.ndarray, source_rate: int, sample_rate: int, channels: int) -> np.ndarray:
-    """[channels, samples] at another rate and channel count."""
-    return np.concatenate(list(conform([audio.T], source_rate, sample_rate, channels, "The audio"))).T
+    """[channels, samples] at another rate and channel count. It may be a poor model's output, so any level goes."""
+    finite_peak(audio, "The audio")
+    return np.concatenate(list(_converted([audio.T], source_rate, sample_rate, channels, "The audio"))).T
 
 
 class Counted:

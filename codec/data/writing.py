@@ -12,11 +12,15 @@ import numpy as np
 import soundfile
 
 from codec.data.decoders import BLOCK
+from codec.data.limiter import limited
 from codec.errors import CodecError
 from codec.files import Draft
 
 FORMATS = {".wav": "WAV", ".flac": "FLAC"}
-LIMIT = 0.99
+LIMIT = 1.0
+"""Audio that peaks above this is turned down."""
+_RESCALED_PEAK = 0.99
+"""As in Meta's tool."""
 _MAX_WAV_BYTES = (1 << 32) - 1024
 
 
@@ -39,7 +43,7 @@ class _Unfailing:
 def write_audio(
     blocks: Iterable[np.ndarray], target: Draft, kind: str, sample_rate: int, shape: tuple[int, int], rescale: bool
 ) -> float:
-    """Write [samples, channels] blocks, cut off at LIMIT or scaled down to it. Returns the peak before either."""
+    """Write [samples, channels] blocks, turned down at their peaks or as a whole. Returns the peak before either."""
     samples, channels = shape
     kind = "RF64" if kind == "WAV" and 2 * samples * channels > _MAX_WAV_BYTES else kind
     peak = 0.0
@@ -54,7 +58,7 @@ def write_audio(
         spool.writelines(block.astype(np.float32).tobytes() for block in measured())
         spool.seek(0)
         while data := spool.read(4 * channels * BLOCK):
-            yield np.frombuffer(data, np.float32).reshape(-1, channels) * (LIMIT / max(peak, LIMIT))
+            yield np.frombuffer(data, np.float32).reshape(-1, channels) * (_RESCALED_PEAK / max(peak, _RESCALED_PEAK))
 
     # Ctrl-C inside one of libsndfile's calls back into Python would be lost. Signals reach only the main thread.
     with tempfile.TemporaryFile(dir=target.folder) as spool, ThreadPoolExecutor(1) as writer:
@@ -62,8 +66,8 @@ def write_audio(
             opened = partial(soundfile.SoundFile, _Unfailing(target), "w", sample_rate, channels, "PCM_16", format=kind)
             file = writer.submit(opened).result()
             try:
-                for block in rescaled(spool) if rescale else measured():
-                    writer.submit(file.write, np.clip(block, -LIMIT, LIMIT)).result()
+                for block in rescaled(spool) if rescale else limited(measured(), sample_rate):
+                    writer.submit(file.write, block).result()
                     target.check()
             finally:
                 writer.submit(file.close).result()

@@ -11,6 +11,7 @@ import soundfile
 from tensorboardX import SummaryWriter
 
 from codec import files
+from codec.data.limiter import limited
 from codec.evaluation.pictures import spectrogram_image
 from codec.runs.folder import METRICS, SAMPLES, TENSORBOARD, VALIDATION
 
@@ -39,7 +40,7 @@ class Logs:
     def sample(self, name: str, step: int, audio: np.ndarray, sample_rate: int) -> None:
         """Write [channels, samples] audio over `samples/NAME.wav`, and add it and its spectrogram to TensorBoard."""
         (self._folder / SAMPLES).mkdir(exist_ok=True)
-        audio = np.clip(np.nan_to_num(audio), -1, 1)
+        audio = np.concatenate(list(limited([np.nan_to_num(audio.T)], sample_rate))).T
         content = io.BytesIO()
         soundfile.write(content, audio.T, sample_rate, format="WAV")
         files.write_bytes(self._folder / SAMPLES / f"{name}.wav", content.getvalue())

@@ -19,7 +19,16 @@ from codec.data.decoders.chain import Chain, Part
 from codec.data.decoders.channels import usual_stereo_mix
 from codec.data.decoders.content import Content
 from codec.data.decoders.ffmpeg import open_ffmpeg
-from codec.data.decoders.interface import AUDIO_SUFFIXES, BLOCK, SAMPLE_RATES, Decoder, check_rate, is_audio_name
+from codec.data.decoders.interface import (
+    AUDIO_SUFFIXES,
+    BLOCK,
+    SAMPLE_RATES,
+    Decoder,
+    check_level,
+    check_rate,
+    finite_peak,
+    is_audio_name,
+)
 from codec.data.decoders.mpeg import MpegDecoder
 from codec.errors import CodecError
 
@@ -28,7 +37,9 @@ __all__ = [
     "BLOCK",
     "SAMPLE_RATES",
     "Decoder",
+    "check_level",
     "check_rate",
+    "finite_peak",
     "is_audio_name",
     "open_content",
     "open_decoder",
@@ -142,7 +153,7 @@ def _joined(content: Content, openers: Sequence[Callable[[], _Opening]]) -> _Ope
     for opener in openers:
         try:
             with opener() as decoder:
-                parts.append(Part(decoder.sample_rate, decoder.frames, opener))
+                parts.append(Part(decoder.sample_rate, decoder.channels, decoder.frames, opener))
         except CodecError:
             content.problems.append("holds a stream that cannot be decoded")
     if not parts:

@@ -13,13 +13,14 @@ from codec.data.decoders.interface import BLOCK, Decoder
 
 class Part(NamedTuple):
     sample_rate: int
+    channels: int
     frames: int
     open: Callable[[], AbstractContextManager[Decoder]]
 
 
 class Chain:
     def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts, self.sample_rate = parts, parts[0].sample_rate
+        self._parts, self.sample_rate, self.channels = parts, parts[0].sample_rate, parts[0].channels
         self._lengths = [part.frames * self.sample_rate // part.sample_rate for part in parts]
         self.frames = self.declared_frames = sum(self._lengths)
 

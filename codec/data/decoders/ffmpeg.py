@@ -69,7 +69,8 @@ class FFmpegDecoder:
         self.format, self._codec = container.format.name.partition(",")[0], stream.codec_context.name
         self.sample_rate = stream.codec_context.sample_rate
         check_rate(self.sample_rate, content.name)
-        self._channels = min(2, stream.codec_context.channels) or 2
+        self.channels = stream.codec_context.channels or 2
+        self._channels = min(2, self.channels)
         self._samples_a_tick = float(stream.time_base * self.sample_rate)
         own_length = (stream.duration or 0) * self._samples_a_tick
         self.declared_frames = max(0, round(own_length or (container.duration or 0) / 1e6 * self.sample_rate))

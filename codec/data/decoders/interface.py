@@ -1,7 +1,7 @@
 """What a decoder offers, and the names and sample rates that audio files may have."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,8 @@ from codec.errors import CodecError
 
 BLOCK = 1 << 16
 SAMPLE_RATES = range(100, 6_144_001)
+MAX_PEAK = 16
+"""Floating point audio may overshoot full scale, but beyond this it is at another scale."""
 AUDIO_SUFFIXES = frozenset({
     ".3gp", ".aac", ".ac3", ".aif", ".aifc", ".aiff", ".amr", ".ape", ".au", ".avi", ".caf", ".flac", ".m4a", ".m4b",
     ".mka", ".mkv", ".mov", ".mp2", ".mp3", ".mp4", ".oga", ".ogg", ".opus", ".sph", ".w64", ".wav", ".wave", ".webm",
@@ -30,8 +32,26 @@ def check_rate(sample_rate: int, name: str) -> None:
         )
 
 
+def finite_peak(audio: np.ndarray, name: str) -> float:
+    if not np.isfinite(peak := float(np.abs(audio).max(initial=0))):
+        raise CodecError(f"{name} holds samples that are NaN or infinite.")
+    return peak
+
+
+def check_level(audio: np.ndarray, name: str, rest: Iterable[np.ndarray] = ()) -> None:
+    """Refuse samples that no model could code. `rest` is the recording's other blocks, read only to name its peak."""
+    if (peak := finite_peak(audio, name)) > MAX_PEAK:
+        peak = max([peak, *(finite_peak(block, name) for block in rest)])
+        raise CodecError(
+            f"{name} peaks at {peak:,.6g}, where full scale is 1 and the limit is {MAX_PEAK}. If it holds 16-bit "
+            "values as floats, divide them by 32,768; otherwise by its peak."
+        )
+
+
 class Decoder(Protocol):
     sample_rate: int
+    channels: int
+    """Those of the file. `blocks` mixes more than two down to two."""
 
     @property
     def declared_frames(self) -> int:

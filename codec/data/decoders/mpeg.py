@@ -33,7 +33,8 @@ class MpegDecoder:
         opening = mpeg_frames.opening(content)
         # The headers of AAC do not tell its rate or its length.
         self._opening = opening if opening and opening.form.codec != "aac" else None
-        self.sample_rate = self._opening.form.sample_rate if self._opening else self._chain.sample_rate
+        source = self._opening.form if self._opening else self._chain
+        self.sample_rate, self.channels = source.sample_rate, source.channels
 
     @cached_property
     def frames(self) -> int:
@@ -75,7 +76,7 @@ class MpegDecoder:
 class _RunDecoder:
     def __init__(self, content: Content, run: mpeg_frames.Run) -> None:
         self._content, self._run = content, run
-        codec, self.sample_rate, channels, frame_samples = run.form
+        codec, self.sample_rate, self.channels, frame_samples = run.form
         if codec == "aac":
             # HE-AAC has twice the rate, and maybe twice the channels, that its headers give.
             context = _new_context(codec)
@@ -83,12 +84,12 @@ class _RunDecoder:
             if (first := next(decoded, None)) is None:
                 raise CodecError(f"{content.name} is not audio, or is damaged: its frames cannot be decoded.")
             self.sample_rate, frame_samples = first.rate, first.samples
-            channels = min(2, len(first.layout.channels))
+            self.channels = len(first.layout.channels)
         self.frames = self.declared_frames = run.length * frame_samples // run.form.samples
-        self._stream = _Stream(content, codec, channels, frame_samples, run.summary.delay)
+        self._stream = _Stream(content, codec, min(2, self.channels), frame_samples, run.summary.delay)
 
     def as_part(self) -> Part:
-        return Part(self.sample_rate, self.frames, lambda: nullcontext(self))
+        return Part(self.sample_rate, self.channels, self.frames, lambda: nullcontext(self))
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
         return self._stream.blocks(self._frames(self._stream.mark_before(start)), start, self.frames, size)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,10 @@ from codec.data.decoders.channels import masked_stereo_mix
 from codec.data.decoders.chunks import Samples
 from codec.data.decoders.content import Content, Reader
 from codec.data.decoders.ffmpeg import BAD_PACKETS, open_ffmpeg, silence
-from codec.data.decoders.interface import BLOCK, check_rate
+from codec.data.decoders.interface import BLOCK, check_level, check_rate
 from codec.errors import CodecError
 
 _HEADERLESS = ("PCM_S8", "PCM_U8", "PCM_16", "PCM_24", "PCM_32", "FLOAT", "DOUBLE", "ULAW", "ALAW")
-_MAX_PEAK = 100
-"""Floating point audio may overshoot full scale, but not by this much."""
 _UNKNOWN_LENGTH = 1 << 60
 _VORBIS_BLOCK = 8192
 _SIZE_COMPLAINT = re.compile(r"^ *(?:data|Data Size|riff) *: (\d+) \(should be (\d+)\)", re.MULTILINE)
@@ -64,22 +63,26 @@ class SoundFileDecoder:
         self._mix = masked_stereo_mix(file.channels, mask) if file.channels > 2 else None
         # A seek into the last page of a Vorbis stream lands late, by the padding that is cut from its end.
         self._last_seek = max(0, file.frames - last_page - _VORBIS_BLOCK) if file.subtype == "VORBIS" else file.frames
-        self.sample_rate = file.samplerate
-        self.frames = self.declared_frames = file.frames
-        self._peak, self._peak_problem = float(_MAX_PEAK), ""
+        self.sample_rate, self.channels, self.declared_frames = file.samplerate, file.channels, file.frames
+
+    @property
+    def frames(self) -> int:
+        """Indexing asks for this. A file at another scale is refused then, or its quiet parts would be trained on."""
+        if self._file.subtype in ("FLOAT", "DOUBLE"):
+            for middle in islice(self.blocks(max(0, self._file.frames - BLOCK) // 2), 1):
+                check_level(middle, self._content.name, rest=self.blocks())
+        return self._file.frames
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
-        if start >= self.frames:
+        if start >= self._file.frames:
             return
         from_the_beginning = start == 0
         with suppress(soundfile.LibsndfileError):
             self._seek(start)
-            while len(block := self._file.read(min(size, self.frames - start), "float32", always_2d=True)):
-                if self._file.subtype in ("FLOAT", "DOUBLE"):
-                    self._check_peak(block)
+            while len(block := self._file.read(min(size, self._file.frames - start), "float32", always_2d=True)):
                 start += len(block)
                 yield block if self._mix is None else block @ self._mix
-        if start < self.frames:
+        if start < self._file.frames:
             yield from self._rest(start)
         # Files of one length that were joined end as the first declares, and only a search of all bytes finds them.
         if from_the_beginning and self._file.format == "FLAC" and self._content.surveyed(flac.later_streams):
@@ -97,21 +100,10 @@ class SoundFileDecoder:
             raise CodecError(f"{self._content.name} is damaged after {start / self.sample_rate:.2f} s.")
         self._content.problems.append(BAD_PACKETS)
         with open_ffmpeg(self._content) as decoder:
-            for block in between(decoder.blocks(start), 0, self.frames - start):
+            for block in between(decoder.blocks(start), 0, self._file.frames - start):
                 start += len(block)
                 yield block
         if start == 0:
             raise CodecError(f"{self._content.name} is damaged: none of its frames can be decoded.")
         # The header of the last frame has confirmed the length, so frames that are lost at the end are a gap too.
-        yield from silence(self.frames - start, min(2, self._file.channels), self.sample_rate)
-
-    def _check_peak(self, block: np.ndarray) -> None:
-        if self._peak < (peak := float(np.abs(block).max())) < np.inf:
-            if self._peak_problem:
-                self._content.problems.remove(self._peak_problem)
-            self._peak = peak
-            self._peak_problem = (
-                f"peaks at {peak:,.0f}, where full scale is 1, so it will be coded badly. If it holds 16-bit values "
-                "as floats, divide them by 32,768"
-            )
-            self._content.problems.append(self._peak_problem)
+        yield from silence(self._file.frames - start, min(2, self._file.channels), self.sample_rate)
