@@ -188,3 +188,48 @@ SILENCE = np.zeros((1, 700), np.float32)
 def test_a_wrong_call_says_what_is_right(call, message):
     with pytest.raises(codec.CodecError, match=message):
         call(random_model(LIKE_24KHZ))
+
+
+def test_codes_without_frames_give_empty_audio():
+    model, empty, codes = random_model(LIKE_24KHZ), np.zeros((8, 0), int), np.zeros((8, 3), int)
+    assert model.decode(empty).shape == model.decode(codec.Encoded(empty, 0)).shape == (1, 0)
+    assert model.decoder_stream().push(np.zeros((8, 0))).shape == (1, 0)
+    assert model.decode(np.stack([empty, empty])).shape == (2, 1, 0)
+    first, second = model.decode([empty, codes])
+    assert first.shape == (1, 0) and np.array_equal(second, model.decode(codes))
+    assert random_model(LIKE_48KHZ).decode(codec.Encoded(empty, 0)).shape == (2, 0)
+
+
+def test_the_four_axes_of_transformers_codes_are_decoded():
+    model, codes = random_model(LIKE_24KHZ), np.random.default_rng(0).integers(1024, size=(1, 2, 4, 3))
+    for call in (model.decode, model.dequantize, lambda codes: model.decode(codec.Encoded(codes, 900))):
+        np.testing.assert_array_equal(call(codes), call(codes[0]), strict=True)
+    assert model.decoder_stream().push(codes).shape == (2, 1, 0)
+    with pytest.raises(codec.CodecError, match=r"not \[2, 1, 4, 3\]"):
+        model.decode(codes.swapaxes(0, 1))
+
+
+def test_codes_whose_axes_seem_swapped_give_a_warning():
+    model, codes = random_model(LIKE_24KHZ), np.zeros((5, 8), int)
+    for call in (model.decode, model.dequantize, lambda codes: model.decoder_stream().push(codes[:, :4])):
+        with pytest.warns(codec.errors.CodecWarning, match="5 codebooks of . frames, but their axes may be swapped"):
+            call(codes)
+    for unsuspected in (codes.T, codes[:4], codes[:, :7], codec.Encoded(codes, 8 * 320)):
+        model.decode(unsuspected)
+    with pytest.raises(codec.CodecError, match="Swap the last two axes"):
+        model.decode(np.zeros((20, 8), int))
+
+
+def test_tracing_a_models_methods_points_to_its_module_and_does_no_harm():
+    shared = random_model(LIKE_24KHZ)
+    model, codes = codec.Model(shared.config, shared.variables), np.zeros((8, 3), int)
+    for call in (
+        lambda: jax.jit(model.encode)(SILENCE),
+        lambda: jax.jit(model.encode)(SILENCE, 6.0),
+        lambda: jax.vmap(model.decode)(codes[None]),
+        lambda: jax.grad(lambda audio: model.latents(audio).sum())(SILENCE),
+        lambda: jax.jit(model.quantize)(np.zeros((8, 3))),
+    ):
+        with pytest.raises(codec.CodecError, match=r"cannot be traced here.*model\.module\.apply"):
+            call()
+    np.testing.assert_array_equal(model.encode(SILENCE).codes, shared.encode(SILENCE).codes)

@@ -33,7 +33,7 @@ class Segment(NamedTuple):
 
 def segments(config: ModelConfig, length: int) -> Iterator[slice]:
     """The samples of each segment. A model without segments has one."""
-    for start in range(0, length, config.segment_stride or length):
+    for start in range(0, length, config.segment_stride or length or 1):
         yield slice(start, min(length, start + (config.segment_length or length)))
 
 

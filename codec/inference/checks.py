@@ -1,12 +1,16 @@
 """What callers hand to a model, checked and made channels-last."""
 
+import warnings
+from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from codec.bitstream.encoded import Encoded, segment_frames
 from codec.config import ModelConfig
-from codec.errors import CodecError
+from codec.data.decoders import check_level
+from codec.errors import CodecError, CodecWarning
 
 
 def audio_rows(config: ModelConfig, audio: Any) -> np.ndarray:
@@ -20,19 +24,47 @@ def audio_rows(config: ModelConfig, audio: Any) -> np.ndarray:
     if audio.dtype.kind in "iubcOUS":
         raise CodecError(f"Audio must be floating point, with full scale at 1, not {audio.dtype}.")
     rows = np.ascontiguousarray((audio if audio.ndim == 3 else audio[None]).swapaxes(1, 2), np.float32)
-    if not np.isfinite(rows).all():
-        raise CodecError("The audio holds samples that are NaN or infinite.")
+    check_level(rows, "The audio")
     return rows
 
 
-def code_rows(config: ModelConfig, codes: Any) -> np.ndarray:
-    """[batch, frames, codebooks] from [codebooks, frames] with an optional batch axis."""
+def shaped_codes(config: ModelConfig, codes: Any) -> np.ndarray:
+    """[codebooks, frames] with an optional batch axis. The values are neither read nor copied."""
     codes = _array(codes, "codes")
-    if codes.ndim not in (2, 3) or not 1 <= codes.shape[-2] <= config.codebooks or codes.dtype.kind not in "iu":
+    shape = list(codes.shape)
+    if codes.ndim == 4 and len(codes) == 1:  # transformers' EnCodec puts an axis of segments first.
+        codes = codes[0]
+    has_axes = codes.ndim in (2, 3)
+    if not has_axes or not 1 <= codes.shape[-2] <= config.codebooks:
+        is_swapped = has_axes and 1 <= codes.shape[-1] <= config.codebooks
         raise CodecError(
-            f"Codes must be integers, [codebooks, frames] or [batch, codebooks, frames] with at most "
-            f"{config.codebooks} codebooks, not {codes.dtype} {list(codes.shape)}."
+            f"Codes must be [codebooks, frames] or [batch, codebooks, frames], with at least 1 and at most "
+            f"{config.codebooks} codebooks, not {shape}." + " Swap the last two axes." * is_swapped
         )
+    if codes.size and codes.dtype.kind not in "iu":
+        raise CodecError(f"Codes must be integers, not {codes.dtype}. Convert them with .astype('int32').")
+    return codes
+
+
+def bare_codes(config: ModelConfig, codes: Any) -> np.ndarray:
+    """As `shaped_codes`, for codes that come without a length which would show that their axes are swapped."""
+    codes = shaped_codes(config, codes)
+    codebooks, frames = codes.shape[-2:]
+    offered = {config.codebooks, *map(config.codebooks_at, config.bandwidths)}
+    # One frame is what a stream is usually given, and one codebook what a language model predicts.
+    if min(codebooks, frames) > 1 and codebooks not in offered and frames in offered:
+        warnings.warn(
+            f"the codes are taken as {codebooks} codebooks of {frames} frames, but their axes may be swapped: this "
+            f"model has a bandwidth with {frames} codebooks, and none with {codebooks}. If so, swap them.",
+            CodecWarning,
+            stacklevel=3,
+        )
+    return codes
+
+
+def code_rows(config: ModelConfig, codes: Any) -> np.ndarray:
+    """[batch, frames, codebooks] from what `shaped_codes` takes."""
+    codes = shaped_codes(config, codes)
     outside = codes[(codes < 0) | (codes >= config.codebook_size)]
     if outside.size:
         raise CodecError(f"The code {outside[0]} is outside the codebook, which has 0 to {config.codebook_size - 1}.")
@@ -52,15 +84,17 @@ def as_encoded(config: ModelConfig, given: Any) -> Encoded:
     if not isinstance(given, Encoded):
         if config.loudness_scale or config.segment_length:
             raise CodecError("This model has segments or a loudness scale, so it needs an Encoded, not bare codes.")
-        given = Encoded(_array(given, "codes"), code_rows(config, given).shape[1] * config.hop)
-    shape = _array(given.codes, "codes").shape
+        codes = bare_codes(config, given)
+        given = Encoded(codes, codes.shape[-1] * config.hop)
+    given = replace(given, codes=shaped_codes(config, given.codes))
+    shape = given.codes.shape
     frames = list(segment_frames(config, given.length)) if given.length > 0 else []
-    if not frames or shape[-1:] != (sum(frames),):
+    if given.length < 0 or shape[-1] != sum(frames):
         raise CodecError(
             f"A length of {given.length} samples needs {sum(frames)} frames, but the codes are {list(shape)}."
         )
     wanted = (*shape[:-2], len(frames)) if config.loudness_scale else None
-    if wanted != (None if given.scales is None else np.shape(given.scales)):
+    if frames and wanted != (None if given.scales is None else np.shape(given.scales)):
         raise CodecError(
             f"These codes need scales of shape {list(wanted)}." if wanted else "This model has no loudness scale."
         )
@@ -94,5 +128,11 @@ def from_metas_frames(config: ModelConfig, frames: Any) -> Encoded:
 def _array(given: Any, what: str, dtype: Any = None) -> np.ndarray:
     try:
         return np.asarray(given, dtype)
+    except jax.errors.TracerArrayConversionError:
+        raise CodecError(
+            f"The {what} cannot be traced here, as jax.jit, grad and vmap do: a model's methods take and give NumPy "
+            "arrays, and are compiled already. Transform model.module.apply(model.variables, ...), which is "
+            "channels-last, or a stream's `step`."
+        ) from None
     except (ValueError, TypeError) as error:
         raise CodecError(f"The {what} must be an array of numbers, with rows of one length: {error}") from None

@@ -22,7 +22,6 @@ from codec.families.module import CodecModule
 from codec.inference import checks, recordings
 from codec.inference.engine import Engine
 from codec.inference.packet_streams import LONGEST_GAP, PacketDecoder, PacketEncoder
-from codec.inference.passes import Pass
 from codec.inference.streams import DecoderStream, EncoderStream
 from codec.nn import loudness
 from codec.nn.interface import Variables
@@ -96,7 +95,7 @@ class Model:
     def encode(self, audio: np.ndarray | jax.Array, bandwidth: float | None = None) -> Encoded: ...
     def encode(self, audio: Any, bandwidth: float | None = None) -> Encoded | list[Encoded]:
         """Audio to codes. The default bandwidth is the model's nearest to 6 kbps, or a DAC's highest."""
-        results = self._analyse(audio, self.engine.encoder(self.config.codebooks_at(bandwidth)))
+        results = self._analyse(audio, bandwidth, quantize=True)
         return results if _several(audio) else results[0]
 
     @overload
@@ -112,18 +111,18 @@ class Model:
         if checks.is_metas_frames(encoded):
             encoded = checks.from_metas_frames(config, encoded)
         items = [checks.as_encoded(config, item) for item in (encoded if _several(encoded) else [encoded])]
-        cuts = [np.cumsum(list(segment_frames(config, item.length))) for item in items]
+        cuts = [np.cumsum(list(segment_frames(config, item.length)), dtype=int) for item in items]
         rows = [checks.code_rows(config, item.codes) for item in items]
         if len({batch.shape[-1] for batch in rows}) > 1:
             return [self.decode(item) for item in items]
         pieces = [
-            piece for batch, ends in zip(rows, cuts, strict=True) for row in batch for piece in np.split(row, ends[:-1])
+            piece for batch, ends in zip(rows, cuts, strict=True) for row in batch for piece in np.split(row, ends)[:-1]
         ]
         decoded = iter(self.engine.decoder.clips(pieces))
         results = []
         for item, batch, ends in zip(items, rows, cuts, strict=True):
             audio = np.empty((len(batch), config.channels, item.length), np.float32)
-            for index, row in enumerate(audio):
+            for index, row in enumerate(audio if item.length else []):
                 parts = [next(decoded) for _ in ends]
                 if item.scales is not None:
                     scales = np.reshape(item.scales, (len(batch), -1))[index].astype(np.float32)
@@ -135,7 +134,7 @@ class Model:
 
     def latents(self, audio: Any) -> Any:
         """The encoder's output before quantization, [latent_dim, frames], of the audio at its loudness scale."""
-        results = [encoded.codes for encoded in self._analyse(audio, self.engine.encoder(None))]
+        results = [encoded.codes for encoded in self._analyse(audio, None, quantize=False)]
         return results if _several(audio) else results[0]
 
     def quantize(self, latents: Any, bandwidth: float | None = None) -> np.ndarray:
@@ -146,10 +145,11 @@ class Model:
 
     def dequantize(self, codes: Any) -> np.ndarray:
         """[codebooks, frames] to the latents that the decoder is given."""
+        codes = checks.bare_codes(self.config, codes)
         rows = checks.code_rows(self.config, codes)
         frames = self.engine.dequantize(rows.reshape(-1, rows.shape[-1]))
         latents = frames.reshape(*rows.shape[:2], self.config.latent_dim)
-        return latents.mT if np.ndim(codes) == 3 else latents[0].T
+        return latents.mT if codes.ndim == 3 else latents[0].T
 
     def encoder_stream(self, bandwidth: float | None = None) -> EncoderStream:
         """A new stream from audio to codes."""
@@ -215,11 +215,13 @@ class Model:
             self._writers = {fingerprint: writer}  # Only the latest, since each has its weights on the device.
         return writer
 
-    def _analyse(self, audio: Any, encoder: Pass) -> list[Encoded]:
+    def _analyse(self, audio: Any, bandwidth: float | None, quantize: bool) -> list[Encoded]:
         config, items = self.config, audio if _several(audio) else [audio]
         rows = [checks.audio_rows(config, item) for item in items]
         if any(batch.size == 0 for batch in rows):
             raise CodecError("The audio holds no samples.")
+        # After the checks: an engine that was made under jax.jit would keep tracers in place of its weights.
+        encoder = self.engine.encoder(config.codebooks_at(bandwidth) if quantize else None)
         pieces = (row[span] for batch in rows for row in batch for span in segments(config, len(row)))
         scaled = [loudness.normalised(piece, config.loudness_scale) for piece in pieces]
         analysed = zip(scaled, encoder.clips([piece for _, piece in scaled]), strict=True)

@@ -226,7 +226,7 @@ class PacketDecoder:
 
     def _decode(self) -> None:
         if self._codes:
-            self._audio.append(self._stream.push(np.concatenate(self._codes, axis=-1)))
+            self._audio.append(self._stream.push_shaped(np.concatenate(self._codes, axis=-1)))
             self._codes = []
 
     def _output(self) -> np.ndarray:

@@ -194,6 +194,12 @@ class DecoderStream(Stream):
 
     def push(self, chunk: Any) -> np.ndarray:
         """The [channels, samples] for these [codebooks, frames]. Each push may have another number of codebooks."""
+        # Only a recording's first push is suspected of swapped axes, so that one doubt gives one warning.
+        check = checks.bare_codes if self._held is None else checks.shaped_codes
+        return self.push_shaped(check(self._config, chunk))
+
+    def push_shaped(self, chunk: np.ndarray) -> np.ndarray:
+        """`push` for codes whose axes are known, as a packet's are."""
         rows = checks.code_rows(self._config, chunk)
         self._check_continues(chunk, rows)
         latents = self._latents(rows)
@@ -211,6 +217,7 @@ class DecoderStream(Stream):
             raise CodecError(f"`conceal` takes the number of lost frames, not {frames!r}.")
         after, batch = None, 1 if self._held is None else len(self._held)
         if following is not None:
+            following = checks.shaped_codes(self._config, following)
             rows = checks.code_rows(self._config, following)
             self._check_continues(following, rows)
             after, batch = self._latents(rows[:, :1]) if rows.size else None, len(rows)
@@ -241,7 +248,7 @@ class DecoderStream(Stream):
         return np.concatenate([np.zeros((batch, 0, config.latent_dim), np.float32), *pieces], axis=1)[:, :frames]
 
     def _zeros(self, batch: int, steps: int) -> np.ndarray:
-        return np.zeros((batch, 1, steps), np.int32)
+        return np.zeros((batch, self._config.codebooks, steps), np.int32)
 
     def _whole(self, held: np.ndarray) -> np.ndarray:
         frames = held.shape[-1]
