@@ -14,6 +14,7 @@ import soundfile
 from benchmarks.whole_process import measure
 from codec.formats import native
 from tests.cases import LIKE_24KHZ, random_model
+from tests.shard_files import BOMBS
 from tests.test_config import BOMB
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -33,6 +34,15 @@ with tempfile.TemporaryDirectory() as scratch:
         "nested anchors": [*train, folder / "anchors.yaml"],
         "deep YAML": [*train, folder / "deep.yaml"],
     }
+    for name, write in BOMBS.items():
+        write(folder / name)
+        cases[name] = ["tokenize", folder / name, folder / "tokens", "-m", folder / "model"]
+    for name in ("member.tar.bz2", "headers.tar.bz2"):
+        (four := folder / f"four-{name.partition('.')[0]}").mkdir()
+        for number in range(4):
+            BOMBS[name](four / f"{number}.tar.bz2")
+        cases[f"four of {name}"] = [*train, "encodec_24khz", "--data", four]
     for name, arguments in cases.items():
         result = measure([sys.executable, "-m", "codec", *arguments], status=1)
-        print(f"{name}: {result['seconds']:.1f} s, {result['bytes'] / 1e6:.0f} MB", flush=True)
+        times = f"{result['seconds']:.1f} s ({result['cpu_seconds']:.1f} s of CPU)"
+        print(f"{name}: {times}, {result['bytes'] / 1e6:.0f} MB", flush=True)

@@ -177,8 +177,9 @@ def test_a_folder_stands_for_its_manifest_only_if_no_audio_is_lost(tmp_path):
     with pytest.raises(CodecError, match=r"several manifests: cuts_dev\.jsonl, cuts_test\.jsonl"):
         index(tmp_path / "lists")
     corpora.write_audio(tmp_path / "unlisted.wav", 2)
-    with pytest.warns(CodecWarning, match=r"read whole, and not by train\.json"):
+    with pytest.warns(CodecWarning) as warned:
         assert heard(tmp_path) == expected(*((number, 0, 4, None) for number in range(3)))
+    assert "read whole, and not by train.json" in str(warned[0].message)
 
 
 def test_one_bad_file_does_not_turn_a_folders_segments_into_whole_files(tmp_path):
@@ -200,7 +201,7 @@ def test_a_folder_of_common_voice_keeps_the_clips_that_no_list_names(tmp_path):
     found = index(tmp_path).recordings
     assert [item.text for item in found] == [*TEXTS, None] and found[0].name == "en/clips/0.wav"
     (tmp_path / "en/train.tsv").write_bytes(b"\0")
-    with pytest.warns(CodecWarning, match="is not text.*used without its transcripts"):
+    with pytest.warns(CodecWarning, match=r"cannot be used.*train\.tsv is not text"):
         assert len(index(tmp_path).recordings) == 4
 
 

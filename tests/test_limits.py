@@ -12,6 +12,7 @@ import codec
 from codec.data import audio, sources
 from codec.training import memory
 from tests.cases import write_corpus
+from tests.shard_files import BOMBS
 
 
 @contextmanager
@@ -74,3 +75,11 @@ def test_twenty_million_blank_lines_take_little_memory(tmp_path):
         assert "Entry 20000002 of" in sources.index(str(tmp_path / "list.txt")).left_out[0]
         with pytest.raises(codec.CodecError, match="unpacks to over 300 times its size"):
             sources.index(str(tmp_path / "list.txt.gz"))
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_small_shard_that_asks_for_gigabytes_is_refused(tmp_path, name):
+    BOMBS[name](tmp_path / name)
+    assert (tmp_path / name).stat().st_size < 1.1e6
+    with pytest.raises(codec.CodecError, match=rf"{name} .*(the limit|is compressed)"):
+        sources.index(str(tmp_path / name))

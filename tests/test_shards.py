@@ -22,7 +22,7 @@ from codec.files import read_rows
 from codec.formats import native
 from codec.training.inputs import Inputs
 from tests.cases import ARCHITECTURES, random_model, variant
-from tests.shard_files import RATE, encoded, heard, parquet_of, samples, tar_of, write_parquet, write_tar
+from tests.shard_files import RATE, encoded, heard, parquet_of, samples, tar_of, write_arrow, write_parquet, write_tar
 
 WRITERS = {
     "a.tar": tar_of,
@@ -31,6 +31,7 @@ WRITERS = {
     "a.tar.xz": lambda path, seeds: tar_of(path, seeds, "w:xz"),
     "snappy.parquet": lambda path, seeds: parquet_of(path, seeds, row_group_size=4),
     "plain.parquet": lambda path, seeds: parquet_of(path, seeds, row_group_size=4, compression="none"),
+    "a.arrow": lambda path, seeds: parquet_of(path, seeds, write_arrow),
 }
 
 
@@ -70,7 +71,7 @@ def test_a_shard_gives_the_recordings_of_its_files_in_any_order(name, tmp_path, 
     found = recordings(WRITERS[name](tmp_path / name, seeds))
     assert [item.text for item in found] == [f"say {seed}" for seed in seeds]
     assert [item.name for item in found] == [f"{name}/{seed}.flac" for seed in range(10)] + [f"{name}/3.flac~2"]
-    assert {item.pack is None for item in found} == {name in ("a.tar", "plain.parquet")}
+    assert {item.pack is None for item in found} == {name in ("a.tar", "plain.parquet", "a.arrow")}
     (tmp_path / "3.flac").write_bytes(encoded(3))
     (plain,) = recordings(tmp_path / "3.flac")
     assert (found[3].identity, found[3].checksum()) == (plain.identity, plain.checksum())
@@ -120,7 +121,7 @@ def test_hard_links_are_read_and_bad_members_are_named(mode, tmp_path):
     hard, soft = tarfile.TarInfo("hard.flac"), tarfile.TarInfo("soft.flac")
     hard.type, hard.linkname, soft.type, soft.linkname = tarfile.LNKTYPE, "0.flac", tarfile.SYMTYPE, "0.flac"
     shard = [("0.flac", encoded(0)), ("0.txt", b"\xe9"), ("1.flac", encoded(1)), hard, soft, ("bad.wav", b"no")]
-    with pytest.warns(CodecWarning, match=r"0\.txt in .* is not UTF-8"):
+    with pytest.warns(CodecWarning, match=r"a\.tar cannot be used.* 0\.txt is not UTF-8"):
         found = sources.index(str(write_tar(tmp_path / "a.tar", shard, mode)))
     assert_holds(found.recordings, [0, 1, 0])
     assert [reason.split()[0] for reason in found.left_out] == ["soft.flac", "bad.wav"]
@@ -161,12 +162,37 @@ COLUMNS = {
 
 
 @pytest.mark.parametrize("form", COLUMNS)
-def test_parquet_holds_audio_in_many_forms(form, tmp_path):
-    found = recordings(write_parquet(tmp_path / "a.parquet", COLUMNS[form] | {"Sentence": ["007", None]}))
+@pytest.mark.parametrize(("name", "write"), [("a.parquet", write_parquet), ("a.arrow", write_arrow)])
+def test_a_table_holds_audio_in_many_forms(form, name, write, tmp_path):
+    found = recordings(write(tmp_path / name, COLUMNS[form] | {"Sentence": ["007", None]}))
     assert_holds(found, [0, 1])
     assert [(item.sample_rate, item.text) for item in found] == [(RATE, "007"), (RATE, None)]
     names = {"raw bytes": ["7", "8"], "beside an image": ["0.flac", "1.flac"]}.get(form, ["0", "1"])
     assert [item.member for item in found] == names
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("a.parquet", {}), ("a.parquet", {"compression": "none"}), ("a.arrow", {})]
+)
+def test_each_recording_in_a_list_of_audio_counts_and_a_shared_text_is_no_transcript(name, options, tmp_path):
+    turns = [[{"bytes": encoded(seed), "path": "a.flac"} for seed in row] for row in ([0, 1], [], [2])]
+    write = write_arrow if name == "a.arrow" else write_parquet
+    found = sources.index(str(write(tmp_path / name, {"turns": turns, "text": ["both", "", "one"]}, **options)))
+    assert_holds(found.recordings, [0, 1, 2])
+    assert [(item.member, item.text, item.columns) for item in found.recordings] == [
+        ("0/0-a.flac", None, {"row_text": "both"}),
+        ("0/1-a.flac", None, {"row_text": "both"}),
+        ("a.flac", "one", {}),
+    ]
+    assert found.left_out == [f"Row 1 of {tmp_path / name} has no audio in its column turns."]
+
+
+def test_a_dataset_that_was_saved_to_disk_gives_its_splits_and_not_its_caches(tmp_path):
+    for name, seed in (("train/data-00000-of-00001", 0), ("train/cache-0123456789abcdef", 0), ("test/data-0", 1)):
+        parquet_of(tmp_path / f"{name}.arrow", [seed], write_arrow)
+    (tmp_path / "train/dataset_info.json").write_text("{}")
+    assert_holds(recordings(f"{tmp_path}@train"), [0])
+    assert_holds(recordings(tmp_path / "test"), [1])
 
 
 @pytest.mark.parametrize("as_struct", [False, True])
@@ -263,11 +289,23 @@ def test_a_choice_of_splits_that_is_left_open_is_an_error_that_names_them(tmp_pa
         recordings(tmp_path)
 
 
-def test_a_folder_with_audio_files_passes_over_its_shards_and_says_so(tmp_path):
+def test_shards_are_still_read_when_an_audio_file_appears_beside_them(tmp_path):
     tar_of(tmp_path / "sub/a.tar", [0, 1])
-    (tmp_path / "2.flac").write_bytes(encoded(2))
-    with pytest.warns(CodecWarning, match=r"shards are passed over \(1, such as .*a\.tar\)"):
-        assert_holds(recordings(tmp_path), [2])
+    before = recordings(tmp_path)
+    (tmp_path / "example.flac").write_bytes(encoded(1))
+    example, *others = recordings(tmp_path)
+    assert example.name == "example.flac" and others == before
+    assert_holds(recordings(f"{tmp_path}@sub"), [0, 1])
+
+
+def test_an_archive_beside_its_unpacked_files_adds_only_their_transcripts(tmp_path):
+    tar_of(tmp_path / "download.tar.gz", [0, 1], "w:gz")
+    write_tar(tmp_path / "papers.tar", [("a.pdf", b"paper")])
+    for seed in range(2):
+        (tmp_path / f"{seed}.flac").write_bytes(encoded(seed))
+    with pytest.warns(CodecWarning, match=r"papers\.tar holds no audio files"):
+        found = recordings(tmp_path)
+    assert [(item.name, item.text) for item in found] == [("0.flac", "say 0"), ("1.flac", "say 1")]
 
 
 def test_only_a_shard_that_changed_is_indexed_again(tmp_path, monkeypatch):
@@ -332,7 +370,7 @@ def damaged(content, random):
     return content
 
 
-@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "snappy.parquet", "plain.parquet"])
+@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "snappy.parquet", "plain.parquet", "a.arrow"])
 @pytest.mark.parametrize("trials", [25, pytest.param(400, marks=pytest.mark.slow)])
 def test_damage_gives_the_right_audio_or_is_reported(name, trials, tmp_path):
     content = WRITERS[name](tmp_path / name, range(6)).read_bytes()

@@ -45,6 +45,10 @@ class Scan(NamedTuple):
     """The row, the path and the other cells of each recording that the shard names but does not hold."""
     left_out: list[str]
     warnings: list[str]
+    doubts: Sequence[str] = ()
+    """A message for each transcript that is ambiguous."""
+    no_audio: str = ""
+    """If it is a sound archive or table of other things, the message that says so."""
 
 
 def probe(content: BinaryIO, name: str) -> tuple[int, int, str]:

@@ -114,7 +114,7 @@ class Inputs:
         if in_memory:
             return self._index_arrays(source, progress)
         try:
-            found = sources.index(source, progress)
+            found = sources.index(source, progress, audio_only=True)
         except CodecError as error:
             before = self.earlier.settings if self.earlier else None
             if before and source in (*before.sources, before.valid):

@@ -43,6 +43,8 @@ class Entry:
     columns_json: str = ""
     times: Times | None = None
     """The columns that gave its times, if only their headings tell what they mean."""
+    versions: tuple[str, ...] = ()
+    """The cells of a row without headings, which may hold its text in other spellings."""
     row_hash: int = 0
     """In a table without a header, a hash of the other cells. Rows that differ may be segments."""
 
@@ -123,26 +125,6 @@ def _is_a_part(entry: Entry, whole: Recording) -> bool:
     if entry.start is None or entry.seconds is None or math.isnan(entry.start + entry.seconds):
         return False
     return all(abs(entry.seconds / unit - whole.seconds) > TOLERANCE_SECONDS for unit in (1, 1000, whole.sample_rate))
-
-
-def transcripts_by_path(source: Path, listed: Iterable[Entry | str], roots: Sequence[str]) -> dict[str, str]:
-    """The transcripts of a list of whole files, by absolute path. Those that cannot be used get a warning."""
-    texts: dict[str, str] = {}
-    faults = []
-    for entry in listed:
-        if isinstance(entry, str):
-            faults.append(entry)
-        elif entry.text is not None and not is_unicode(entry.text):
-            faults.append(f"Entry {entry.number} is not UTF-8.")
-        elif entry.text is not None and entry.start is not None:
-            faults.append(f"Entry {entry.number} is a segment. For segments, give the list as the source.")
-        elif entry.text is not None:
-            texts.setdefault(entry.file, entry.text)
-    paths = locate_all(list(texts), roots)
-    faults += [f"{path} does not exist." for path in paths.values() if not os.path.exists(path)]
-    if faults:
-        warn(f"{len(faults):,} of the transcripts in {source} cannot be used. The first: {faults[0]}")
-    return {paths[name]: text for name, text in texts.items()}
 
 
 class _Cutter:

@@ -79,13 +79,14 @@ def json_values(path: Path) -> Iterator[tuple[int, object]]:
     """Each value of a JSON array with its position, or of JSON Lines with its line number. A damaged line is None."""
     first = "".join(first_lines(path)[:1]).strip()
     if first.startswith("[") or first == "{":
-        whole = _parsed("\n".join(line for _, line in lines_of(path)))
+        whole = parsed("\n".join(line for _, line in lines_of(path)))
         if isinstance(whole, list | dict):
             return enumerate(whole if isinstance(whole, list) else [whole], 1)
-    return ((number, _parsed(line.rstrip(", \t"))) for number, line in lines_of(path))
+    return ((number, parsed(line.rstrip(", \t"))) for number, line in lines_of(path))
 
 
-def _parsed(text: str) -> object:
+def parsed(text: str) -> object:
+    """The value that this JSON spells, or None if it is damaged."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -14,15 +14,15 @@ from codec.data.sources import (
     common_voice,
     file_list,
     folder,
+    id_list,
     json_list,
     kaldi,
     lhotse,
-    librispeech,
-    ljspeech,
     manifest_folder,
     shards,
     tfds,
 )
+from codec.data.sources.request import Request
 from codec.errors import CodecError
 
 
@@ -32,7 +32,7 @@ class Kind(Protocol):
     def recognises(self, path: Path) -> bool:
         """Whether the file or folder is of this kind. Every source is asked about, so the answer must be quick."""
 
-    def index(self, path: Path, progress: Progress) -> Corpus:
+    def index(self, path: Path, request: Request) -> Corpus:
         """The recordings that it holds, and a reason for each that cannot be used."""
 
 
@@ -40,11 +40,10 @@ KINDS: list[Kind] = [
     kaldi,
     shards,
     tfds,
-    librispeech,
     lhotse,
     json_list,
     common_voice,
-    ljspeech,
+    id_list,
     file_list,
     manifest_folder,
     folder,
@@ -60,8 +59,7 @@ def index(
 ) -> Corpus:
     """The recordings of a source. It is an error if most cannot be read; a few bad files are only left out.
 
-    Of a dataset with several splits, the train split is taken, unless `ask_split` makes it an error to name none.
-    With `audio_only`, transcripts are not searched for.
+    `Request` says what the options mean.
     """
     path = Path(source).expanduser()
     if owner := token_folders.owner_of(path):
@@ -70,10 +68,7 @@ def index(
     if kind is None:
         hint = " Patterns are not expanded: give the folder that holds the files." if _PATTERN.search(source) else ""
         raise CodecError(f"{source} does not exist.{hint}")
-    if kind is shards or kind is tfds:
-        found = (shards if kind is shards else tfds).index(path, progress, ask_split)
-    else:
-        found = kind.index(path, progress)
+    found = kind.index(path, Request(progress, ask_split, audio_only))
     found.check_most_are_usable(source)
     if not found.recordings and token_folders.is_token_folder(path):
         raise CodecError(f"{source} is a token folder. {_NOT_AUDIO}")

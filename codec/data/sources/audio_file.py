@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from codec.data.corpus import Corpus
-from codec.data.index_cache import Progress
 from codec.data.probing import probe_files
+from codec.data.sources.request import Request
 
 
 def recognises(path: Path) -> bool:
     return path.exists()
 
 
-def index(path: Path, progress: Progress) -> Corpus:
-    return probe_files(path, [str(path)], str(path.parent), progress)
+def index(path: Path, request: Request) -> Corpus:
+    return probe_files(path, [str(path)], str(path.parent), request.progress)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,11 +10,11 @@ from pathlib import Path
 
 from codec.data.corpus import Corpus
 from codec.data.decoders import is_audio_name
-from codec.data.index_cache import Progress
 from codec.data.lists import cells, fields, headings, transcripts
 from codec.data.lists.entries import Entry, some_entries, to_corpus, warn
 from codec.data.lists.paths import locate, roots_of
 from codec.data.lists.text import Line, first_lines, lines_of
+from codec.data.sources.request import Request
 from codec.errors import CodecError
 
 _SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".json", ".jsonl", ".ndjson", ".gz")
@@ -27,14 +28,20 @@ def recognises(path: Path) -> bool:
     return path.is_file() and path.suffix.lower() in _SUFFIXES
 
 
-def index(path: Path, progress: Progress, roots: list[str] | None = None) -> Corpus:
+def names_audio(lines: Sequence[str]) -> bool:
+    """Whether a cell of these lines is named like an audio file. MLS lists the addresses that its audio came from."""
+    names = (cells.value(cell) for line in lines for cell in re.split(r"[\t,;|]", line))
+    return any(is_audio_name(name) and "://" not in name for name in names)
+
+
+def index(path: Path, request: Request, roots: list[str] | None = None) -> Corpus:
     """The list's recordings. `roots` are the folders that its paths may start from, if not the usual ones."""
     roots = roots or roots_of(path)
     # fairseq's first line is the folder that the rest are in.
     for line in first_lines(path)[:1]:
         if os.path.isdir(stated := path.parent / line.strip().strip('",;\t')):
             roots = [os.path.abspath(stated), *roots]
-    return to_corpus(path, entries(path, roots), roots, progress, times_in_doubt=True)
+    return to_corpus(path, entries(path, roots), roots, request.progress, times_in_doubt=True)
 
 
 def entries(path: Path, roots: list[str]) -> Iterator[Entry | str]:

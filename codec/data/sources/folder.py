@@ -1,26 +1,25 @@
-"""A folder of audio files, at any depth, with the transcripts that well-known corpora keep beside them."""
+"""A folder of audio files at any depth, with their transcripts, and with any shards that lie among them."""
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from codec.data import token_folders
-from codec.data.corpus import Corpus
+from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
-from codec.data.lists import headings
-from codec.data.lists.entries import transcripts_by_path, warn
-from codec.data.lists.paths import roots_of
-from codec.data.lists.text import first_lines
+from codec.data.lists import headings, pairing
+from codec.data.lists.entries import Entry, warn
+from codec.data.lists.pairing import Pairing
+from codec.data.lists.paths import locate_all, roots_of
+from codec.data.lists.text import first_lines, is_json, lines_of
 from codec.data.probing import probe_files
-from codec.data.sources import common_voice, file_list, json_list, librispeech, ljspeech, parquet, webdataset
+from codec.data.sources import file_list, json_list, shards
+from codec.data.sources.request import Request
+from codec.data.sources.walking import files_in
 from codec.errors import CodecError
 
-_TRANSCRIPT_LISTS = re.compile(
-    r"(\.trans\.txt|metadata\.(csv|jsonl)|(validated|other|train|dev|test)\.tsv)$", re.IGNORECASE
-)
 _KALDI_FOLDERS_NAMED = 5
 
 
@@ -28,20 +27,19 @@ def recognises(path: Path) -> bool:
     return path.is_dir()
 
 
-def index(path: Path, progress: Progress) -> Corpus:
-    unreadable: list[str] = []
-    paths = list(files_in(path, unreadable.append, progress))
-    if shards := sorted(filter(is_shard_name, paths)):
-        warn(
-            f"{path} is read for its audio files, and its shards are passed over ({len(shards):,}, such as "
-            f"{shards[0]}). To read shards, name one, or a folder that holds no audio files."
-        )
+def index(path: Path, request: Request) -> Corpus:
+    left_out: list[str] = []
+    paths = list(files_in(path, left_out.append, request.progress))
     _point_to_kaldi_folders(path, paths)
-    found = probe_files(path, filter(is_audio_name, paths), str(path), progress)
+    found = probe_files(path, filter(is_audio_name, paths), str(path), request.progress)
     recordings = found.recordings
-    if texts := _transcripts(paths, progress):
-        recordings = [replace(item, text=texts.get(os.path.abspath(item.path))) for item in recordings]
-    return Corpus(recordings, unreadable + found.left_out)
+    texts = [] if request.audio_only else [name for name in paths if name.lower().endswith(pairing.SUFFIXES)]
+    if texts and recordings:
+        recordings = _with_transcripts(path, recordings, texts, request.progress)
+    if packed := list(filter(shards.is_shard_name, paths)):
+        joined = shards.joined_with(recordings, path, packed, request)
+        recordings, left_out = joined.recordings, left_out + joined.left_out
+    return Corpus(recordings, left_out + found.left_out)
 
 
 def _point_to_kaldi_folders(path: Path, paths: Sequence[str]) -> None:
@@ -55,76 +53,52 @@ def _point_to_kaldi_folders(path: Path, paths: Sequence[str]) -> None:
     warn(f"The audio files in {path} are read whole. For segments and transcripts, name a Kaldi folder: {names}.")
 
 
-def _transcripts(paths: Sequence[str], progress: Progress) -> dict[str, str]:
-    """What the lists of well-known corpora and of Hugging Face among `paths` say, by the audio's absolute path."""
-    texts: dict[str, str] = {}
-    for path in map(Path, sorted(filter(_TRANSCRIPT_LISTS.search, paths))):
+def _with_transcripts(
+    root: Path, recordings: Sequence[Recording], texts: Iterable[str], progress: Progress
+) -> list[Recording]:
+    def content_of(name: str) -> bytes:
         progress(0, 0)
         try:
-            for kind in (librispeech, ljspeech, common_voice):
-                if kind.recognises(path):
-                    texts |= transcripts_by_path(path, kind.entries(path), kind.roots(path))
-                    break
-            else:
-                texts |= _of_ordinary_list(path, progress)
-        except CodecError as error:
-            warn(f"{error} The audio is used without its transcripts.")
-    return texts
+            with open(os.path.join(root, name), "rb") as file:
+                return file.read(min(os.fstat(file.fileno()).st_size, pairing.MAX_TEXT_BYTES + 1))
+        except OSError as error:
+            raise CodecError(f"{name} cannot be read: {error.strerror}.") from None
+
+    recordings = list(recordings)
+    paired = Pairing({item.name: item.seconds for item in recordings})
+    # A pipe would never end.
+    names = [path.removeprefix(os.path.join(root, "")) for path in texts if os.path.isfile(path)]
+    paired.read(names, content_of, lambda name: lines_of(root / name), lambda name: _listed(root / name, progress))
+    for place, item in enumerate(recordings):
+        text, columns = paired.described(item.name)
+        recordings[place] = replace(item, text=text, columns_json=columns)
+    if paired.doubts:
+        raise pairing.Ambiguity(root, paired.doubts)
+    if paired.faults:
+        warn(pairing.losses(root, paired.faults))
+    return recordings
 
 
-def _of_ordinary_list(path: Path, progress: Progress) -> dict[str, str]:
-    """Many files called `metadata.csv` hold no transcripts and name no audio, which is no fault."""
-    roots, lines = roots_of(path), first_lines(path)
-    words = {headings.spelled(word) for line in lines for word in re.split(r"[\t,;|:]", line)}
-    if words.isdisjoint(headings.TEXT) and not any(is_audio_name(line.partition("|")[0]) for line in lines):
-        return {}
-    listed = json_list.entries(path, progress) if json_list.recognises(path) else file_list.entries(path, roots)
-    entries = list(listed)
-    has_texts = any(not isinstance(entry, str) and entry.text is not None for entry in entries)
-    return transcripts_by_path(path, entries, roots) if has_texts else {}
+def _listed(path: Path, progress: Progress) -> Iterable[Entry | str] | None:
+    """The entries of a list of paths, or None if the file is no such list."""
+    progress(0, 0)
+    if is_json(path):
+        return _located(path, json_list.entries(path, progress))
+    lines = first_lines(path)
+    if not file_list.names_audio(lines):
+        return None
+    words = {headings.spelled(word) for word in re.split(r"[\t,;]", "\t".join(lines))}
+    says_more = any("\t" in line or "|" in line for line in lines) or not words.isdisjoint(
+        headings.PATH + headings.TEXT
+    )
+    return _located(path, list(file_list.entries(path, roots_of(path))) if says_more else [])
 
 
-def is_shard_name(name: str) -> bool:
-    return name.lower().endswith(webdataset.SUFFIXES + parquet.SUFFIXES)
-
-
-def audio_missed_by(found: Corpus, path: Path, progress: Progress) -> list[str]:
-    """The audio files below `path` that a list's recordings do not come from, unless its faults account for them."""
-    used = set(map(os.path.realpath, {item.path for item in found.recordings}))
-    audio = filter(is_audio_name, files_in(path, progress=progress))
-    missed = sorted(file for file in audio if os.path.realpath(file) not in used)
-    return missed if len(missed) > len(found.left_out) else []
-
-
-def holds_audio(path: Path) -> bool:
-    """Whether there is an audio file at any depth. The search ends at the first."""
-    return any(map(is_audio_name, files_in(path)))
-
-
-def files_in(
-    root: Path,
-    unreadable: Callable[[str], None] = lambda reason: None,
-    progress: Progress = lambda done, total: None,
-) -> Iterator[str]:
-    """The paths of all files below `root`, but for hidden folders and tokens.
-
-    `unreadable` is told of each folder that fails.
-    """
-
-    def failed(error: OSError) -> None:
-        unreadable(f"The folder {error.filename} cannot be read: {error.strerror}.")
-
-    seen = set()
-    for folder, subfolders, names in os.walk(root, onerror=failed, followlinks=True):
-        real = os.path.realpath(folder)
-        if real in seen:
-            subfolders.clear()
-            continue
-        seen.add(real)
-        progress(0, 0)
-        if "config.yaml" in names and {"checkpoints", "samples"} <= {*subfolders}:
-            subfolders.remove("samples")  # A run's copies of its validation clips must not be trained on.
-        tokens = token_folders.own_names(Path(folder)) if token_folders.HEADER in names else ()
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith(".") and name not in tokens)
-        # macOS leaves a "._" file of metadata beside each real one.
-        yield from (os.path.join(folder, name) for name in names if not name.startswith("._"))
+def _located(path: Path, listed: list[Entry | str]) -> Iterator[Entry | str]:
+    """The entries with paths that start from the list's own folder. A bare name stays, and is looked up as an id."""
+    names = [entry.file for entry in listed if isinstance(entry, Entry) and re.search(r"[/\\]", entry.file)]
+    located, folder = locate_all(names, roots_of(path)), os.path.abspath(path.parent)
+    for entry in listed:
+        if isinstance(entry, Entry) and entry.file in located:
+            entry.file = os.path.join(os.curdir, os.path.relpath(located[entry.file], folder))
+        yield entry

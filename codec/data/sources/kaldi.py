@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from codec.data.corpus import Corpus
-from codec.data.index_cache import Progress
 from codec.data.lists import cells
 from codec.data.lists.entries import Entry, to_corpus, warn
 from codec.data.lists.fields import columns_json
 from codec.data.lists.paths import child, roots_of
 from codec.data.lists.text import lines_of
-from codec.data.sources import folder
+from codec.data.sources import walking
+from codec.data.sources.request import Request
 from codec.errors import CodecError
 
 _TO_THE_END = -1
@@ -32,7 +32,7 @@ def recognises(path: Path) -> bool:
     return path.is_file() and (name.endswith(".scp") or name in _spellings("wav.scp") or is_in_data_folder)
 
 
-def index(path: Path, progress: Progress) -> Corpus:
+def index(path: Path, request: Request) -> Corpus:
     data = path if path.is_dir() else path.parent
     scp, segments, text = (child(data, *_spellings(name)) for name in ("wav.scp", "segments", "text"))
     if scp is None or (path.is_file() and path not in (scp, segments, text)):
@@ -43,8 +43,8 @@ def index(path: Path, progress: Progress) -> Corpus:
         listed = _with_transcripts(listed, text)
     if scp.name.lower() in _spellings("wav.scp") and (speakers := child(data, "utt2spk")):
         listed = _with_speakers(listed, speakers)
-    found = to_corpus(segments or scp, listed, roots_of(scp), progress)
-    if path.is_dir() and (missed := folder.audio_missed_by(found, path, progress)):
+    found = to_corpus(segments or scp, listed, roots_of(scp), request.progress)
+    if path.is_dir() and (missed := walking.audio_missed_by(found, path, request.progress)):
         warn(
             f"{path} is read by its wav.scp, which passes over {len(missed):,} of its audio files, such as {missed[0]}."
         )

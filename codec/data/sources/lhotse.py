@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from codec.data.corpus import Corpus
-from codec.data.index_cache import Progress
 from codec.data.lists.entries import Entry, to_corpus
 from codec.data.lists.fields import columns_json
 from codec.data.lists.paths import child, roots_of
 from codec.data.lists.text import json_values
 from codec.data.sources import json_list
+from codec.data.sources.request import Request
 from codec.errors import CodecError
 
 _PLAIN_CUTS = ("MonoCut", "MultiCut", "Cut")
@@ -51,12 +51,12 @@ def recordings_beside(supervisions: Path) -> Path | None:
     return None if found == supervisions else found
 
 
-def index(path: Path, progress: Progress) -> Corpus:
+def index(path: Path, request: Request) -> Corpus:
     content = content_of(path)
     read: Callable[[int, Fields], Entry] = _cut if content == "cuts" else _recording
     if content == "supervisions":
         read = partial(_supervision, _recordings_for(path))
-    return to_corpus(path, _entries(path, read), roots_of(path), progress)
+    return to_corpus(path, _entries(path, read), roots_of(path), request.progress)
 
 
 def _entries(path: Path, read: Callable[[int, Fields], Entry]) -> Iterator[Entry | str]:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from codec.data.corpus import Corpus
-from codec.data.index_cache import Progress
 from codec.data.lists.entries import warn
-from codec.data.sources import folder, json_list, lhotse
+from codec.data.sources import folder, json_list, lhotse, walking
+from codec.data.sources.request import Request
 from codec.errors import CodecError
 
 _SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
@@ -19,25 +19,25 @@ def recognises(path: Path) -> bool:
     return path.is_dir() and bool(_manifests(path))
 
 
-def index(path: Path, progress: Progress) -> Corpus:
+def index(path: Path, request: Request) -> Corpus:
     """The manifest's recordings. If the folder has audio that no single manifest lists, it is read as any folder."""
     manifests = _manifests(path)
-    has_audio = folder.holds_audio(path)
+    has_audio = walking.holds_audio(path)
     names = ", ".join(manifest.name for manifest in manifests)
     if not has_audio and len(manifests) > 1:
         raise CodecError(f"{path} holds several manifests: {names}. Name one.")
     if len(manifests) == 1:
         kind = lhotse if lhotse.recognises(manifests[0]) else json_list
         if not has_audio:
-            return kind.index(manifests[0], progress)
+            return kind.index(manifests[0], request)
         with suppress(CodecError):
-            found = kind.index(manifests[0], progress)
-            if not folder.audio_missed_by(found, path, progress):
+            found = kind.index(manifests[0], request)
+            if not walking.audio_missed_by(found, path, request.progress):
                 return found
     warn(
         f"The audio files in {path} are read whole, and not by {names}. For segments and transcripts, name a manifest."
     )
-    return folder.index(path, progress)
+    return folder.index(path, request)
 
 
 def _manifests(path: Path) -> list[Path]:

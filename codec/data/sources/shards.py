@@ -1,11 +1,12 @@
-"""A WebDataset or parquet shard, or a folder of them, optionally followed by `@SPLIT`."""
+"""A WebDataset, parquet or Arrow shard, or a folder of them, optionally followed by `@SPLIT`."""
 
 import itertools
 import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,14 +14,15 @@ from typing import Any, Protocol
 from codec.data import index_cache, unpacking
 from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import is_audio_name
-from codec.data.index_cache import Progress
+from codec.data.lists import pairing
 from codec.data.lists.entries import Entry, to_corpus
 from codec.data.lists.fields import entry_of, text_of
 from codec.data.members import Member, Scan, ShardRecording
-from codec.data.sources import folder, parquet, splits, webdataset
+from codec.data.sources import arrow, parquet, splits, walking, webdataset
+from codec.data.sources.request import Request
 from codec.errors import CodecError, CodecWarning
 
-_CACHE_NAME = "shards-3"
+_CACHE_NAME = "shards-5"
 """The number is the version of what `Scan` stores in the index cache."""
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<total>\d{5})[^/\\]*")
 _MAX_NAME_BYTES = 255
@@ -42,33 +44,76 @@ class Format(Protocol):
         """The bytes of the members of one compressed stream."""
 
 
-_FORMATS: list[Format] = [webdataset, parquet]
+_FORMATS: list[Format] = [webdataset, parquet, arrow]
+
+
+def is_shard_name(path: str) -> bool:
+    return any(path.lower().endswith(kind.SUFFIXES) for kind in _FORMATS) and not arrow.is_cache(path)
 
 
 def recognises(path: Path) -> bool:
-    """A folder is one of shards only if it holds no audio files."""
+    """A folder that also holds audio files is read as any folder, unless a split is named."""
     path, split = _without_split(path)
     if path.is_file():
         return not split and _format_of(str(path)) is not None
     has_shards = False
-    for name in folder.files_in(path):
-        if is_audio_name(name) or os.path.basename(name) == "features.json":  # The second marks a TFDS dataset.
+    for name in walking.files_in(path):
+        if (is_audio_name(name) and not split) or os.path.basename(name) == "features.json":  # That marks TFDS.
             return False
-        has_shards = has_shards or folder.is_shard_name(name)
+        has_shards = has_shards or is_shard_name(name)
     return has_shards
 
 
-def index(path: Path, progress: Progress, ask_split: bool = False) -> Corpus:
+def index(path: Path, request: Request) -> Corpus:
     path, split = _without_split(path)
     left_out: list[str] = []
+    shards = [str(path)]
     if path.is_dir():
-        root = path
-        names = folder.files_in(path, left_out.append, progress)
-        within = sorted(os.path.relpath(name, path) for name in names if folder.is_shard_name(name))
-        shards = [os.path.join(path, name) for name in splits.chosen(path, within, split, ask_split)]
-        _warn_of_missing(shards)
-    else:
-        root, shards = path.parent, [str(path)]
+        names = filter(is_shard_name, walking.files_in(path, left_out.append, request.progress))
+        shards = _of_split(path, names, split, request)
+    found = _read(path, shards, split, request, no_audio=left_out.append)
+    left_out += found.left_out
+    if len(shards) == 1 and not found.recordings:
+        raise CodecError(left_out[0] if left_out else f"{shards[0]} has no rows.")
+    return Corpus(found.recordings, left_out)
+
+
+def joined_with(files: Sequence[Recording], folder: Path, shards: Iterable[str], request: Request) -> Corpus:
+    """A folder's audio `files`, and the recordings of the `shards` among them.
+
+    A shard that holds only those files, as an archive does beside what was unpacked from it, adds only transcripts.
+    """
+    others: list[str] = []
+    try:
+        found = _read(folder, _of_split(folder, shards, "", request), "", request, no_audio=others.append)
+    except CodecError as error:
+        if request.ask_split or isinstance(error, pairing.Ambiguity):
+            raise
+        _warn(f"Only the audio files in {folder} are read, and none of its shards. {error}")
+        return Corpus(files, [])
+    if others:
+        _warn(f"Passed over {len(others):,} of the archives and tables in {folder}. The first: {others[0]}")
+    loose = {item.identity for item in files}
+    with_more = {item.path for item in found.recordings if item.whole_identity not in loose}
+    copies = {item.identity: item for item in found.recordings if item.path not in with_more}
+    joined = list(files)
+    for place, item in enumerate(joined):
+        if item.text is None and (copy := copies.get(item.identity)):
+            joined[place] = replace(item, text=copy.text, columns_json=item.columns_json or copy.columns_json)
+    return Corpus(joined + [item for item in found.recordings if item.path in with_more], found.left_out)
+
+
+def _of_split(folder: Path, shards: Iterable[str], split: str, request: Request) -> list[str]:
+    names = sorted(os.path.relpath(shard, folder) for shard in shards)
+    chosen = [os.path.join(folder, name) for name in splits.chosen(folder, names, split, request.ask_split)]
+    _warn_of_missing(chosen)
+    return chosen
+
+
+def _read(path: Path, shards: list[str], split: str, request: Request, no_audio: Callable[[str], None]) -> Corpus:
+    """The recordings of these shards of the source `path`. `no_audio` is told of each shard that has none."""
+    root, progress = path if path.is_dir() else path.parent, request.progress
+    left_out: list[str] = []
     # Taken before the shards are read, so that one that changes meanwhile is not trusted.
     modified = {shard: os.stat(shard).st_mtime_ns if os.path.exists(shard) else 0 for shard in shards}
     probe = partial(_scan, lambda: progress(0, 0))
@@ -81,10 +126,14 @@ def index(path: Path, progress: Progress, ask_split: bool = False) -> Corpus:
             left_out.append(stored)
             continue
         scan = Scan(*stored)
+        if scan.doubts and not request.audio_only:
+            raise pairing.Ambiguity(shard, scan.doubts)
         members = [Member(*fields) for fields in scan.members]
         recordings += _recordings(shard, Path(shard).relative_to(root).as_posix(), members, modified[shard])
         for row, name, cells in scan.files:
             named_files.append(entry_of(shard, row, _locate(name, shard, root), text_of(cells), cells))
+        if scan.no_audio:
+            no_audio(scan.no_audio)
         left_out += scan.left_out
         remarks += scan.warnings
     if named_files:
@@ -95,8 +144,6 @@ def index(path: Path, progress: Progress, ask_split: bool = False) -> Corpus:
         _warn(f"{path} is read as plain shards, without the transcripts in Lhotse Shar's cuts, such as {cuts.name}.")
     if remarks:
         _warn(remarks[0] + (f" The same goes for {len(remarks) - 1:,} more." if len(remarks) > 1 else ""))
-    if len(shards) == 1 and not recordings:
-        raise CodecError(left_out[0] if left_out else f"{shards[0]} has no rows.")
     return Corpus(recordings, left_out)
 
 

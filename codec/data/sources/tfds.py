@@ -20,12 +20,14 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import soundfile
 
-from codec.data import index_cache, records
+from codec.data import allowance, index_cache, records
 from codec.data.corpus import Corpus, Recording
 from codec.data.decoders import BLOCK
 from codec.data.lists import headings
+from codec.data.lists.entries import warn
 from codec.data.sources import splits
-from codec.data.sources.folder import holds_audio
+from codec.data.sources.request import Request
+from codec.data.sources.walking import holds_audio
 from codec.errors import CodecError, LaterVersion
 
 PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.1.0"
@@ -60,7 +62,7 @@ class Feature:
                 values = np.array((stored.float_list if "float" in self.dtype else stored.int64_list).value)
             else:
                 data = stored.bytes_list.value[0]
-                values = np.frombuffer(zlib.decompress(data) if self.encoding == "zlib" else data, self.dtype)
+                values = np.frombuffer(_unpacked(data) if self.encoding == "zlib" else data, self.dtype)
             if self.sample_rate:
                 return values.reshape(-1, self.channels), self.sample_rate
             return values.reshape(-1, _number(record, "channels")), _number(record, "sample_rate")
@@ -126,6 +128,14 @@ class _ScannedRecord(NamedTuple):
     offset: float
 
 
+def _unpacked(data: bytes) -> bytes:
+    unpacker, limit = zlib.decompressobj(), allowance.FREE_BYTES + allowance.MAX_EXPANSION * len(data)
+    content = unpacker.decompress(data, limit)
+    if not unpacker.eof:
+        raise ValueError(f"it is cut short, or unpacks to over {limit:,} bytes, the limit for its size.")
+    return content
+
+
 def versions_in(folder: Path) -> list[Path]:
     """The dataset folders at or below `folder`, which TFDS lays out as NAME[/CONFIG]/VERSION."""
     found = [path.parent for depth in range(4) for path in folder.glob("*/" * depth + "features.json")]
@@ -138,25 +148,28 @@ def versions_in(folder: Path) -> list[Path]:
 def recognises(path: Path) -> bool:
     if str(path).startswith("tfds:") or (not path.exists() and "@" in path.name):
         return True
-    return path.is_dir() and not holds_audio(path) and bool(versions_in(path))
+    is_dataset = all((path / name).is_file() for name in ("features.json", "dataset_info.json"))
+    return is_dataset or (path.is_dir() and not holds_audio(path) and bool(versions_in(path)))
 
 
-def index(path: Path, progress: index_cache.Progress, ask_split: bool = False) -> Corpus:
+def index(path: Path, request: Request) -> Corpus:
     """The recordings of a dataset. `path` is `tfds:NAME` or a folder, then optionally `@SPLIT`."""
     name, split = str(path), ""
     if "@" in name and not path.exists():
         name, _, split = name.rpartition("@")
     folder = _locate(name)
+    if holds_audio(folder):
+        warn(f"{folder} is read as a TFDS dataset, and the audio files in it are passed over.")
     try:
         info, features = (json.loads((folder / file).read_bytes()) for file in ("dataset_info.json", "features.json"))
         feature = _feature_of(info, features, folder)
-        shards = _shards(folder, info, name, split, ask_split)
+        shards = _shards(folder, info, name, split, request.ask_split)
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError) as error:
         raise CodecError(f"Cannot read the description of the dataset in {folder}: {error!r}.") from None
-    scan = partial(_scan, feature, lambda: progress(0, 0))
+    scan = partial(_scan, feature, lambda: request.progress(0, 0))
     by_file: dict[str, list[tuple[str, _ScannedRecord]]] = defaultdict(list)
     left_out = []
-    for shard, found in zip(shards, index_cache.probe_all(folder / split, shards, scan, progress), strict=True):
+    for shard, found in zip(shards, index_cache.probe_all(folder / split, shards, scan, request.progress), strict=True):
         if isinstance(found, str):
             left_out.append(found)
             continue

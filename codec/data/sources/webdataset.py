@@ -1,34 +1,35 @@
-"""One WebDataset shard: a tar of audio files, with transcripts in the members that share their keys."""
+"""One WebDataset shard: a tar of audio files, with their transcripts in other members."""
 
 import bz2
-import codecs
 import gzip
 import io
-import json
 import lzma
 import os
 import posixpath
+import re
 import tarfile
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from codec.data.allowance import Allowance, Excess
 from codec.data.decoders import is_audio_name
-from codec.data.lists import headings
+from codec.data.lists import pairing
+from codec.data.lists.entries import Entry
+from codec.data.lists.text import Line, parsed
 from codec.data.members import Member, Scan, probe, window
-from codec.data.sources import librispeech
+from codec.data.sources import json_list
 from codec.data.unpacking import Contents
 from codec.errors import CodecError
 
 SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 MAX_PACKED_BYTES = 1 << 30
 """A member of a compressed tar is held in memory while it is read."""
-MAX_TEXT_BYTES = 1 << 24
+_MAX_HEADER_BYTES = 1 << 20
 _OPENERS: dict[bytes, Callable[[BinaryIO], Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
-_TEXT_ENDINGS = (".txt", ".text", *(f".{key}.txt" for key in headings.TEXT), ".json", ".metadata.json", ".meta.json")
 _BLANK = bytes(tarfile.BLOCKSIZE)
 _MAX_PADDING = tarfile.RECORDSIZE + tarfile.BLOCKSIZE
 """The most zeros that tar writes at the end of an archive."""
@@ -45,36 +46,59 @@ def has_signature(path: str) -> bool:
 
 def scan(path: str, member_done: Callable[[], None]) -> Scan:
     """Go through the shard once, for its recordings and their transcripts."""
-    found = Scan([], [], [], [])
+    members: dict[str, Member] = {}
+    texts: dict[str, bytes] = {}
+    left_out: list[str] = []
+    faults: list[str] = []
     by_name: dict[str, Member] = {}
-    texts: dict[str, list[str | None]] = defaultdict(list)
+    uses = Counter[str]()
     with _open(path) as archive:
-        for header in _headers(archive, found.left_out):
+        for header in _headers(archive, left_out):
             name = posixpath.normpath(header.name)
             # macOS adds a "._" member of metadata beside each real one.
             if header.isdir() or posixpath.basename(name).startswith("._"):
                 continue
+            # A name that comes again lies in a folder of its own, so that its second use takes the second text.
+            uses[name] += 1
+            key = name.lstrip("/") if uses[name] == 1 else f"~{uses[name]}/{name.lstrip('/')}"
             if is_audio_name(name):
                 try:
-                    by_name[name] = _recording(archive, header, name, by_name)
-                    found.members.append(by_name[name])
-                except _DamagedStream:
+                    members[key] = by_name[name] = _recording(archive, header, name, by_name)
+                except (_DamagedStream, Excess):
                     raise
                 except CodecError as error:
-                    found.left_out.append(str(error))
-                    # It keeps its turn among members of the same name, so that no other takes its transcript.
-                    found.members.append(Member(name, None, 0, 0, 0, 0, ""))
-            elif name.lower().endswith(librispeech.SUFFIX):
-                for line in filter(str.strip, (_transcript(archive, header, found.warnings) or "").split("\n")):
-                    key, text = librispeech.id_and_text(line.removesuffix("\r"))
-                    texts[posixpath.join(posixpath.dirname(name), f"{key}.txt")].append(text)
-            elif name.lower().endswith(_TEXT_ENDINGS):
-                stem, suffix = posixpath.splitext(name)
-                texts[stem + suffix.lower()].append(_transcript(archive, header, found.warnings))
+                    left_out.append(str(error))
+            elif name.lower().endswith(pairing.SUFFIXES) and not name.lower().endswith(".gz"):
+                if not header.isreg() or not 0 <= header.size <= pairing.MAX_TEXT_BYTES:
+                    faults.append(f"{name} is a link, or is over {pairing.MAX_TEXT_BYTES:,} bytes.")
+                elif len(content := archive.content(header.size)) == header.size:
+                    archive.allowance.spend(entries=content.count(b"\n") + content.count(b"\r"))
+                    texts[key] = content
             member_done()
-    if not found.members and not found.left_out:
-        raise CodecError(f"{path} holds no audio files.")
-    return found._replace(members=[member for member in _with_transcripts(found.members, texts) if member.frames])
+    if not members and not left_out:
+        return Scan([], [], [], [], no_audio=f"{path} holds no audio files.")
+    paired = _paired(members, texts)
+    for key, member in members.items():
+        text, columns = paired.described(key)
+        members[key] = member._replace(text=text, columns_json=columns)
+    faults += paired.faults
+    return Scan(list(members.values()), [], left_out, [pairing.losses(path, faults)] if faults else [], paired.doubts)
+
+
+def _paired(members: dict[str, Member], texts: dict[str, bytes]) -> pairing.Pairing:
+    def lines_of(name: str) -> Iterator[Line]:
+        lines = enumerate(re.split(r"\r\n?|\n", texts[name].decode("utf-8-sig", "surrogateescape")), 1)
+        return (line for line in lines if line[1].strip())
+
+    def entries_of(name: str) -> list[Entry | str] | None:
+        if not name.lower().endswith((".json", ".jsonl")):
+            return None
+        values = ((number, parsed(line)) for number, line in lines_of(name))
+        return json_list.entries_among(name, values, lambda done, total: None)
+
+    paired = pairing.Pairing({key: item.frames / item.sample_rate for key, item in members.items()}, True)
+    paired.read(texts, texts.__getitem__, lines_of, entries_of)
+    return paired
 
 
 def unpack(path: str, stream: str, members: Sequence[Member]) -> Contents:
@@ -82,7 +106,7 @@ def unpack(path: str, stream: str, members: Sequence[Member]) -> Contents:
     with _open(path) as archive:
         for member in members:
             archive.seek(member.place)
-            yield member.place, archive.read(member.size)
+            yield member.place, archive.content(member.size)
 
 
 class _DamagedStream(CodecError):
@@ -94,7 +118,8 @@ class _Archive:
 
     def __init__(self, path: str, file: BinaryIO, compressed: bool) -> None:
         self.path, self.file, self.compressed = path, file, compressed
-        self._position = 0
+        self.allowance = Allowance(path, "If it is sound, decompress it first.")
+        self._position = self._furthest = 0
         self.blank_bytes = 0
         """How much has been read in blocks of zeros."""
 
@@ -105,6 +130,19 @@ class _Archive:
         self._position = offset
 
     def read(self, size: int) -> bytes:
+        """A header, or its long name or attributes. tarfile asks for as many bytes as the header claims."""
+        if not 0 <= size <= _MAX_HEADER_BYTES:
+            raise Excess(
+                f"{self.path} is damaged: a header in it claims {size:,} bytes, and the limit is "
+                f"{_MAX_HEADER_BYTES:,}. Fetch it again."
+            )
+        self.allowance.spend(entries=1 + size // 1024)
+        return self.content(size)
+
+    def content(self, size: int) -> bytes:
+        if self.compressed and self._position + size > self._furthest:
+            self.allowance.spend(self._position + size - self._furthest)
+            self._furthest = self._position + size
         try:
             self.file.seek(self._position)
             data = self.file.read(size)
@@ -144,12 +182,13 @@ def _headers(archive: _Archive, losses: list[str]) -> Iterator[tarfile.TarInfo]:
             gap = header.offset - end
             if gap and not _is_padding(gap, archive) and not (end == 0 and tar.pax_headers):
                 losses.append(f"{archive.path} is damaged from byte {end:,} to {header.offset:,}; that part is lost.")
+            tar.pax_headers = {}  # tarfile would copy those that are global for every member.
             yield header
             end, archive.blank_bytes = tar.offset, 0
         is_whole = _is_padding(archive.tell() - end, archive)
-    except _DamagedStream:
+    except (_DamagedStream, Excess):
         raise
-    except (tarfile.TarError, ValueError, OverflowError):
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError, IndexError):
         is_whole = False
     if not is_whole and end == 0:
         raise CodecError(f"{archive.path} is not a tar, or is cut short or damaged. Fetch it again.")
@@ -166,13 +205,13 @@ def _recording(archive: _Archive, header: tarfile.TarInfo, name: str, earlier: d
     described = f"{name} in {archive.path}"
     if header.islnk() and (target := earlier.get(posixpath.normpath(header.linkname))):
         return target._replace(name=name)
-    if not header.isreg() or header.issparse():
+    if not header.isreg() or header.issparse() or header.size < 0:
         raise CodecError(f"{described} is a link or a sparse file. Pack it with --dereference and without --sparse.")
     if not archive.compressed:
         present = os.fstat(archive.file.fileno()).st_size - header.offset_data
         content = window(archive.file, header.offset_data, header.size)
     elif header.size <= MAX_PACKED_BYTES:
-        data = archive.read(header.size)
+        data = archive.content(header.size)
         present, content = len(data), io.BytesIO(data)
     else:
         raise CodecError(
@@ -182,44 +221,3 @@ def _recording(archive: _Archive, header: tarfile.TarInfo, name: str, earlier: d
         raise CodecError(f"{described} is cut short.")
     stream = "tar" if archive.compressed else None
     return Member(name, stream, header.offset_data, header.size, *probe(content, described))
-
-
-def _transcript(archive: _Archive, header: tarfile.TarInfo, warnings: list[str]) -> str | None:
-    """The text of a member without its last line end, or the transcript that a JSON member holds."""
-    described = f"{header.name} in {archive.path}"
-    if not header.isreg() or header.size > MAX_TEXT_BYTES:
-        warnings.append(f"{described} is a link, or is over {MAX_TEXT_BYTES:,} bytes, so it gives no transcript.")
-        return None
-    data = archive.read(header.size)
-    if len(data) < header.size:
-        return None
-    try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        if not header.name.lower().endswith(".json"):
-            return text.removesuffix("\n").removesuffix("\r")
-        entry = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        problem = "is not UTF-8 text" if isinstance(error, UnicodeError) else "is not JSON"
-        warnings.append(f"{described} {problem}, so it gives no transcript.")
-        return None
-    fields = {key.lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
-    return next((fields[key] for key in headings.TEXT if isinstance(fields.get(key), str)), None)
-
-
-def _with_transcripts(members: Sequence[Member], texts: dict[str, list[str | None]]) -> Iterator[Member]:
-    """`a.left.flac` takes `a.left.txt`, or else `a.txt`. If a name repeats, its second use takes the second text."""
-    uses = Counter[str]()
-    for member in members:
-        use = uses[member.name]
-        uses[member.name] += 1
-        candidates = (texts.get(key + ending, []) for key in _keys(member.name) for ending in _TEXT_ENDINGS)
-        transcripts = (versions[use] for versions in candidates if use < len(versions))
-        yield member._replace(text=next((text for text in transcripts if text is not None), None))
-
-
-def _keys(name: str) -> Iterator[str]:
-    """The name without its last suffix, then without its last two, and so on."""
-    key, suffix = posixpath.splitext(name)
-    while suffix:
-        yield key
-        key, suffix = posixpath.splitext(key)
