@@ -12,6 +12,7 @@ import pytest
 import codec
 from codec import terminal
 from codec.cli.progress import progress_bar
+from codec.training.display import Display
 from tests.cases import random_model, write_corpus
 from tests.test_tokenize import CONFIG
 
@@ -57,9 +58,16 @@ def test_results_usage_errors_and_cards_stay_text(ok, run):
     assert status == 2 and "a\\x1b[2J" in output and is_text(output)
 
 
-def test_a_progress_bar_still_moves_the_cursor(monkeypatch):
-    (screen := io.StringIO()).isatty = lambda: True
-    monkeypatch.setattr(sys, "stderr", screen), monkeypatch.setenv("TERM", "xterm")
-    with terminal.escaping(), progress_bar("Working") as progress:
-        progress(1, 2)
-    assert "\x1b[" in screen.getvalue() and "\\x1b" not in screen.getvalue()
+def test_progress_bars_still_move_the_cursor_and_training_shows_names_as_text(monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, screen := io.StringIO())
+        screen.isatty = lambda: True
+    with terminal.escaping():
+        with progress_bar("Working") as progress:
+            progress(1, 2)
+        with (display := Display()).steps(0, 2):
+            display.warn(NAME)
+    for screen in (sys.stdout, sys.stderr):
+        assert "\x1b[?25l" in screen.getvalue() and "\x1b[2J" not in screen.getvalue()
+    assert SHOWN in sys.stdout.getvalue()

@@ -1,6 +1,7 @@
 """What a run says on the terminal or in a notebook."""
 
 import os
+import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
+from codec import terminal
 from codec.training.notebook import NotebookBar
 
 _LINE_SECONDS = 20
@@ -24,6 +26,7 @@ class Display:
         # mpirun gives its processes a terminal even when their output goes to a file.
         plain_text = self._in_notebook or "OMPI_COMM_WORLD_SIZE" in os.environ
         self._console = Console(
+            file=terminal.unescaped(sys.stdout),
             markup=False,
             highlight=False,
             emoji=False,
@@ -44,10 +47,10 @@ class Display:
         self._last_line = 0.0
 
     def say(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+        self._console.print(terminal.lines(message), soft_wrap=True)
 
     def warn(self, message: str) -> None:
-        self._console.print(f"Warning: {message}", style="yellow", soft_wrap=True)
+        self._console.print(f"Warning: {terminal.message(message)}", style="yellow", soft_wrap=True)
 
     @contextmanager
     def steps(self, done: int, total: int) -> Iterator[None]:
@@ -83,5 +86,5 @@ class Display:
     def table(self, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table = Table(*heading, box=None)
         for row in rows:
-            table.add_row(*row)
+            table.add_row(*map(terminal.line, row))
         self._console.print(table)
