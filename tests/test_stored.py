@@ -2,9 +2,11 @@
 
 Each `version-*` holds a run of two steps, and a clip of the bundled sample: as it is, compressed, decompressed,
 tokenized and prepared. test_entropy.py reads `entropy-1`, test_segments.py `segments-1`,
-test_dac.py `dac-1`, test_mimi.py `mimi-1`, test_packets.py `packets-1` and test_spectral.py `spectral-1`.
+test_dac.py `dac-1`, test_mimi.py `mimi-1`, test_packets.py `packets-*`, test_spectral.py `spectral-1` and
+test_tokens.py `tokens-*`.
 """
 
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -55,6 +57,15 @@ def test_a_checkpoint_of_version_2_holds_its_runs_model_and_resumes(tmp_path, ok
     assert step == restored.generator_optimizer[0].count == 2
     assert_identical(state.averaged_model(config, restored).variables, codec.load(tmp_path / "run").variables)
     assert "Resuming from step 2" in ok("train", tmp_path / "run", "train.steps=3")
+
+
+def test_info_does_not_offer_a_damaged_checkpoint(tmp_path, ok):
+    with tarfile.open(Path(__file__).parent / "stored" / "checkpoint-2.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    checkpoints = tmp_path / "run" / "checkpoints"
+    (shutil.copytree(checkpoints / "2", checkpoints / "3") / "part-00.safetensors").write_bytes(b"")
+    output = ok("info", tmp_path / "run")
+    assert "checkpoints:  steps 2\n" in output and "3 is damaged" in output and "run@3" not in output
 
 
 def test_the_prepared_dataset_holds_the_clip(stored):

@@ -8,6 +8,7 @@ import typer
 
 from codec import terminal
 from codec.cli.options import Preset
+from codec.errors import CodecError
 
 if TYPE_CHECKING:
     from codec.runs.folder import Run
@@ -66,9 +67,10 @@ def _facts(path: str, preset: str | None) -> Mapping[str, str | list[str]]:
 def _run_facts(run: "Run") -> dict[str, str | list[str]]:
     from codec.runs import history, models
 
-    record, checkpoints, scores, best = run.record(), run.steps(), models.scores(run), models.best_step(run)
-    kept, lines = models.kept(run), []
-    for step in models.steps(run):
+    record, scores, best = run.record(), models.scores(run), models.best_step(run)
+    damaged = {step: damage for step in run.steps() if (damage := _damage(run, step))}
+    checkpoints, kept, lines = [step for step in run.steps() if step not in damaged], models.kept(run), []
+    for step in sorted({*checkpoints, *(item.step for item in models.saved(run))}):
         traits = [
             *(["checkpoint"] if step in checkpoints else []),
             *(["best"] if step == best else []),
@@ -81,9 +83,21 @@ def _run_facts(run: "Run") -> dict[str, str | list[str]]:
         "data": record.config.get("data", {}).get("sources") or "the bundled sample",
         "changes": list(history.describe(run)),
         "checkpoints": "steps " + ", ".join(map(str, checkpoints)) if checkpoints else "none",
+        "unusable": list(damaged.values()),
         "models": lines,
     }
     return {key: value for key, value in facts.items() if value}
+
+
+def _damage(run: "Run", step: int) -> str | None:
+    from codec.runs.checkpoints import Checkpoints
+    from codec.runs.folder import CHECKPOINTS
+
+    try:
+        Checkpoints(run / CHECKPOINTS).read(step)
+    except CodecError as damage:
+        return str(damage) if step in run.steps() else None  # Training may have removed it meanwhile.
+    return None
 
 
 def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
