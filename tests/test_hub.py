@@ -22,7 +22,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         owner, name, _, revision, *rest = self.path.strip("/").split("/")
-        revision = revision if revision not in self.server.commits else self.server.commits[revision]
+        revision = self.server.commits.get(revision, revision)
         self.server.commits[commit := hashlib.sha1(revision.encode()).hexdigest()] = revision
         path = Path("hub", owner, name, unquote(revision), *rest)
         content = path.read_bytes() if path.is_file() else b""

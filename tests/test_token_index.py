@@ -114,7 +114,7 @@ def test_a_long_name_or_a_file_that_vanishes_does_not_end_the_job(tokenize, monk
     assert len({row["codes"].lower() for row in read_rows(Path("t/index.jsonl"))}) == 3
 
 
-@pytest.mark.parametrize("text", ["[1, 2]", "{", '{"a": 1}', '{"format": "encodec-jax tokens", "version": 3}'])
+@pytest.mark.parametrize("text", ["[1, 2]", "{", '{"a": 1}', '{"format": "encodec-jax tokens", "version": 4}'])
 def test_a_foreign_or_later_header_is_one_message(tokenize, refused, text):
     Path("t").mkdir(), Path("t/tokens.json").write_text(text)
     before = contents(Path("t"))

@@ -24,15 +24,15 @@ def main(dies_after, *arguments):
     from codec import cli
     from parallel.runtime import watchdog
 
-    transcript, count = tokenizing.transcript, iter(range(1000))
+    description, count = tokenizing.description, iter(range(1000))
 
     def counting(item):
         if str(next(count)) == dies_after:
             os.kill(os.getpid(), signal.SIGKILL)
         print(f"coded {item.name}", file=sys.stderr, flush=True)
-        return transcript(item)
+        return description(item)
 
-    tokenizing.transcript, parquet._SHARD_ROWS, watchdog.MAX_SILENT_SECONDS = counting, SHARD_ROWS, 8
+    tokenizing.description, parquet._SHARD_ROWS, watchdog.MAX_SILENT_SECONDS = counting, SHARD_ROWS, 8
     cli.main(["tokenize", *arguments])
 
 

@@ -17,8 +17,11 @@ import soundfile
 import codec
 from codec import files
 from codec.data import sources
+from codec.data.limiter import limited
 from codec.errors import CodecWarning
 from codec.inference.tokens import decoding, encoding, parquet
+from codec.runs import models
+from codec.runs.folder import Record, Run
 from tests.cases import ARCHITECTURES, contents, disk_full_at, random_model, variant, write_corpus
 from tests.test_coding import assert_same_codes
 from tests.test_tokenize import CONFIG
@@ -65,9 +68,9 @@ def assert_holds(paths, folder="t"):
 
 
 def assert_is_audio(path, expected):
-    audio, _ = soundfile.read(path, always_2d=True)
+    audio, rate = soundfile.read(path, always_2d=True)
     assert audio.T.shape == expected.shape and expected.std() > 0.002
-    np.testing.assert_allclose(audio.T, expected.clip(-0.99, 0.99), atol=2e-4)
+    np.testing.assert_allclose(audio, np.concatenate(list(limited([expected.T], rate))), atol=2e-4)
 
 
 @both_formats
@@ -155,6 +158,79 @@ def test_no_name_leads_out_of_the_output_folder(tokenize, ok, monkeypatch):
     ok("detokenize", "t", "out", "-m", "model")
     assert sorted(os.listdir()) == ["k", "model", "out", "t"]
     assert sum(path.is_file() for path in Path("out").rglob("*")) == len(codec.Tokens("t")) == len(names)
+
+
+@pytest.mark.parametrize("array", ["../mine.npy", "codes/../../mine.npy", "HERE/mine.npy", "codes/link/mine.npy"])
+def test_no_row_makes_tokenize_write_outside_its_arrays(tokenize, refused, array):
+    tokenize(write_corpus(Path("a"), NAMES[:1]), "npy")
+    mine = Path(shutil.copy("t/codes/0.wav.npy", "mine.npy")).read_bytes()
+    Path("t/codes/link").symlink_to(Path.cwd())
+    (row,) = files.read_rows(index := Path("t/index.jsonl"))
+    files.write_rows(index, [row | {"codes": array.replace("HERE", os.getcwd()), "identity": "changed"}])
+    assert "mine.npy" in refused("tokenize", "a", "t", "-m", "model") and Path("mine.npy").read_bytes() == mine
+    if "link" not in array:
+        assert "mine.npy" in refused("detokenize", "t", "out", "-m", "model")
+
+
+@both_formats
+@pytest.mark.parametrize("wrong", [{"length": 10**15}, {"length": -1}, {"name": None}])
+def test_a_row_that_cannot_be_true_is_refused_before_any_work(tokenize, refused, layout, wrong):
+    tokenize(write_corpus(Path("a"), NAMES[:1]), layout)
+    row, codes = codec.Tokens("t").read(0)
+    if layout == "npy":
+        files.write_rows(Path("t/index.jsonl"), [row | wrong])
+    else:
+        parquet._write_shard(Path("t/data/00000.parquet"), [(row | wrong, codes)], Path())
+    for command in (["info", "t"], ["detokenize", "t", "out", "-m", "model"]):
+        assert f"{next(iter(wrong))} is" in refused(*command)
+    with pytest.raises(codec.CodecError, match="remove"):
+        codec.Tokens("t")[0]
+
+
+def stored_text(folder):
+    """All that an upload of the folder would tell."""
+    paths = [path for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".npy"]
+    shards = [pq.read_table(path) for path in paths if path.suffix == ".parquet"]
+    others = [path.read_text() for path in paths if path.suffix != ".parquet"]
+    return str([*others, *((shard.to_pylist(), shard.schema.metadata) for shard in shards)])
+
+
+@both_formats
+def test_tokens_name_no_folder_of_this_machine_and_still_find_their_audio(tokenize, tmp_path, monkeypatch, layout):
+    own, far = write_corpus(tmp_path / "anna/talks", ["x/1.wav", "x/2.wav"]), tmp_path / "private place"
+    write_corpus(far, ["3.wav", "4.wav"]), (own / "x/bad.wav").touch(), (far / "empty.wav").touch()
+    paths = [own / "x/1.wav", own / "x/2.wav", far / "3.wav", far / "4.wav"]
+    (own / "list.txt").write_text("".join(f"{path}\n" for path in [*paths, own / "x/bad.wav", far / "empty.wav"]))
+    monkeypatch.setattr(sources, "index", lambda source, *_, index=sources.index: with_short_names(index(source)))
+    assert str(far / "empty.wav") in tokenize(own / "list.txt", layout)
+    assert all(name in Path("t/failed.txt").read_text() for name in ("x/bad.wav", "empty.wav"))
+    assert not [word for word in (tmp_path.name, "anna", "private") if word in stored_text("t")]
+    Path("t").rename("moved")
+    assert [item.path for item in codec.Tokens("moved")] == list(map(str, paths))
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another machine"))
+    assert [item.path for item in codec.Tokens("moved")] == ["x/1.wav", "x/2.wav", "3.wav", "4.wav"]
+    assert "0 recordings coded and 4 there" in tokenize(own / "list.txt", layout, "moved")
+    assert [item.path for item in codec.Tokens("moved")] == list(map(str, paths))
+
+
+def with_short_names(corpus):
+    """As a manifest with ids has. A plain list's names begin at the folder that all its files share."""
+    return replace(corpus, recordings=[replace(item, name=Path(item.path).name) for item in corpus.recordings])
+
+
+@both_formats
+def test_a_lists_other_columns_are_kept_and_follow_the_list(tokenize, layout):
+    def tokenized(*rows):
+        files.write_rows(Path("a/list.jsonl"), [{"path": name} | row for name, row in zip(NAMES, rows, strict=False)])
+        return tokenize("a/list.jsonl", layout)
+
+    write_corpus(Path("a"), NAMES[:3])
+    rows = [{"speaker": "Zoë", "frames": "many", "tags": [1, None]}, {"speaker": 7}, {}]
+    assert "1 of the 3 recordings have a transcript" in tokenized(rows[0] | {"text": "Hello."}, *rows[1:])
+    assert [item.columns for item in codec.Tokens("t")] == rows
+    assert "0 recordings coded" in tokenized(*rows[::-1])
+    assert [item.columns for item in codec.Tokens("t")] == rows[::-1]
 
 
 def test_shards_hold_one_row_a_recording_as_the_corpus_changes(tokenize):
@@ -251,19 +327,37 @@ def test_grain_shuffles_tokens(tokenize):
 def test_generated_codes_become_audio(ok, monkeypatch):
     (model := random_model(BARE)).save("bare")
     codes = np.random.default_rng(0).integers(16, size=(2, 3, 50))
-    np.save("batch.npy", codes), np.save("one.npy", codes[1].astype(">u2"))
+    np.save("batch.npy", codes[None]), np.save("one.npy", codes[1].astype(">u2"))
     monkeypatch.setattr(decoding, "_BLOCK_FRAMES", 7)
     ok("detokenize", "one.npy", "one", "-m", "bare"), ok("detokenize", "batch.npy", "batch", "-m", "bare")
     for path, row in (("one/one.wav", 1), ("batch/batch-0.wav", 0), ("batch/batch-1.wav", 1)):
         assert_is_audio(path, model.decode(codes[row]))
+    np.save("none.npy", codes[0, :, :0]), ok("detokenize", "none.npy", "none", "-m", "bare")
+    assert soundfile.info("none/none.wav").frames == 0
+    np.save("swapped.npy", codes[0, :, :4])
+    assert ok("detokenize", "swapped.npy", "swapped", "-m", "bare").count("axes may be swapped") == 1
+
+
+def test_an_array_in_a_token_folder_is_decoded_by_that_folders_model(ok, refused):
+    Path("run").mkdir(), Run(Path("run")).write_record(Record(began_from="random weights", config={}))
+    models.save(first := random_model(BARE), 1, Path("run/model"))
+    ok("tokenize", write_corpus(Path("a"), ["sub/a.wav"]), "t", "-m", "run")
+    models.save(random_model(BARE, 1), 2, Path("run/model")), random_model(BARE, 1).save("other")
+    array = Path("t/codes/sub/a.wav.npy")
+    Path("link.npy").symlink_to(array), shutil.copy(array, "copy.npy")
+    for path, out in ((array, "out/a.wav"), ("link.npy", "linked/link.wav")):
+        assert "does not say" not in ok("detokenize", path, Path(out).parent, "-m", "run")
+        assert_is_audio(out, first.decode(np.load(array)))
+    assert "made with another model" in refused("detokenize", array, "refused", "-m", "other")
+    assert "does not say which" in ok("detokenize", "copy.npy", "newest", "-m", "run")
+    assert "does not say" not in ok("detokenize", "copy.npy", "chosen", "-m", "run@1")
 
 
 @pytest.mark.parametrize(
     ("codes", "message"),
     [
-        (np.zeros((2, 9)), "holds float64"),
-        (np.zeros(9, int), "has the shape [9]"),
-        (np.zeros((2, 0), int), "has the shape [2, 0]"),
+        (np.zeros((2, 9)), "not float64"),
+        (np.zeros(9, int), "not [9]"),
         (np.zeros((90, 2), int), "Swap the last two axes"),
         (np.full((2, 9), 16), "The code 16 is outside"),
         (np.full((2, 9), -1), "The code -1 is outside"),
@@ -311,11 +405,44 @@ def test_stored_arrays_open(version):
     np.testing.assert_array_equal(item.codes, np.load("tokens/codes/clip.flac.npy"))
 
 
-def test_stored_shards_open_and_resume(ok):
+def test_stored_shards_open(ok):
     with tarfile.open(STORED / "tokens-parquet-2.tar.gz") as archive:
         archive.extractall("stored", filter="data")
     tokens = codec.Tokens("stored/tokens")
     assert [(item.name, item.text, item.start) for item in tokens] == [("a", "One.", 0), ("b", "Ещё", 0.125)]
+    assert tokens[0].path == "/tmp/tokens-stored/kaldi/talk.wav"
     ok("detokenize", "stored/tokens", "out", "-m", "stored/model")
     assert_is_audio("out/b.wav", soundfile.read("stored/b.wav")[0][None])
-    assert "0 recordings coded and 2 there" in ok("tokenize", "stored/kaldi", "stored/tokens", "-m", "stored/model")
+
+
+@both_formats
+def test_stored_tokens_of_version_3_open(layout):
+    with tarfile.open(STORED / "tokens-3.tar.gz") as archive:
+        archive.extractall("stored", filter="data")
+    (item,) = codec.Tokens(f"stored/{layout}")
+    assert (item.name, item.path, item.text, item.columns) == ("clip.wav", "x/clip.wav", "Ещё", {"speaker": "Zoë"})
+    assert_same_codes(
+        item.codes, codec.load("stored/model").encode(codec.read_audio(f"stored/audio/{item.path}", 8000, 1)).codes
+    )
+
+
+@pytest.mark.parametrize(
+    ("archive", "folder", "source", "model"),
+    [
+        ("version-1", "tokens", "audio", "run"),
+        ("version-2", "tokens", "audio", "run"),
+        ("tokens-parquet-2", "tokens", "kaldi", "model"),
+        ("tokens-3", "npy", "audio/list.csv", "model"),
+        ("tokens-3", "parquet", "audio/list.csv", "model"),
+    ],
+)
+def test_stored_tokens_take_more_recordings_and_lose_their_absolute_paths(ok, archive, folder, source, model):
+    with tarfile.open(STORED / f"{archive}.tar.gz") as file:
+        file.extractall(filter="data")
+    before = list(codec.Tokens(folder))
+    assert "1 recordings coded" in ok("tokenize", write_corpus(Path("more"), ["new.wav"]), folder, "-m", model)
+    *kept, new = codec.Tokens(folder)
+    np.testing.assert_equal(list(map(vars, kept)), list(map(vars, before)))
+    assert new.path == os.path.abspath("more/new.wav") and "/tmp/" not in stored_text(folder)
+    assert f"0 recordings coded and {len(before)} there" in ok("tokenize", source, folder, "-m", model)
+    assert all(Path(item.path).is_file() for item in codec.Tokens(folder))

@@ -19,14 +19,18 @@ def detokenize(
     from codec.cli.progress import progress_bar
     from codec.inference.tokens import decoding
     from codec.inference.tokens.reading import Tokens
-    from codec.loading import load
+    from codec.loading import load, locate
+    from codec.runs import models
 
     runtime.cache_compilations()
     runtime.unwind_on_sigterm()
+    named = load(model)
     if tokens.is_file():
-        work = decoding.from_array(tokens, load(model))
+        kept = models.kept(place.run) if (place := locate(model)) and place.step is None else []
+        earlier = [str(item.folder) for item in kept if item.fingerprint.codebooks != named.fingerprint.codebooks]
+        work = decoding.from_array(tokens, named, earlier)
     else:
-        work = decoding.from_folder(Tokens(tokens), load(model))
+        work = decoding.from_folder(Tokens(tokens), named)
     with progress_bar("Detokenizing") as progress:
         count = decoding.write_all(work, outdir, rescale, progress)
     print(f"{count} recording{'' if count == 1 else 's'} written to {outdir}.")

@@ -27,6 +27,7 @@ def own_names(folder: Path) -> tuple[str, ...]:
 
 
 def owner_of(path: Path) -> Path | None:
-    """The token folder of which `path` is a part, such as its index or a shard, or None."""
+    """The token folder of which `path` is a part, such as its index, a shard or an array, or None."""
     path = Path(os.path.abspath(path))
-    return next((part.parent for part in (path, path.parent) if part.name in own_names(part.parent)), None)
+    parts = (path, path.parent, *(folder for folder in path.parents if folder.name == CODES))
+    return next((part.parent for part in parts if part.name in own_names(part.parent)), None)

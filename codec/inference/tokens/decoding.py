@@ -4,7 +4,7 @@ import itertools
 import os
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,11 +14,12 @@ from codec import files, outputs
 from codec.bitstream.encoded import Encoded, Segment, segment_frames
 from codec.data import writing
 from codec.data.decoders import is_audio_name
+from codec.data.token_folders import owner_of
 from codec.errors import CodecError, CodecWarning
 from codec.inference import checks
 from codec.inference.model import Model
 from codec.inference.tokens import names
-from codec.inference.tokens.folder import writer_of
+from codec.inference.tokens.folder import read_header, writer_of
 from codec.inference.tokens.reading import Tokens
 
 _BLOCK_FRAMES = 4096
@@ -37,12 +38,7 @@ class Work(NamedTuple):
 
 def from_folder(tokens: Tokens, model: Model) -> Work:
     """If `model` is from a run, the work is for that run's model which made the tokens."""
-    model, books = writer_of(tokens.header, model), tokens.fingerprint.partition("-")[0]
-    if model.fingerprint.codebooks != books:
-        raise CodecError(f"{tokens.folder} was made with another model ({tokens.fingerprint}). Give that one with -m.")
-    if str(model.fingerprint) != tokens.fingerprint:
-        message = f"{tokens.folder} was made with these codebooks but other weights, as after fine-tuning."
-        warnings.warn(message, CodecWarning, stacklevel=2)
+    model = _writer(tokens.folder, model)
     stems, samples = Counter[str](), 0
     for row in tokens.rows():
         stems[_stem(row["name"]).casefold()] += 1
@@ -64,22 +60,31 @@ def from_folder(tokens: Tokens, model: Model) -> Work:
     return Work(model, samples, recordings())
 
 
-def from_array(path: Path, model: Model) -> Work:
-    """The file holds [codebooks, frames], or [batch, codebooks, frames] for several recordings."""
-    config, codes = model.config, _load_array(path)
+def from_array(path: Path, model: Model, earlier: Sequence[str]) -> Work:
+    """The file holds [codebooks, frames], or [batch, codebooks, frames] for several recordings.
+
+    `earlier` names the models with other codebooks that the user may have meant. A token folder's array needs no guess.
+    """
+    stored = _load_array(path)
+    if folder := owner_of(path) or owner_of(path.resolve()):
+        model = _writer(folder, model)
+    elif earlier:
+        warnings.warn(
+            f"{path} does not say which of the run's models it is for, so the newest decodes it. Codes of an earlier "
+            f"one give noise: name that one, as in -m {earlier[0]}.",
+            CodecWarning,
+            stacklevel=2,
+        )
+    config = model.config
     if config.loudness_scale or config.segment_length:
         raise CodecError(
             f"This model has segments or a loudness scale, which {path} cannot tell. Give the token folder, or call "
             "model.decode(codec.Encoded(codes, length, scales)) in Python."
         )
-    if codes.dtype.kind not in "iu":
-        raise CodecError(f"{path} holds {codes.dtype}, and codes are integers. Save them with .astype('int32').")
-    if codes.ndim not in (2, 3) or codes.size == 0 or codes.shape[-2] > config.codebooks:
-        is_transposed = codes.ndim in (2, 3) and codes.size > 0 and codes.shape[-1] <= config.codebooks
-        raise CodecError(
-            f"{path} has the shape {list(codes.shape)}. Codes are [codebooks, frames] or [batch, codebooks, frames], "
-            f"with 1 to {config.codebooks} codebooks for this model." + " Swap the last two axes." * is_transposed
-        )
+    try:
+        codes = checks.bare_codes(config, stored)
+    except CodecError as error:
+        raise CodecError(f"{path}: {error}") from None
     batch = codes if codes.ndim == 3 else codes[None]
     encoded = [Encoded(row, row.shape[1] * config.hop) for row in batch]
     try:
@@ -94,7 +99,7 @@ def from_array(path: Path, model: Model) -> Work:
 
 def write_all(work: Work, target: Path, rescale: bool, progress: Callable[[float, float], None]) -> int:
     """Make the folder `target`, and return the number of files in it. `progress` is told seconds done, and in all."""
-    model, count, clipped, done = work.model, 0, 0, 0
+    model, count, too_loud, done = work.model, 0, 0, 0
 
     def reported(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         nonlocal done
@@ -110,11 +115,26 @@ def write_all(work: Work, target: Path, rescale: bool, progress: Callable[[float
             with files.new_file(path) as draft:
                 shape = (length, model.channels)
                 peak = writing.write_audio(reported(blocks), draft, "WAV", model.sample_rate, shape, rescale)
-            count, clipped = count + 1, clipped + (peak > writing.LIMIT and not rescale)
-    if clipped:
-        message = f"{clipped} of the {count} recordings were clipped. -r (rescale) lowers their volume instead."
+            count, too_loud = count + 1, too_loud + (peak > writing.LIMIT and not rescale)
+    if too_loud:
+        message = (
+            f"{too_loud} of the {count} recordings peaked above full scale, so their loudest moments were turned down. "
+            "-r (rescale) lowers their whole volume instead."
+        )
         warnings.warn(message, CodecWarning, stacklevel=2)
     return count
+
+
+def _writer(folder: Path, model: Model) -> Model:
+    """Return the model that decodes the folder's tokens, which is `model` or another of its run."""
+    header = read_header(folder)
+    model, fingerprint = writer_of(header, model), header["model"]
+    if model.fingerprint.codebooks != fingerprint.partition("-")[0] or model.config.hop != header["hop"]:
+        raise CodecError(f"{folder} was made with another model ({fingerprint}). Give that one with -m.")
+    if str(model.fingerprint) != fingerprint:
+        message = f"{folder} was made with these codebooks but other weights, as after fine-tuning."
+        warnings.warn(message, CodecWarning, stacklevel=3)
+    return model
 
 
 def _load_array(path: Path) -> np.ndarray:
@@ -140,7 +160,7 @@ def _decoded(
 ) -> Iterator[tuple[str, int, Iterable[np.ndarray]]]:
     """Yield each recording's path, its length, and its audio in [samples, channels] blocks."""
     for group in _groups(recordings, _BATCHED_SECONDS * model.sample_rate):
-        if len(group) == 1:
+        if len(group) == 1 and group[0][1].length:
             ((name, encoded),) = group
             yield name, encoded.length, model.decode_segments(_segments(model, encoded), encoded.length)
             continue

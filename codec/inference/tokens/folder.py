@@ -23,7 +23,7 @@ from codec.errors import CodecError, LaterVersion
 if TYPE_CHECKING:
     from codec.inference.model import Model
 
-VERSION = 2
+VERSION = 3
 
 Row = dict[str, Any]
 """What is known of one recording, apart from its codes."""
@@ -31,6 +31,9 @@ Row = dict[str, Any]
 _SHARD_PATTERN = "[0-9][0-9][0-9][0-9][0-9]*.parquet"
 _MISSING_NAMED = 5
 _NUMBERS = ("codebooks", "codebook_size", "sample_rate", "hop")
+_NEEDED = {"name": str, "frames": int, "length": int}
+_NEEDED_WITH_A_PATH = {"path": str, "source": str, "identity": str}
+_OPTIONAL = {"text": str, "columns": dict, "root": str, "location": str}
 
 
 def read_header(folder: Path) -> dict[str, Any]:
@@ -42,7 +45,7 @@ def read_header(folder: Path) -> dict[str, Any]:
         if owner := owner_of(folder):
             raise CodecError(f"{folder} is only a part of a token folder. Give the whole folder, {owner}.")
         raise CodecError(f"{folder} is not a folder from `codec tokenize`: it has no {HEADER} of that command's.")
-    if header.get("version") not in (1, VERSION):
+    if header.get("version") not in range(1, VERSION + 1):
         raise LaterVersion(folder, header.get("version"), VERSION)
     wrong = [key for key in _NUMBERS if not (isinstance(header.get(key), int) and header[key] > 0)]
     shards = header.get("shards", [])
@@ -50,6 +53,15 @@ def read_header(folder: Path) -> dict[str, Any]:
     if wrong or header["layout"] not in (NPY, PARQUET) or "-" not in str(header.get("model")):
         raise CodecError(f"{folder / HEADER} is damaged. Restore it, or tokenize into another folder.")
     return header
+
+
+def check_row(row: Row) -> Row:
+    """Return a stored row, or raise ValueError. A folder may have been edited, or come from a stranger."""
+    kinds = _NEEDED | (_NEEDED_WITH_A_PATH if "path" in row or "root" in row else {})
+    for key, kind in (kinds | {key: kind for key, kind in _OPTIONAL.items() if row.get(key) is not None}).items():
+        if type(row.get(key)) is not kind:
+            raise ValueError(f"a row's {key} is {row.get(key)!r:.80}, and not of type {kind.__name__}")
+    return row
 
 
 def layout_for(folder: Path, wanted: str | None) -> str:

@@ -10,10 +10,12 @@ from pathlib import Path
 
 from codec.data.corpus import Recording
 from codec.data.segments import Segment
+from codec.inference.tokens import places
 from codec.inference.tokens.folder import Row
-from codec.inference.tokens.table import Table, location_of
+from codec.inference.tokens.table import Table
 
 _OPTIONAL_KEYS = ("location", "start", "duration", "channel")
+_DESCRIPTION_KEYS = ("text", "columns")
 
 
 def stamp(path: str) -> list[int] | None:
@@ -35,15 +37,18 @@ def whereabouts(item: Recording) -> Row:
     return row | {"identity": item.identity, "source_stamp": stamp(path)}
 
 
-def transcript(item: Recording) -> Row:
-    return {} if item.text is None else {"text": item.text}
+def description(item: Recording) -> Row:
+    """Return the keys of a row that hold what the source says about its recording."""
+    columns = item.columns
+    return ({} if item.text is None else {"text": item.text}) | ({"columns": columns} if columns else {})
 
 
 class Index:
     """The rows of `table`, seen from one source. Those of recordings that have gone are kept, but no longer listed."""
 
     def __init__(self, table: Table, source: str) -> None:
-        self._table, self._source = table, source
+        self._table, self._places = table, table.places
+        self._source, self._source_key = source, places.key_of(source)
         self._changed: dict[int, str] = {}
         """The names of the rows whose recordings have other content now, by the recording's number."""
         self._related: set[str] = set()
@@ -57,7 +62,7 @@ class Index:
         table.mark_present(item.location for item in recordings)
         for number, item in enumerate(recordings):
             row = self._in_place(item) or self._moved(item)
-            unchanged = row is not None and _is_unchanged(item, row)
+            unchanged = row is not None and self._is_unchanged(item, row)
             if row is not None:
                 self._related.add(row["source"])
                 table.claim(row["name"], listed=unchanged)
@@ -95,7 +100,14 @@ class Index:
 
     def _is_of_this_corpus(self, row: Row) -> bool:
         """Return whether the row came from this source, where it is now or before it moved."""
-        return row.get("source") == self._source or (row.get("source") in self._related and stamp(row["path"]) is None)
+        source = row.get("source")
+        return source == self._source_key or (source in self._related and stamp(self._places.absolute(row)) is None)
+
+    def _is_unchanged(self, item: Recording, row: Row) -> bool:
+        if row["identity"] != item.identity:
+            return False
+        has_moved = self._places.location(row) != item.location
+        return has_moved or row["source_stamp"] == stamp(item.path) or _same_content(item, row)
 
     def _in_place(self, item: Recording) -> Row | None:
         return next((row for row in self._table.unclaimed_at(item.location) if _may_be(item, row)), None)
@@ -103,19 +115,20 @@ class Index:
     def _moved(self, item: Recording) -> Row | None:
         """Return the row of the recording that `item` was moved or copied from."""
         for row in self._table.unclaimed_elsewhere(item.identity, item.name):
-            same_name = os.path.basename(location_of(row) or "") == os.path.basename(item.location)
-            has_left = same_name or not os.path.exists(row["path"])
+            same_name = os.path.basename(self._places.absolute(row, "location")) == os.path.basename(item.location)
+            has_left = same_name or not os.path.exists(self._places.absolute(row))
             # A row from version 1 has no checksum, so its identity must do.
             if has_left and _may_be(item, row) and ("checksum" not in row or _same_content(item, row)):
                 return row
         return None
 
     def _refresh(self, row: Row, item: Recording) -> None:
-        """Give the row its recording's present place and transcript. Another source's transcript is not erased."""
-        dropped = (*_OPTIONAL_KEYS, "text") if row["source"] == self._source else _OPTIONAL_KEYS
-        fresh = {key: value for key, value in row.items() if key not in dropped} | whereabouts(item) | transcript(item)
-        if location_of(row) != item.location:
-            fresh["source"] = self._source
+        """Give the row its recording's present place and description. Another source's description is not erased."""
+        dropped = (*_OPTIONAL_KEYS, *_DESCRIPTION_KEYS) if row["source"] == self._source_key else _OPTIONAL_KEYS
+        fresh = {key: value for key, value in row.items() if key not in dropped} | description(item)
+        fresh |= places.relative(whereabouts(item) | {"source": self._source})
+        if self._places.location(row) == item.location:
+            fresh |= {key: row[key] for key in places.KEYS if key in row}
         if fresh.get("text") != row.get("text"):
             self.transcripts["added" if "text" not in row else "changed" if "text" in fresh else "removed"] += 1
         if fresh != row:
@@ -125,10 +138,11 @@ class Index:
         """Return whether a row that the source does not hold stays, as it does if it came from another source."""
         if "path" not in row:
             return True
-        if row["source"] == self._source:
+        if row["source"] == self._source_key:
             return False
-        overlaps = row["source"] in self._related or row["path"].startswith(os.path.join(self._source, ""))
-        return not overlaps or stamp(row["path"]) == row["source_stamp"]
+        path = self._places.absolute(row)
+        overlaps = row["source"] in self._related or path.startswith(os.path.join(self._source, ""))
+        return not overlaps or stamp(path) == row["source_stamp"]
 
 
 def _may_be(item: Recording, row: Row) -> bool:
@@ -137,12 +151,6 @@ def _may_be(item: Recording, row: Row) -> bool:
         return True
     own, stored = item.name.rpartition("/")[2], row["name"].rpartition("/")[2]
     return own in (stored, re.sub(r"~\d+$", "", stored))
-
-
-def _is_unchanged(item: Recording, row: Row) -> bool:
-    if row["identity"] != item.identity:
-        return False
-    return location_of(row) != item.location or row["source_stamp"] == stamp(item.path) or _same_content(item, row)
 
 
 def _same_content(item: Recording, row: Row) -> bool:

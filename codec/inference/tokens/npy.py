@@ -15,23 +15,22 @@ from codec import files
 from codec.data.token_folders import CODES, INDEX, REMOVED
 from codec.errors import CodecError
 from codec.inference.tokens import names
-from codec.inference.tokens.folder import Row
+from codec.inference.tokens.folder import Row, check_row
 from codec.inference.tokens.layout import Coded
 from codec.inference.tokens.table import Table
 
 _JOURNAL = ".index-{}.jsonl"
 """The file to which a process appends its rows. They move to the index when the job ends, or the next one begins."""
-_KEYS = ("name", "codes", "frames", "length")
 _SCANNED_BYTES = 1 << 22
 
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._arrays = folder, (folder / CODES).resolve()
 
     def load(self, table: Table) -> None:
         for path in (self._folder / REMOVED, self._folder / INDEX, *self._journals()):
-            for row in files.iterate_rows(path, _KEYS):
+            for row in _read_rows(path):
                 if self._has_array(row):
                     table.put(row, listed=path.name != REMOVED)
                     table.reserve("array", row["codes"].casefold())
@@ -40,12 +39,12 @@ class Store:
         return itertools.repeat(1, len(seconds))
 
     def place(self, table: Table, name: str, earlier: Row | None, part: int) -> Row:
-        if earlier:
-            return {"codes": earlier["codes"]}
-        array = f"{CODES}/{names.path_for(name, '.npy')}"
+        array = earlier["codes"] if earlier else f"{CODES}/{names.path_for(name, '.npy')}"
         # Some file systems take A.wav and a.wav for one file.
-        if not table.reserve("array", array.casefold()):
+        if not earlier and not table.reserve("array", array.casefold()):
             array = f"{CODES}/{names.hashed_path(name, '.npy')}"
+        if not (path := self._folder / array).parent.resolve().is_relative_to(self._arrays):
+            raise CodecError(f"{path} leads out of {self._folder / CODES} through a link. Remove that link.")
         return {"codes": array}
 
     def save(self, coded: Iterable[Coded], workspace: Path, process: int) -> None:
@@ -57,7 +56,7 @@ class Store:
 
     def load_saved(self, table: Table) -> None:
         for path in self._journals():
-            for row in files.iterate_rows(path, _KEYS):
+            for row in _read_rows(path):
                 table.put(row, listed=True)
 
     def write(self, table: Table) -> None:
@@ -130,17 +129,29 @@ class Reader:
         if (row := self._parse(number)) is None:
             line = self._text[slice(*self._spans[number])]
             raise CodecError(f"Row {number + 1} of {self._path} is damaged: {line[:80]!r}. Remove that line.")
-        return row
+        return _checked(row, number, self._path)
 
     def _parse(self, number: int) -> Row | None:
-        text = self._text[slice(*self._spans[number])]
         try:
-            row = json.loads(text)
+            row = json.loads(self._text[slice(*self._spans[number])])
         except (ValueError, RecursionError):
             return None
-        if not isinstance(row, dict) or [type(row.get(key)) for key in _KEYS] != [str, str, int, int]:
-            return None
-        return row
+        return row if isinstance(row, dict) else None
+
+
+def _read_rows(path: Path) -> Iterator[Row]:
+    return (_checked(row, number, path) for number, row in enumerate(files.iterate_rows(path)))
+
+
+def _checked(row: Row, number: int, path: Path) -> Row:
+    try:
+        array = row.get("codes")
+        parts = Path(array).parts if isinstance(array, str) and array.endswith(".npy") else ()
+        if parts[:1] != (CODES,) or ".." in parts:
+            raise ValueError(f"its codes are {array!r:.200}, which is no .npy file within {CODES}/")
+        return check_row(row)
+    except ValueError as error:
+        raise CodecError(f"Row {number + 1} of {path} is damaged: {error}. Correct or remove that line.") from None
 
 
 def _stamp(file: Any) -> tuple[int, int]:

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from codec import files
 from codec.data.token_folders import REMOVED_SHARDS, SHARDS
 from codec.errors import CodecError
-from codec.inference.tokens.folder import Row, shard_numbers, shards_in
+from codec.inference.tokens.folder import Row, check_row, shard_numbers, shards_in
 from codec.inference.tokens.layout import Coded
 from codec.inference.tokens.table import Table
 
@@ -37,8 +37,12 @@ _COLUMNS = {
     "path": pa.string(),
     "start": pa.float64(),
     "duration": pa.float64(),
+    "columns": pa.string(),
 }
-"""The keys of a row that have a column. The others are in the column `origin`, as JSON."""
+"""The keys of a row that have a column. The others are in the column `origin`, as JSON.
+
+`columns` is JSON too, so that all shards have one schema, whatever their sources hold.
+"""
 
 
 class Store:
@@ -191,7 +195,8 @@ def _read_shard(path: Path) -> Iterator[Coded]:
 
 def _read_rows(path: Path) -> Iterator[Row]:
     with _reading(path), pq.ParquetFile(path, page_checksum_verification=True) as file:
-        for batch in file.iter_batches(1024, columns=[*_COLUMNS, "origin"], use_threads=False):
+        names = [name for name in file.schema_arrow.names if name != "codes"]
+        for batch in file.iter_batches(1024, columns=names, use_threads=False):
             yield from map(_from_columns, batch.to_pylist())
 
 
@@ -229,6 +234,7 @@ def _as_table(group: list[Coded]) -> pa.Table:
 
 def _to_columns(row: Row) -> dict[str, Any]:
     columns = {key: row.get(key) for key in _COLUMNS}
+    columns["columns"] = json.dumps(row["columns"]) if "columns" in row else None
     origin = {key: row[key] for key in sorted(row) if key not in _COLUMNS and key != "shard"}
     for key, value in columns.items():
         # Parquet holds only UTF-8, and a file's name may be something else.
@@ -238,15 +244,17 @@ def _to_columns(row: Row) -> dict[str, Any]:
 
 
 def _from_columns(columns: dict[str, Any]) -> Row:
-    row = {key: columns[key] for key in _COLUMNS if columns[key] is not None or key == "scales"}
-    return row | json.loads(columns["origin"])
+    row = {key: columns.get(key) for key in _COLUMNS if columns.get(key) is not None or key == "scales"}
+    if "columns" in row:
+        row["columns"] = json.loads(columns["columns"])
+    return check_row(row | json.loads(columns["origin"]))
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, KeyError, ValueError) as error:
+    except (pa.ArrowException, OSError, KeyError, TypeError, ValueError) as error:
         raise CodecError(
             f"{path} cannot be read: {str(error).strip().rstrip('.')}. If it is damaged, remove it, and "
             "`codec tokenize` codes its recordings again."

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import SupportsIndex
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from codec.bitstream.encoded import Encoded
 from codec.errors import CodecError, CodecWarning
 from codec.inference.tokens.folder import Row, missing_shards, read_header
 from codec.inference.tokens.layout import Coded, reader_for
+from codec.inference.tokens.places import Places
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,8 +25,10 @@ class TokenizedRecording(Encoded):
     """No other recording in the folder has this name."""
     text: str | None
     """Its transcript, if its source had one."""
+    columns: dict[str, Any]
+    """What else its source said about it, such as its speaker."""
     path: str | None
-    """The file that held its audio. Version 1 of the format does not say."""
+    """The file that held its audio: absolute for the user who tokenized it, and relative for others."""
     start: float | None
     """The second of the whole recording at which it begins, if it is a segment."""
     duration: float | None
@@ -51,6 +54,7 @@ class Tokens:
         if missing := missing_shards(self.folder, header):
             raise CodecError(f"{folder} lacks {missing}. Restore what is missing, or run `codec tokenize` again.")
         self._reader = reader_for(self.folder, header["layout"])
+        self._places = Places()
         if not header["finished"]:
             message = f"{folder} lacks recordings, since `codec tokenize` has not finished. The same command resumes."
             warnings.warn(message, CodecWarning, stacklevel=2)
@@ -64,7 +68,8 @@ class Tokens:
             raise IndexError(f"{self.folder} has {len(self)} recordings, so there is none at {number}.")
         row, codes = self.read(number % len(self))
         scales = None if row.get("scales") is None else np.array(row["scales"], np.float32)
-        described = {key: row.get(key) for key in ("text", "path", "start", "duration")}
+        described: Row = {key: row.get(key) for key in ("text", "start", "duration")}
+        described |= {"columns": row.get("columns") or {}, "path": self._places.path(row)}
         return TokenizedRecording(np.array(codes, np.int32), row["length"], scales, name=row["name"], **described)
 
     def __iter__(self) -> Iterator[TokenizedRecording]:
@@ -84,8 +89,16 @@ class Tokens:
                 f"The codes of {row['name']} in {self.folder} should be integers {[self.codebooks, row['frames']]}, "
                 f"and are {codes.dtype} {list(codes.shape)}. Remove their file, and run `codec tokenize` again."
             )
-        return row, codes
+        return self._checked(row), codes
 
     def rows(self) -> Iterator[Row]:
         """Yield every recording's row, without reading any codes."""
-        return self._reader.rows()
+        return map(self._checked, self._reader.rows())
+
+    def _checked(self, row: Row) -> Row:
+        if not 0 <= row["length"] <= row["frames"] * self.header["hop"]:
+            raise CodecError(
+                f"{row['name']} in {self.folder} is damaged: its length is {row['length']} samples, which its "
+                f"{row['frames']} frames cannot hold. Correct or remove its row or shard, and tokenize again."
+            )
+        return row

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from codec.errors import CodecError
 from codec.inference.tokens.folder import Row
 from codec.inference.tokens.names import as_bytes
+from codec.inference.tokens.places import Places
 
 _SCHEMA = """
 CREATE TABLE rows (
@@ -26,20 +27,16 @@ CREATE TABLE reserved (key BLOB PRIMARY KEY) WITHOUT ROWID;
 """
 
 
-def location_of(row: Row) -> str | None:
-    """Return where the row's recording was last seen. A row of version 1 does not say."""
-    return row.get("location") or row.get("path")
-
-
 class Table:
     """Rows by name. Each is either listed or removed, and is claimed by at most one recording of the source."""
 
     def __init__(self, database: sqlite3.Connection, alive: Callable[[], None]) -> None:
-        self._database, self._alive = database, alive
+        self._database, self._alive, self.places = database, alive, Places()
 
     def put(self, row: Row, listed: bool) -> None:
         """Add the row, or replace the one of its name."""
-        location = location_of(row)
+        row = self.places.upgraded(row)
+        location = self.places.location(row)
         self._run(
             "INSERT INTO rows (name, location, identity, content, listed) VALUES (?, ?, ?, ?, ?) "
             "ON CONFLICT (name) DO UPDATE "

@@ -6,6 +6,7 @@ under which names. Every process codes and saves its own. The first then writes 
 
 import hashlib
 import itertools
+import os
 import shutil
 import warnings
 from array import array
@@ -22,9 +23,9 @@ from codec.data.corpus import Corpus, Recording
 from codec.data.token_folders import FAILED, is_token_folder
 from codec.errors import CodecWarning
 from codec.inference.model import Model
-from codec.inference.tokens import encoding, version_1
+from codec.inference.tokens import encoding, places, version_1
 from codec.inference.tokens.folder import Row, layout_for, missing_shards, model_for, read_header, write_header
-from codec.inference.tokens.index import Index, transcript
+from codec.inference.tokens.index import Index, description
 from codec.inference.tokens.layout import Coded, Store, store_for
 from codec.inference.tokens.names import as_bytes
 from codec.inference.tokens.table import Table, temporary_table
@@ -46,6 +47,9 @@ class Summary(NamedTuple):
     failures: list[str]
     transcripts: dict[str, int]
     """Of those that were there already, how many had their transcript "added", "changed" or "removed"."""
+    in_source: int
+    transcribed: int
+    """Of those in the source, how many have a transcript."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +114,9 @@ class Tokenizing:
                 "sources, tokenize those again too."
             )
             warnings.warn(message, CodecWarning, stacklevel=2)
+        table.places.note(self.source, (os.path.abspath(item.path) for item in self.corpus.recordings))
         store.load(table)
+        table.places.save()
         table.remember_listed()
         self.model.keep_in_run()
         write_header(self.folder, self.model, self.bandwidth, self.layout, finished=False)
@@ -161,7 +167,7 @@ class Tokenizing:
                     encoded = result.encoded
                     scales = None if encoded.scales is None else encoded.scales.astype(np.float32).tolist()
                     row = entry["row"] | {"frames": encoded.codes.shape[1], "length": encoded.length, "scales": scales}
-                    row |= transcript(item) | {"source": self.source} | result.origin
+                    row |= description(item) | places.relative({"source": self.source} | result.origin)
                     yield row, np.ascontiguousarray(encoded.codes, dtype)
                 self.job.progress()
                 progress(done := done + item.seconds, total)
@@ -174,11 +180,14 @@ class Tokenizing:
         store.write(table)
         unread = [row["reason"] for path in workspace.glob(_FAILURES.format("*")) for row in files.iterate_rows(path)]
         failures = sorted(map(terminal.line, [*self.corpus.left_out, *unread]))
-        files.write_text(self.folder / FAILED, "".join(f"{reason}\n" for reason in failures))
+        lines = (f"{places.without_folders(reason, self.source)}\n" for reason in failures)
+        files.write_text(self.folder / FAILED, "".join(lines))
         write_header(self.folder, self.model, self.bandwidth, self.layout, finished=True)
-        coded, already = todo - len(unread), len(self.corpus.recordings) - todo
+        total = len(self.corpus.recordings)
+        coded, already = todo - len(unread), total - todo
         of_others = table.count_listed() - coded - already
-        return Summary(coded, already, of_others, table.count_removed(), failures, transcripts)
+        transcribed = sum(item.text is not None for item in self.corpus.recordings)
+        return Summary(coded, already, of_others, table.count_removed(), failures, transcripts, total, transcribed)
 
 
 def _shares(seconds: Sequence[float], sizes: Iterator[int], processes: int) -> Iterator[tuple[int, int]]:
