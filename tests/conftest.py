@@ -13,7 +13,7 @@ os.environ.setdefault(
     "XLA_FLAGS", "--xla_cpu_collective_call_terminate_timeout_seconds=600 --xla_backend_optimization_level=0"
 )
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache")
+os.environ["XDG_CACHE_HOME"] = os.environ["XDG_STATE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 
 import pytest

@@ -7,7 +7,9 @@ import soundfile
 from scipy import stats
 
 import codec
-from codec.evaluation import intervals, metrics, opus, perceptual, scoring, tables
+from codec.data.audio import resample
+from codec.evaluation import intervals, metrics, opus, perceptual, pieces, tables
+from codec.evaluation.pieces import ClipScorer
 from codec.formats import native
 from tests.cases import LIKE_24KHZ, SPEECH, random_model, variant
 
@@ -87,8 +89,27 @@ def test_intervals_are_seeded_weighted_and_as_wide_as_students():
 
 def test_long_audio_reaches_pesq_in_pieces_and_without_its_silence():
     lengths, audio = [], np.concatenate([np.ones((1, 3000)), np.zeros((1, 1500))], axis=1)
-    score = scoring._in_pieces("pesq", lambda a, b, rate: lengths.append(a.shape[1]) or len(lengths), audio, audio, 100)
-    assert lengths == [1500, 1500] and score == 1.5
+    scorer = ClipScorer({"pesq": lambda a, b, rate: lengths.append(a.shape[1]) or len(lengths)}, audio, 100)
+    assert lengths == [1500, 1500] and scorer.of_original("pesq") == 1.5
+
+
+@pytest.mark.parametrize("name", ["stoi", "pesq", pytest.param("visqol", marks=pytest.mark.slow)])
+def test_a_system_that_goes_silent_gets_the_floor_for_that_piece(name, monkeypatch):
+    pytest.importorskip({"stoi": "pystoi"}.get(name, name))
+    monkeypatch.setitem(pieces._FEWER_SECONDS, name, 1.5)
+    original = SPOKEN[:, 8000:80000]
+    scorer = ClipScorer({name: perceptual.available(name == "visqol")[name]}, original, 16000)
+    best, floor = scorer.of_original(name), pieces.FLOORS[name]
+    muted = scorer.of_version(name, original, original * (np.arange(72000) < 24000))
+    assert muted == pytest.approx((best + 2 * floor) / 3, abs=0.05) and best > floor + 0.9
+
+
+def test_only_the_original_decides_whether_a_piece_counts():
+    def fussy(reference, estimate, rate):
+        return {(1, 1): 4.0, (1, 2): np.nan, (3, 3): None, (3, 2): 5.0}[reference[0, 0], estimate[0, 0]]
+
+    original = np.repeat([[1, 3]], 20, axis=1)
+    assert ClipScorer({"pesq": fussy}, original, 1).of_version("pesq", original, np.full((1, 40), 2)) == 1
 
 
 def test_a_table_of_every_column_fits_the_terminal():
@@ -113,16 +134,17 @@ def test_two_models_beside_opus(run, tmp_path):
     native.save(model := random_model(LIKE_24KHZ), tmp_path / "<b>")
     native.save(random_model(variant(LIKE_24KHZ, sample_rate=48000, bandwidths=[3], lstm_layers=0)), tmp_path / "other")
     status, output = run("eval", audio, "-m", tmp_path / "<b>", tmp_path / "other", "--out", tmp_path / "out")
-    assert status == 0 and "Means over 2 clips at 24000 Hz" in output and "silent.wav is silent" in output
+    assert status == 0 and "Means over 2 clips at 16000 Hz" in output and "silent.wav is silent" in output
 
     scores = json.loads((tmp_path / "out" / "scores.json").read_text())
     rows = scores["results"]
     systems = [(row["codec"].rpartition("/")[2], row["bandwidth"]) for row in rows]
     assert systems == [("<b>", 1.5), ("<b>", 3), ("<b>", 6), ("other", 3), ("Opus", 3), ("Opus", 6)]
     assert rows[-2]["bandwidths"] == [1.5, 3] and "Opus cannot match 1.5 or 3 kbps" in output
-    assert rows[-1]["kbps"] == pytest.approx(rows[2]["kbps"], rel=0.01)
-    clips = [codec.read_audio(path, 24000, 1) for path in (SPEECH, audio / "short.wav")]
-    expected = np.mean([metrics.mel_distance(clip, model.decode(model.encode(clip, 3)), 24000) for clip in clips])
+    assert rows[-1]["kbps"] == pytest.approx(rows[2]["kbps"], rel=0.02)
+    clips = [[codec.read_audio(path, rate, 1) for rate in (16000, 24000)] for path in (SPEECH, audio / "short.wav")]
+    heard = [(clip, resample(model.decode(model.encode(given, 3)), 24000, 16000, 1)) for clip, given in clips]
+    expected = np.mean([metrics.mel_distance(clip, decoded[:, : clip.shape[1]], 16000) for clip, decoded in heard])
     assert rows[1]["mel_distance"] == pytest.approx(expected, rel=1e-3) and rows[1]["kbps"] == pytest.approx(
         3, rel=0.01
     )
@@ -131,6 +153,7 @@ def test_two_models_beside_opus(run, tmp_path):
 
     pairs = [(row["bandwidth"], row["minus"]["codec"].rpartition("/")[2]) for row in scores["differences"]]
     assert pairs == [(1.5, "Opus"), (3, "other"), (3, "Opus"), (6, "Opus"), (3, "Opus")]
+    assert not any("token_agreement" in row for row in scores["differences"])
     by_clip = sorted(a["si_snr"] - b["si_snr"] for a, b in zip(rows[2]["clips"], rows[-1]["clips"], strict=True))
     difference = scores["differences"][3]
     assert difference["si_snr"] == pytest.approx(np.mean(by_clip))

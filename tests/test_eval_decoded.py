@@ -1,7 +1,10 @@
 """`codec eval` with --decoded, --save-audio and --whole."""
 
 import json
+import os
 import shutil
+import signal as signals
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +15,9 @@ from scipy import signal
 import codec
 from codec.data.audio import resample
 from codec.data.corpus import Recording
-from codec.evaluation import alignment, clips, decoded, perceptual
+from codec.evaluation import alignment, clips, decoded, opus, page, perceptual
 from codec.formats import native
-from tests.cases import LIKE_24KHZ, SPEECH, random_model
+from tests.cases import LIKE_24KHZ, SPEECH, disk_full_at, random_model
 
 SPOKEN = codec.read_audio(SPEECH, 16000, 1)[0]
 SCORES = "si_snr", "mel_distance", "stft_distance"
@@ -58,15 +61,15 @@ def test_saved_audio_scores_as_its_system_did(ok, arguments):
 def test_outputs_of_any_rate_and_extension_are_matched_and_aligned(ok, arguments):
     write("theirs/one/a.wav", np.pad(SPOKEN[:35000], (400, 0)), 44100)
     write("theirs/two/a.flac.aiff", np.pad(SPOKEN[40000:52000], (400, 0)), 48000)
-    write("theirs/deep/b.v1.flac", -SPOKEN[60080:75000])
+    write("theirs/source/b.v1.flac", -SPOKEN[60080:75000])
     if arguments == ["segments.jsonl"]:
         write("theirs/one/a.wav", np.pad(SPOKEN[:35000], (400, 0)))
-        shutil.rmtree("theirs/two"), shutil.rmtree("theirs/deep")
+        shutil.rmtree("theirs/two"), shutil.rmtree("theirs/source")
     output = ok("eval", *arguments, "--decoded", "theirs@12")
-    theirs, opus = results()
+    theirs, baseline = results()
     assert "Warning" not in output and "delay of 25.0 ms" in output and "theirs minus Opus" in output
-    assert all(clip["si_snr"] > 15 and clip["delay_seconds"] in (0.025, -0.005) for clip in theirs["clips"])
-    assert theirs["kbps"] == 12 and opus["kbps"] == pytest.approx(12, rel=0.01)
+    assert all(clip["si_snr"] > 15 and round(clip["delay_seconds"], 4) in (0.025, -0.005) for clip in theirs["clips"])
+    assert theirs["kbps"] == 12 and baseline["kbps"] == pytest.approx(12, rel=0.01)
 
 
 def test_a_vocoder_is_aligned_by_its_loudness_and_noise_is_not_moved():
@@ -121,3 +124,92 @@ def test_any_name_gives_a_file_of_its_own_inside_the_folder():
 def test_whole_recordings_have_a_limit():
     with pytest.raises(codec.CodecError, match="up to 3,600 s"):
         clips.choose([Recording("day.flac", "day.flac", 16000, 16000 * 86400, "0")], 100, whole=True)
+
+
+@pytest.mark.parametrize("given", ["exact", "exact.jsonl"])
+def test_an_exact_copy_at_another_rate_is_exact_in_every_clip(ok, given):
+    Path("exact").mkdir(), Path("copy").mkdir()
+    soundfile.write("exact/a.wav", resample(SPOKEN[None, :48000], 16000, 22050, 1)[0], 22050, "FLOAT")
+    soundfile.write("copy/a.wav", codec.read_audio("exact/a.wav", 16000, 1)[0], 16000, "FLOAT")
+    # These start between two samples of the copy, and their ends are in silence, which any resampler keeps.
+    if given == "exact.jsonl":
+        faded = codec.read_audio("exact/a.wav", 22050, 1)[0] * np.sin(np.arange(66150) * np.pi / 15001) ** 4
+        soundfile.write("exact/a.wav", faded, 22050, "FLOAT")
+        soundfile.write("copy/a.wav", codec.read_audio("exact/a.wav", 16000, 1)[0], 16000, "FLOAT")
+        rows = [{"audio_filepath": "exact/a.wav", "offset": n * 15001 / 22050, "duration": 0.68} for n in (1, 2, 3)]
+        Path(given).write_text("\n".join(map(json.dumps, rows)))
+    ok("eval", given, "--decoded", "copy")
+    assert [clip["si_snr"] > 80 for clip in results()[0]["clips"]] == [True] * 3
+
+
+def test_a_delay_of_whole_samples_at_a_higher_rate_is_taken_out_exactly(ok):
+    Path("late").mkdir()
+    soundfile.write("late/b.v1.wav", np.pad(codec.read_audio("source/b.v1.wav", 44100, 1)[0], (101, 0)), 44100, "FLOAT")
+    ok("eval", "source/b.v1.wav", "--decoded", "late")
+    assert results()[0]["si_snr"] > 40 and results()[0]["clips"][0]["delay_seconds"] == 101 / 44100
+
+
+@pytest.mark.parametrize("given", ["voices", "voices/anna"])
+def test_a_file_in_another_speakers_folder_is_not_taken(ok, refused, given):
+    write("voices/anna/1.wav", SPOKEN[:9000]), write("theirs/bob/1.wav", SPOKEN[9000:18000])
+    assert "no audio for 1 of the 1 clips" in refused("eval", given, "--decoded", "theirs")
+    write("theirs/anna/1.wav", SPOKEN[:9000])
+    assert "such as bob/1.wav" in ok("eval", given, "--decoded", "theirs") and results()[0]["si_snr"] > 80
+
+
+def test_a_narrow_or_mono_system_does_not_lower_the_rate_of_the_others(ok):
+    speech, noise = SPOKEN[8000:20000], 0.01 * np.random.default_rng(0).standard_normal((12000, 2))
+    stereo = np.stack([speech, SPOKEN[40000:52000]], axis=1)
+    write("narrow/a.wav", stereo.mean(1), 8000), write("high/a.wav", speech, 48000), Path("wide").mkdir()
+    soundfile.write("a.wav", stereo, 16000), soundfile.write("wide/a.wav", stereo + noise, 16000)
+    ok("eval", "a.wav", "--decoded", "wide")
+    (alone,) = results()
+    assert "at 16000 Hz" in ok("eval", "a.wav", "--decoded", "wide", "--decoded", "narrow", "--decoded", "high")
+    wide, narrow, _ = results()
+    assert wide == alone and narrow["stft_distance"] > wide["stft_distance"]
+
+
+def test_saved_audio_does_not_replace_a_file_that_the_list_names(ok, refused):
+    ok("eval", "source", "--decoded", "source", "--save-audio")
+    Path("l.txt").write_text(f"{(saved := Path('evaluation/audio/Original/b.v1.wav'))}\n")
+    assert "would replace it" in refused("eval", "l.txt", "--decoded", "source", "--save-audio") and saved.exists()
+
+
+def test_opus_at_its_floor_is_labelled_with_its_true_rate(ok):
+    ok("eval", "source", "--decoded", "source@1.5", "--decoded", "source@2", "--save-audio")
+    row = results()[-1]
+    assert row["bandwidths"] == [1.5, 2] and row["audio"] == f"audio/Opus-{row['kbps']:.2f}-kbps"
+    assert f">Opus, {row['kbps']:.2f} kbps<" in Path("evaluation/report.html").read_text()
+
+
+def test_a_command_that_fails_leaves_the_earlier_evaluation_whole_and_nothing_else(ok, run, refused, monkeypatch):
+    def everything():
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+    Path("temporary").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", os.path.abspath("temporary"))
+    ok("eval", "source/two", "--decoded", "source/two", "--save-audio")
+    before, command = everything(), ("eval", "source/b.v1.wav", "--decoded", "source@12", "--save-audio")
+    with disk_full_at(57_000):
+        assert f"in {tempfile.tempdir}: File too large" in refused(*command)
+    with disk_full_at(70_000):  # Only the page is larger.
+        assert "Could not write evaluation: File too large" in refused(*command)
+    assert everything() == before
+    for module, name in (opus, "round_trip"), (page, "render"):
+        with monkeypatch.context() as patch:
+            patch.setattr(module, name, lambda *_: signals.raise_signal(signals.SIGTERM))
+            assert run(*command)[0] == 143 and everything() == before
+
+
+def test_a_signal_between_the_files_does_not_part_them(ok, run, monkeypatch):
+    ok("eval", "source/two", "--decoded", "source/two")
+    replace = Path.replace
+
+    def interrupted(path, target):
+        replace(path, target)
+        if target == Path("evaluation/scores.json"):
+            signals.raise_signal(signals.SIGTERM)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    assert run("eval", "source/one", "--decoded", "source/one")[0] == 143
+    assert all("source/one" in Path("evaluation", name).read_text() for name in ("scores.json", "report.html"))

@@ -32,6 +32,11 @@ def test_text_is_normalised():
     assert words.normalised(text) == ["well", "it's", "mr", "müller's", "ill", "fated", "नमस्ते"]
 
 
+def test_invisible_marks_do_not_part_a_word_but_an_invisible_space_does():
+    text = "\ufeffco\xadoperate auf\u200clage e\u200d\u0301te\u2060\u0301 one\u200btwo\u200f"
+    assert words.normalised(text) == ["cooperate", "auflage", "été", "one", "two"]
+
+
 @pytest.mark.parametrize(
     ("said", "heard", "errors"),
     [("kitten", "sitting", 3), ("abc", "", 3), ("", "ab", 2), ("abcd", "bcde", 2), ("ab", "xaxxbx", 4)],
@@ -76,7 +81,8 @@ def test_wer_is_pooled_over_words_and_takes_transcripts_of_whole_clips_only(ok, 
     (audio / "metadata.csv").write_text("file_name,text\nshort.wav,One two.\nlong.wav,Three four five\n")
     command = "eval", audio, "--decoded", audio, "--wer", "--recogniser", folder, "--out", tmp_path
 
-    assert "transcripts for 1 of the clips" in " ".join(ok(*command).split())
+    output = " ".join(ok(*command).split())
+    assert "transcripts for 1 of the clips" in output and "2 recordings, 2 have a transcript. To use" in output
     scores = json.loads((tmp_path / "scores.json").read_text())
     said, row = scores["wer"]["clips"], scores["results"][0]
     assert [clip["against"] for clip in said] == ["original", "original", "transcript"]

@@ -118,7 +118,8 @@ class Excerpt(NamedTuple):
 
     def read(self, sample_rate: int, channels: int) -> np.ndarray:
         start = int(self.start * self.recording.sample_rate)
-        return read_clip(self.recording, start, round(self.seconds * sample_rate), sample_rate, channels)
+        # Versions at different rates are compared sample by sample, and a second is whole samples at every rate.
+        return read_clip(self.recording, start, round(self.seconds * sample_rate), sample_rate, channels, context=1)
 
     def __str__(self) -> str:
         return self.recording.name + (f" from {self.start:g} s" if self.start else "")

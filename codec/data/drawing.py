@@ -20,10 +20,16 @@ _MARGIN_SECONDS = 0.01
 """Read on both sides of a clip that is resampled, for the filter to settle in."""
 
 
-def read_clip(recording: Recording, start: int, samples: int, sample_rate: int, channels: int) -> np.ndarray:
-    """A [samples, channels] clip at `sample_rate`, from frame `start`. It is shorter if the recording ends first."""
+def read_clip(
+    recording: Recording, start: int, samples: int, sample_rate: int, channels: int, context: float = _MARGIN_SECONDS
+) -> np.ndarray:
+    """A [samples, channels] clip at `sample_rate`, from frame `start`. It is shorter if the recording ends first.
+
+    The resampler sees `context` seconds on each side. Unless those are whole samples at both rates, the clip is off by
+    a part of a sample.
+    """
     ratio = recording.sample_rate / sample_rate
-    margin = 0 if ratio == 1 else round(_MARGIN_SECONDS * recording.sample_rate)
+    margin = 0 if ratio == 1 else round(context * recording.sample_rate)
     lead = min(margin, start)
     wanted = lead + math.ceil(samples * ratio) + margin
 

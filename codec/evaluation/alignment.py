@@ -7,6 +7,7 @@ MAX_DELAY_SECONDS = 0.5
 _SEARCHED_SECONDS = 30
 _ENVELOPE_SECONDS = 0.01
 _LEAST_CORRELATION = 0.4
+_TAPS_A_SIDE = 128
 
 
 def delay(original: np.ndarray, padded: np.ndarray, sample_rate: int) -> int:
@@ -25,6 +26,14 @@ def delay(original: np.ndarray, padded: np.ndarray, sample_rate: int) -> int:
         size = max(1, round(_ENVELOPE_SECONDS * sample_rate))
         correlation = _correlation(*(ndimage.uniform_filter1d(np.abs(x), size) for x in (wanted, found)))
     return int(correlation.argmax()) - margin if correlation.max() >= _LEAST_CORRELATION else 0
+
+
+def advanced(audio: np.ndarray, fraction: float) -> np.ndarray:
+    """[channels, samples] as it would be if it had been sampled this part of a sample later."""
+    if abs(fraction) < 1e-4:
+        return audio
+    offsets = np.arange(-_TAPS_A_SIDE, _TAPS_A_SIDE + 1) - fraction
+    return ndimage.correlate1d(audio, np.sinc(offsets) * np.kaiser(len(offsets), 12), mode="constant")
 
 
 def _correlation(short: np.ndarray, long: np.ndarray) -> np.ndarray:

@@ -1,9 +1,12 @@
 """The clips that are scored: which they are, what their files are called, and their original audio."""
 
+import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import islice
+from typing import IO, Self
 
 import numpy as np
 
@@ -16,6 +19,9 @@ from codec.inference.tokens.names import hashed_path, path_for
 SECONDS = 10
 MAX_WHOLE_SECONDS = 3600
 """A whole recording is held in memory, several times over."""
+
+Form = tuple[int, int]
+"""A sample rate and a number of channels."""
 
 
 def choose(recordings: Sequence[Recording], limit: int, whole: bool) -> list[Excerpt]:
@@ -61,22 +67,39 @@ class FileNames:
         return hashed_path(name, ".wav") if "/." in f"/{name}" else path_for(name, ".wav")
 
 
+def forms_of(recordings: Iterable[Recording]) -> list[Form]:
+    """The forms of those that can be read. The others are reported when their turn comes."""
+    forms = []
+    for recording in {recording.location: recording for recording in recordings}.values():
+        with suppress(CodecError), closing(recording.blocks()) as blocks:
+            forms += [(recording.sample_rate, min(2, block.shape[1])) for block in islice(blocks, 1)]
+    return forms
+
+
+def common_form(systems: Sequence[Form], originals: Sequence[Form]) -> Form:
+    """As much of the originals as the best system can keep. The others are marked down for what they lack."""
+    rate, channels = np.minimum(np.max(systems, axis=0), np.max(originals or systems, axis=0)).tolist()
+    return rate, channels
+
+
 @dataclass(frozen=True)
 class Clip:
     """An excerpt that could be read. Its audio waits on disk, since every system and each trial of Opus needs it."""
 
     excerpt: Excerpt
+    channels: int
     samples: int
-    store: Path
+    store: IO[bytes]
+    position: int
+
+    @classmethod
+    def stored(cls, excerpt: Excerpt, audio: np.ndarray, store: IO[bytes]) -> Self:
+        position = store.seek(0, os.SEEK_END)
+        store.write(audio.astype(np.float32).tobytes())
+        store.flush()
+        return cls(excerpt, len(audio), audio.shape[1], store, position)
 
     def original(self) -> np.ndarray:
         """[channels, samples], in the form in which systems are compared."""
-        return np.load(self.store)
-
-
-def read(excerpt: Excerpt, sample_rate: int, channels: int, store: Path) -> Clip:
-    audio = excerpt.read(sample_rate, channels).T
-    if not audio.any():
-        raise CodecError(f"{excerpt} is silent.")
-    np.save(store, audio)
-    return Clip(excerpt, audio.shape[1], store)
+        self.store.seek(self.position)
+        return np.frombuffer(self.store.read(4 * self.channels * self.samples), np.float32).reshape(self.channels, -1)

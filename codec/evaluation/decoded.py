@@ -1,27 +1,24 @@
 """`--decoded`: another codec's outputs, matched to the source's recordings by name."""
 
-import math
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from codec.data.audio import fit
+from codec.data.audio import fit, resample
 from codec.data.clips import Excerpt, read_clip
 from codec.data.corpus import Recording
 from codec.data.decoders import is_audio_name
 from codec.data.probing import probe_files
 from codec.data.segments import Segment
-from codec.data.sources.folder import files_in
+from codec.data.sources.walking import files_in
 from codec.errors import CodecError, CodecWarning
 from codec.evaluation import alignment, saving
-from codec.evaluation.clips import FileNames, stem
+from codec.evaluation.clips import FileNames, Form, forms_of, stem
 
 _LENGTH_TOLERANCE_SECONDS = 1.0
 _CLIP_SPAN = re.compile(r"#\d+-\d+$")
@@ -67,39 +64,37 @@ class DecodedFolder:
             cause = f" that can be read. The first: {found.left_out[0]}" if found.left_out else "."
             raise CodecError(f"{path} holds no audio files{cause}")
         self._all = found.recordings
-        self._by_bare_name: dict[str, list[Recording]] = defaultdict(list)
+        self._by_stem: dict[str, list[Recording]] = defaultdict(list)
         for file in found.recordings:
-            self._by_bare_name[_bare(file.name)].append(file)
+            self._by_stem[stem(file.name)].append(file)
         self._owners: dict[str, set[str]] = defaultdict(set)
         """The source's recordings that go by each name. A name that several share matches none."""
+        in_use = {*self._by_stem, *(_CLIP_SPAN.sub("", name) for name in self._by_stem)}
         for recording in recordings:
             for holder in _holders(recording):
-                for name in _names(holder):
+                for name in in_use.intersection(_names(holder)):
                     self._owners[name].add(holder.location)
 
     def find(self, excerpt: Excerpt) -> Match | None:
         """A file of the clip itself, or else of its recording, or of the recording that its segment is cut from."""
         recording = excerpt.recording
-        if file := self._called(stem(self._file_names.of(excerpt)), at_any_depth=False):
+        if file := self._called(stem(self._file_names.of(excerpt))):
             return Match(file, 0, min(excerpt.seconds, recording.seconds - excerpt.start))
         whole_name = self._file_names.of(Excerpt(recording, 0, recording.seconds))
-        if file := self._called(stem(whole_name), at_any_depth=False):
+        if file := self._called(stem(whole_name)):
             return Match(file, excerpt.start, recording.seconds)
         for holder in _holders(recording):
             for name in _names(holder):
-                if len(self._owners[name]) == 1 and (file := self._called(name, at_any_depth=True)):
+                if len(self._owners[name]) == 1 and (file := self._called(name)):
                     return Match(file, recording.offset - holder.offset + excerpt.start, holder.seconds)
         return None
 
-    def forms(self, excerpts: Sequence[Excerpt]) -> list[tuple[int, int]]:
-        """The sample rate and channel count of each file that is needed."""
-        forms = []
-        for file in dict.fromkeys(match.file for match in map(self.find, excerpts) if match):
-            with closing(file.blocks()) as blocks:
-                forms += [(file.sample_rate, min(2, block.shape[1])) for block in islice(blocks, 1)]
-        if not forms:
+    def forms(self, excerpts: Sequence[Excerpt]) -> list[Form]:
+        """The sample rate and channel count of the files that are needed."""
+        found = forms_of(match.file for match in map(self.find, excerpts) if match)
+        if not found:
             self.check(excerpts)
-        return forms
+        return found
 
     def check(self, excerpts: Sequence[Excerpt]) -> None:
         """Every clip needs a file, since scores of different clips would not compare. Spare files get a warning."""
@@ -132,37 +127,42 @@ class DecodedFolder:
             )
 
     def read(self, excerpt: Excerpt, original: np.ndarray, sample_rate: int) -> tuple[np.ndarray, float]:
-        """The clip's decoded audio, in the form of `original` and aligned with it, and its delay in seconds."""
+        """The clip's decoded audio, in the form of `original` and aligned with it, and its delay in seconds.
+
+        A codec's delay is a whole number of its own samples, so the audio is aligned before it is resampled.
+        """
         match, (channels, length) = self.find(excerpt), original.shape
         assert match, "`check` comes first."
+        rate = match.file.sample_rate
+        wanted = resample(original, sample_rate, rate, channels)
+        # A second on each side is for the resampler, and the rest for the search.
+        reach = round(alignment.MAX_DELAY_SECONDS * rate)
+        padded = _stretch(match.file, match.start * rate - rate - reach, wanted.shape[1] + 2 * (rate + reach), channels)
         # What `--save-audio` wrote was scored where it stands, and must get the same scores again.
         is_aligned = self._saved.get(match.file.name) == match.file.identity
-        margin = 0 if is_aligned else round(alignment.MAX_DELAY_SECONDS * sample_rate)
-        # Both rates have a sample at multiples of this many, so reading from one shifts by no part of a sample.
-        grid = sample_rate // math.gcd(sample_rate, match.file.sample_rate)
-        first = round(match.start * sample_rate) - margin
-        read_from = max(0, first) // grid * grid
-        frame, wanted = read_from * match.file.sample_rate // sample_rate, first + length + 2 * margin - read_from
-        audio = np.zeros((0, channels), np.float32)
-        if frame < match.file.frames:
-            audio = read_clip(match.file, frame, wanted, sample_rate, channels)
-        padded = np.pad(fit(audio, wanted)[max(0, first - read_from) :].T, ((0, 0), (max(0, -first), 0)))
-        delay = 0 if is_aligned else alignment.delay(original, padded, sample_rate)
-        return padded[:, margin + delay : margin + delay + length], delay / sample_rate
+        delay = 0 if is_aligned else alignment.delay(wanted, padded[:, rate:-rate], rate)
+        audio = resample(padded[:, reach + delay :], rate, sample_rate, channels)
+        return audio[:, sample_rate : sample_rate + length], delay / rate
 
-    def _called(self, name: str, at_any_depth: bool) -> Recording | None:
+    def _called(self, name: str) -> Recording | None:
         """The one file that has this name with an audio extension."""
-        candidates = self._by_bare_name.get(Path(name).name, [])
-        found = [file for file in candidates if stem(file.name) == name]
-        if at_any_depth and not found:
-            found = [file for file in candidates if stem(file.name).endswith(f"/{name}")]
+        found = self._by_stem.get(name, [])
         if len(found) > 1:
             raise CodecError(f"In {self.path}, both {found[0].name} and {found[1].name} match {name}. Keep only one.")
         return found[0] if found else None
 
     def _is_of_source(self, file: Recording) -> bool:
-        names = stem(file.name), _CLIP_SPAN.sub("", stem(file.name)), _bare(file.name)
-        return any(self._owners.get(name) for name in names)
+        return any(self._owners.get(name) for name in (stem(file.name), _CLIP_SPAN.sub("", stem(file.name))))
+
+
+def _stretch(file: Recording, start: float, length: int, channels: int) -> np.ndarray:
+    """[channels, length] from a position that may lie between two frames. Outside the file there is silence."""
+    first = round(start)
+    before = max(0, -first)
+    audio = np.zeros((0, channels), np.float32)
+    if first < file.frames:
+        audio = read_clip(file, first + before, length - before, file.sample_rate, channels)
+    return alignment.advanced(fit(np.pad(audio, ((before, 0), (0, 0))), length).T, start - first)
 
 
 def _holders(recording: Recording) -> Iterator[Recording]:
@@ -173,11 +173,13 @@ def _holders(recording: Recording) -> Iterator[Recording]:
         yield from _holders(recording.whole)
 
 
-def _names(recording: Recording) -> list[str]:
-    """What a decoded file may be called, without its extension, from the surest name to the loosest."""
-    names = [recording.name, stem(recording.name), _bare(recording.name)]
-    return [*names, _bare(recording.path)] if type(recording) is Recording else names
+def _names(recording: Recording) -> Iterator[str]:
+    """What a decoded file may be called, without its extension: any end of the recording's name, or of its path.
 
-
-def _bare(name: str) -> str:
-    return stem(Path(name).name)
+    So a file may lack folders that the recording has, but a file in another folder is another's.
+    """
+    for path in [recording.name, *([recording.location] if type(recording) is Recording else [])]:
+        parts = Path(path).parts
+        for first in range(len(parts)):
+            yield (name := "/".join(parts[first:]))
+            yield stem(name)

@@ -3,81 +3,68 @@
 import base64
 import io
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from html import escape
+from pathlib import Path
+from string import Template
 
 import numpy as np
 import soundfile
 from PIL import Image
 
+from codec.data.limiter import limited
 from codec.evaluation import opus, tables
 from codec.evaluation.pictures import spectrogram_image
 from codec.evaluation.results import Evaluation
 from codec.evaluation.tables import Cell, Row, Table
 
 TITLE = "<title>Codec scores</title>"
-_PLOTTED = ("si_snr", "mel_distance", "stoi", "pesq", "visqol", "wer")
+_PLOTTED = ("si_snr", "mel_distance", "stoi", "pesq", "visqol", "distill_mos", "dnsmos", "wer")
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
-h1, h3, figcaption, p { overflow-wrap: anywhere }
-.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .2rem .7rem; text-align: right; border-bottom: 1px solid #ddd }
-th[colspan] { text-align: left; background: #f4f4f4; overflow-wrap: anywhere } td { white-space: nowrap }
-td small { display: block; color: #666 }
-.grid { display: grid; grid-template-columns: repeat(auto-fill, minmax(16rem, 1fr)); gap: 1rem; align-items: end }
-figure { margin: 0 } img { width: 100%; height: 8rem; display: block } audio { width: 100% }
-svg text { font-size: 11px; fill: #444 }
-.blind .telling, .blind .clip:not(.revealed) :is(img, .label), .letter, .clip button { display: none }
-.blind .letter, .blind .clip:not(.revealed) button { display: inline }
-"""
-_BLIND_MODE = """
-const box = document.getElementById("blind");
-const clips = [...document.querySelectorAll(".clip")].map(clip => [clip, [...clip.querySelectorAll("figure")]]);
-function arrange() {
-  document.body.classList.toggle("blind", box.checked);
-  for (const [clip, figures] of clips) {
-    const order = figures.map((figure, index) => [box.checked ? Math.random() : index, figure]);
-    order.sort((a, b) => a[0] - b[0]).forEach(([, figure], index) => {
-      figure.querySelector(".letter").textContent = `Version ${index + 1}`;
-      figure.querySelector("audio").load();  // A player that is part of the way through would be recognised.
-      clip.querySelector(".grid").append(figure);
-    });
-    clip.classList.remove("revealed");
-    clip.querySelector("button").onclick = () => clip.classList.add("revealed");
-  }
-}
-box.checked = location.hash === "#blind";
-box.onchange = arrange;
-arrange();
-"""
-_HIDE_AT_ONCE = 'document.body.classList.toggle("blind", location.hash === "#blind")'
-"""A large page is shown while it loads, before the script at its end has run."""
+_LEFT_OUT_SHOWN = 100
 
 
 def render(evaluation: Evaluation, rows: Sequence[Row], differences: Sequence[Row], source: str) -> str:
-    notes = " ".join(map(escape, tables.notes(evaluation)))
-    paired = ""
+    scores = _table(tables.scores(rows, evaluation.sample_rate))
     if differences:
-        paired = "<h2>Paired differences</h2><p>A difference is bold if its interval excludes zero.</p>"
-        paired += _table(tables.differences(differences))
-    examples = ""
-    for number, versions in evaluation.examples.items():
-        players = "".join(_player(label, audio, evaluation.sample_rate) for label, audio in versions.items())
-        heading = f"<h3>{escape(evaluation.names[number])} <button>Reveal</button></h3>"
-        examples += f'<section class="clip">{heading}<div class="grid">{players}</div></section>'
-    return f"""<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-{TITLE}<style>{_STYLE}</style>
-<body><script>{_HIDE_AT_ONCE}</script>
-<h1>Scores on {escape(source)}</h1>
-<p><label><input type="checkbox" id="blind" autocomplete="off"> Blind mode: hide the names, scores and spectrograms,
-and shuffle the players. One of each clip's players is the original.</label></p>
-<div class="telling"><p>{notes} Arrows point to better. SI-SNR alone misleads, so listen too.</p>
-{_table(tables.scores(rows, evaluation.sample_rate))}{paired}{_plots(rows)}</div>
-<h2>Listen</h2>{examples}
-<script>{_BLIND_MODE}</script></body></html>
-"""
+        scores += "<h2>Paired differences</h2><p>A difference is bold if its interval excludes zero.</p>"
+        scores += _table(tables.differences(differences))
+    return Template(_resource("page.html")).substitute(
+        title=TITLE,
+        style=_resource("page.css"),
+        script=_resource("page.js"),
+        source=escape(source),
+        notes=escape(" ".join(tables.notes(evaluation))),
+        scores=scores + _plots(rows),
+        left_out=_left_out(evaluation.left_out),
+        clips="".join(_clip(evaluation, number) for number in evaluation.examples),
+    )
+
+
+def _resource(name: str) -> str:
+    return Path(__file__).with_name(name).read_text("utf-8")
+
+
+def _left_out(reasons: Sequence[str]) -> str:
+    if not reasons:
+        return ""
+    items = "".join(f"<li>{escape(reason)}</li>" for reason in reasons[:_LEFT_OUT_SHOWN])
+    rest = "<p>The JSON lists the rest.</p>" if len(reasons) > _LEFT_OUT_SHOWN else ""
+    return f"<h2>Left out: {len(reasons):,}</h2><ul>{items}</ul>{rest}"
+
+
+def _clip(evaluation: Evaluation, number: int) -> str:
+    versions = evaluation.examples[number]
+    # The audio seeds the blind order, so that a listener cannot learn it from another evaluation's page.
+    random = np.random.default_rng([zlib.crc32(audio.tobytes()) for audio in versions.values()])
+    places = random.permutation(len(versions)) + 1
+    players = "".join(
+        _player(label, place, audio, evaluation.sample_rate)
+        for (label, audio), place in zip(versions.items(), places, strict=True)
+    )
+    heading = f"<h3>{escape(evaluation.names[number])} <button>Reveal</button></h3>"
+    return f'<section class="clip">{heading}<div class="grid">{players}</div></section>'
 
 
 def _table(table: Table) -> str:
@@ -87,7 +74,7 @@ def _table(table: Table) -> str:
 
     lines = ["".join(f"<th>{label}</th>" for label in table.heading)]
     for name, group in table.groups.items():
-        lines.append(f'<th colspan="{len(table.heading)}">{escape(name)}</th>')
+        lines.append(f'<th colspan="{len(table.heading)}"><span>{escape(name)}</span></th>')
         lines += ["".join(map(cell_of, line)) for line in group]
     return f'<div class="scroll"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>'
 
@@ -103,13 +90,14 @@ def _plots(rows: Sequence[Row]) -> str:
     return f'<h2>Rate and quality</h2><p>{legend}</p><div class="grid">{plots}</div>'
 
 
-def _player(label: str, audio: np.ndarray, sample_rate: int) -> str:
+def _player(label: str, place: int, audio: np.ndarray, sample_rate: int) -> str:
     sound, picture = io.BytesIO(), io.BytesIO()
-    soundfile.write(sound, np.clip(np.nan_to_num(audio.T), -1, 1), sample_rate, format="FLAC")
-    Image.fromarray(spectrogram_image(np.nan_to_num(audio))).resize((560, 256)).save(picture, "JPEG", quality=85)
+    soundfile.write(sound, np.concatenate(list(limited([audio.T], sample_rate))), sample_rate, format="FLAC")
+    Image.fromarray(spectrogram_image(audio)).resize((560, 256)).save(picture, "JPEG", quality=85)
     sound_data, picture_data = (base64.b64encode(file.getvalue()).decode() for file in (sound, picture))
     return (
-        f'<figure><figcaption><strong class="letter"></strong> <span class="label">{escape(label)}</span></figcaption>'
+        f'<figure data-place="{place}">'
+        f'<figcaption><strong class="letter"></strong> <span class="label">{escape(label)}</span></figcaption>'
         f'<img alt="spectrogram" src="data:image/jpeg;base64,{picture_data}">'
         f'<audio controls src="data:audio/flac;base64,{sound_data}"></audio></figure>'
     )

@@ -2,13 +2,24 @@
 
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from codec.evaluation import intervals, metrics
 
-WER = "wer"
+WER, AGREEMENT = "wer", "token_agreement"
+ORIGINAL = "Original"
+
+
+class Framing(NamedTuple):
+    """What two models must share for their tokens to correspond one to one."""
+
+    sample_rate: int
+    hop: int
+    segment_length: int | None
+    segment_stride: int | None
+    codebook_size: int
 
 
 @dataclass
@@ -16,21 +27,24 @@ class System:
     """One codec at one bitrate."""
 
     name: str
-    kind: Literal["model", "decoded", "opus"]
+    kind: Literal["model", "decoded", "opus", "original"]
     bandwidths: list[float]
     """The nominal rates that it stands for. Opus at its floor has several, and decoded audio may have none."""
     bits: float = 0
     coded_bits: float = 0
     """If the model has a language model."""
-    counts: np.ndarray | None = None
-    """[codebooks, codes]"""
+    true_rate: float | None = None
+    """In kbps, if it misses a nominal one."""
+    framing: Framing | None = None
+    codes: list[np.ndarray] = field(default_factory=list)
+    """Of a model: each clip's [codebooks, frames]."""
     clips: list[dict[str, Any]] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
     """Further entries for its row."""
 
     @property
     def label(self) -> str:
-        rates = " and ".join(f"{bandwidth:g}" for bandwidth in self.bandwidths)
+        rates = f"{self.true_rate:.2f}" if self.true_rate else " and ".join(f"{rate:g}" for rate in self.bandwidths)
         return f"{self.name}, {rates} kbps" if rates else self.name
 
     def identity(self) -> dict[str, Any]:
@@ -64,8 +78,8 @@ class Evaluation:
     spoken: list[Spoken] = field(default_factory=list)
 
     def scorable(self, key: str) -> list[int]:
-        """The clips that count for a score. One that it cannot take for one system counts for none."""
-        return [i for i in range(len(self.names)) if all(s.clips[i][key] is not None for s in self.systems)]
+        """The clips that count for a score, which are the same for every system."""
+        return [number for number, scores in enumerate(self.systems[0].clips) if scores[key] is not None]
 
     def kbps(self, system: System) -> float | None:
         """The actual bitrate, which for decoded audio is the stated one, if any."""
@@ -78,9 +92,11 @@ class Evaluation:
             row = system.identity() | {"kind": system.kind, "kbps": self.kbps(system)} | system.facts
             if system.coded_bits:
                 row["coded_kbps"] = system.coded_bits / self.seconds / 1000
-            if system.counts is not None:
-                row["codebook_usage"] = float(np.mean(system.counts > 0))
-                row["entropy_bits"] = float(metrics.entropy_bits(system.counts).mean())
+            if system.framing:
+                size = system.framing.codebook_size
+                counts = np.stack([np.bincount(codes, minlength=size) for codes in np.concatenate(system.codes, 1)])
+                row["codebook_usage"] = float(np.mean(counts > 0))
+                row["entropy_bits"] = float(metrics.entropy_bits(counts).mean())
             rows.append(row | self._means(system) | {"clips": system.clips})
         return rows
 
@@ -93,16 +109,19 @@ class Evaluation:
         ]
 
     def _means(self, system: System, minus: System | None = None) -> dict[str, Any]:
-        means: dict[str, Any] = {}
-        bounds = {}
+        samples = {}
         for key in self.keys:
-            kept = self.scorable(key)
-            values = np.array([system.clips[i][key] - (minus.clips[i][key] if minus else 0) for i in kept])
-            # Weighted by their words, the clips' error rates give all errors over all words.
-            weights = np.array([len(self.spoken[i].words) if key == WER else 1 for i in kept])
-            means[key] = float(np.average(values, weights=weights)) if kept else None
-            bounds[key] = intervals.bootstrap(values, weights)
-        return means | {"intervals": bounds}
+            if key in (minus or system).clips[0]:  # The original, which comes last, has only some.
+                kept = self.scorable(key)
+                values = [system.clips[i][key] - (minus.clips[i][key] if minus else 0) for i in kept]
+                # Weighted by their words, the clips' error rates give all errors over all words.
+                samples[key] = values, [len(self.spoken[i].words) if key == WER else 1 for i in kept]
+        if minus and system.framing and system.framing == minus.framing:
+            same = [ours == theirs for ours, theirs in zip(system.codes, minus.codes, strict=True)]
+            samples[AGREEMENT] = [clip.mean() for clip in same], [clip.size for clip in same]
+        means = {key: float(np.average(v, weights=w)) if v else None for key, (v, w) in samples.items()}
+        bounds = {key: intervals.bootstrap(np.array(v), np.array(w)) for key, (v, w) in samples.items()}
+        return {**means, "intervals": bounds}
 
     def original_wer(self) -> float | None:
         """The recogniser's own error rate: that of the originals which have a transcript."""

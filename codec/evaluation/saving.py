@@ -2,9 +2,7 @@
 
 import json
 import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -27,16 +25,21 @@ def listed(folder: Path) -> dict[str, str]:
     return content["files"] if content.get("format") == FORMAT and isinstance(content.get("files"), dict) else {}
 
 
-def check_folder(out: Path, inputs: Iterable[Path]) -> None:
-    """Saved audio replaces only saved audio, and stays apart from the command's inputs."""
-    target = out / FOLDER
+def check_inputs(out: Path, inputs: Iterable[Path]) -> None:
+    """Saved audio stays apart from the command's inputs: its sources, and every file that those name."""
+    target = (out / FOLDER).resolve()
     for path in inputs:
-        if path.resolve().is_relative_to(target.resolve()):
+        if (place := path.resolve()).is_relative_to(target):
             raise CodecError(
                 f"{path} is this command's input, and --save-audio would replace it. Choose another --out."
             )
-        if target.resolve().is_relative_to(path.resolve()):
+        if target.is_relative_to(place):
             raise CodecError(f"--save-audio would write into {path}, which is an input. Choose an --out outside it.")
+
+
+def check_folder(out: Path) -> None:
+    """Saved audio replaces only saved audio."""
+    target = out / FOLDER
     is_folder = target.is_dir() and not target.is_symlink()
     outputs.check_folder(out, "codec eval", {FOLDER: is_folder})
     for folder in sorted(target.iterdir()) if is_folder else []:
@@ -91,19 +94,3 @@ class Saver:
             number += 1
             name = f"{plain}-{number}"
         return name
-
-
-@contextmanager
-def saver(out: Path, names: FileNames) -> Iterator[Saver]:
-    """The audio appears in `out`, in the place of an earlier evaluation's, only if the block succeeds."""
-    workspace, target = files.draft_in(out), out / FOLDER
-    try:
-        with files.naming(target), files.locked(workspace):
-            yield (writer := Saver(workspace / FOLDER, names))
-            writer.finish()
-            check_folder(out, [])
-            if target.exists():
-                shutil.rmtree(target)
-            files.publish(workspace / FOLDER, target)
-    finally:
-        shutil.rmtree(workspace, ignore_errors=True)

@@ -1,13 +1,12 @@
 """Models, other codecs' outputs and Opus on the same clips, against the same originals."""
 
-import math
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from itertools import chain
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -15,25 +14,22 @@ from codec.bitstream import payloads
 from codec.data.audio import fit, resample
 from codec.data.clips import Excerpt
 from codec.errors import CodecError
-from codec.evaluation import clips, metrics, opus, words
+from codec.evaluation import clips, metrics, opinion, opus, words
 from codec.evaluation.clips import Clip
 from codec.evaluation.decoded import DecodedFolder
 from codec.evaluation.perceptual import Metric
-from codec.evaluation.results import WER, Evaluation, Spoken, System
+from codec.evaluation.pieces import ClipScorer
+from codec.evaluation.results import ORIGINAL, WER, Evaluation, Framing, Spoken, System
 from codec.evaluation.saving import Saver
 from codec.inference.model import Model
 from codec.wav2vec2.recogniser import Recogniser
 
-EXAMPLES, ORIGINAL = 3, "Original"
+EXAMPLES = 3
 SPECTRAL: dict[str, Metric] = {
     "si_snr": lambda reference, estimate, _: metrics.si_snr(reference, estimate),
     "mel_distance": metrics.mel_distance,
     "stft_distance": lambda reference, estimate, _: metrics.stft_distance(reference, estimate),
 }
-_PIECE_SECONDS = 60
-"""Longer audio is scored in pieces, which bounds the memory of its spectrograms."""
-_SHORTER_PIECE_SECONDS = {"pesq": 20, "visqol": 20}
-"""PESQ overruns its tables beyond 50 bursts of speech, which 20 s cannot hold. ViSQOL is made for short clips."""
 
 Version = tuple[System, int, np.ndarray, dict[str, Any]]
 """A system, the number of a clip, its decoded [channels, samples], and further entries for the clip's scores."""
@@ -45,60 +41,109 @@ def evaluate(
     scores: Mapping[str, Metric],
     progress: Callable[[float, float], None] = lambda done, total: None,
     *,
+    bandwidths: Sequence[float] = (),
     folders: Sequence[DecodedFolder] = (),
+    with_opus: bool = True,
     recogniser: Recogniser | None = None,
     saver: Saver | None = None,
 ) -> Evaluation:
-    """Score every system, at the lowest rate and channel count among the models, or else among the decoded files."""
+    """Score every system. Models are scored at those of `bandwidths` that they have, or else at all of theirs."""
+    chosen = _bandwidths_of(models, bandwidths)
     forms = [(model.sample_rate, model.channels) for model in models.values()]
-    rates, channel_counts = zip(*(forms or [form for f in folders for form in f.forms(excerpts)]), strict=True)
-    result = Evaluation(min(rates), min(channel_counts), [*scores, WER] if recogniser else [*scores])
-    with tempfile.TemporaryDirectory() as store:
-        readable = _read(result, excerpts, Path(store))
+    forms += [form for folder in folders for form in folder.forms(excerpts)]
+    sample_rate, channels = clips.common_form(forms, clips.forms_of(excerpt.recording for excerpt in excerpts))
+    result = Evaluation(sample_rate, channels, [*scores, WER] if recogniser else [*scores])
+    with _store() as store:
+        readable = _read(result, excerpts, store)
         for folder in folders:
             folder.check([clip.excerpt for clip in readable])
-        bandwidths = [rate for model in models.values() for rate in model.bandwidths] + [f.kbps for f in folders]
-        total = len(readable) * (1 + len(bandwidths) + len({*bandwidths} - {None}))
+        rates = [*chain(*chosen.values()), *(folder.kbps for folder in folders)]
+        total = len(readable) * (1 + len(rates) + (len({*rates} - {None}) if with_opus else 0))
         result.examples = {int(n): {} for n in np.linspace(0, len(readable) - 1, EXAMPLES).round()}
 
         def keep(label: str, number: int, audio: np.ndarray) -> dict[str, str]:
             if number in result.examples:
-                result.examples[number][label] = audio[:, : clips.SECONDS * result.sample_rate].copy()
-            return {"audio": saver.save(label, readable[number].excerpt, audio, result.sample_rate)} if saver else {}
+                result.examples[number][label] = audio[:, : clips.SECONDS * sample_rate].copy()
+            return {"audio": saver.save(label, readable[number].excerpt, audio, sample_rate)} if saver else {}
 
+        scorers = []
         for number, clip in enumerate(readable):
             keep(ORIGINAL, number, clip.original())
+            scorers.append(ClipScorer(scores, clip.original(), sample_rate))
             if recogniser:
                 result.recogniser = recogniser.name
-                result.spoken.append(_spoken(clip, recogniser, result.sample_rate))
+                result.spoken.append(_spoken(clip, recogniser, sample_rate))
             progress(number + 1, total)
         versions = chain(
-            *(_of_model(result, name, model, readable) for name, model in models.items()),
+            *(_of_model(result, name, model, chosen[name], readable) for name, model in models.items()),
             *(_of_folder(result, folder, readable) for folder in folders),
-            _of_opus(result, readable),
+            _of_opus(result, readable) if with_opus else (),
         )
         for done, (system, number, audio, entries) in enumerate(versions, len(readable) + 1):
             original = readable[number].original()
-            taken = {
-                key: _in_pieces(key, metric, original, audio, result.sample_rate) for key, metric in scores.items()
-            }
+            taken = {key: scorers[number].of_version(key, original, audio) for key in scores}
             if recogniser:
-                said, heard = result.spoken[number].words, recogniser.transcribe(audio, result.sample_rate)
+                said, heard = result.spoken[number].words, recogniser.transcribe(audio, sample_rate)
                 rate = words.errors(said, words.normalised(heard)) / len(said) if said else None
                 entries |= {WER: rate, "heard": heard}
             system.clips.append(taken | entries)
             system.facts |= keep(system.label, number, audio)
             progress(done, total)
+    # The other scores compare with the original, so it gets their best.
+    if predicted := [key for key in scores if key in opinion.KEYS]:
+        own = [{key: scorer.of_original(key) for key in predicted} for scorer in scorers]
+        result.systems.append(System(ORIGINAL, "original", [], clips=own))
     return result
 
 
-def _read(result: Evaluation, excerpts: Sequence[Excerpt], store: Path) -> list[Clip]:
+def _bandwidths_of(models: Mapping[str, Model], wanted: Sequence[float]) -> dict[str, list[float]]:
+    if not wanted:
+        return {name: list(model.bandwidths) for name, model in models.items()}
+    if not models:
+        raise CodecError("-b chooses among a model's bandwidths, and there is no -m. For a folder, write FOLDER@KBPS.")
+    chosen, unused = {}, set(wanted)
+    for name, model in models.items():
+        counts = set()
+        for bandwidth in wanted:
+            with suppress(CodecError):
+                counts.add(model.config.codebooks_at(bandwidth))
+                unused.discard(bandwidth)
+        chosen[name] = [rate for rate in model.bandwidths if model.config.codebooks_at(rate) in counts]
+    if unused or not all(chosen.values()):
+        cause = f"No model has a bandwidth of {min(unused):g} kbps" if unused else "-b must name one for each model"
+        offered = "; ".join(f"{name} has {model.config.describe_bandwidths()}" for name, model in models.items())
+        raise CodecError(f"{cause}: {offered}.")
+    return chosen
+
+
+@contextmanager
+def _store() -> Iterator[IO[bytes]]:
+    """A file without a name, which is gone however the command ends."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # A write that has failed would fail again.
+            file.close()
+
+
+def _read(result: Evaluation, excerpts: Sequence[Excerpt], store: IO[bytes]) -> list[Clip]:
     readable = []
-    for number, excerpt in enumerate(excerpts):
+    for excerpt in excerpts:
         try:
-            readable.append(clips.read(excerpt, result.sample_rate, result.channels, store / f"{number}.npy"))
+            audio = excerpt.read(result.sample_rate, result.channels).T
         except CodecError as error:
             result.left_out.append(str(error))
+            continue
+        if not audio.any():
+            result.left_out.append(f"{excerpt} is silent.")
+            continue
+        try:
+            readable.append(Clip.stored(excerpt, audio, store))
+        except OSError as error:
+            raise CodecError(
+                f"Could not write the originals in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR elsewhere."
+            ) from None
     if not readable:
         raise CodecError(f"No clip could be scored. The first: {result.left_out[0]}")
     result.names = [str(clip.excerpt) for clip in readable]
@@ -113,21 +158,17 @@ def _spoken(clip: Clip, recogniser: Recogniser, sample_rate: int) -> Spoken:
     return Spoken(written or heard, bool(written), words.errors(written or heard, heard))
 
 
-def _in_pieces(key: str, metric: Metric, original: np.ndarray, decoded: np.ndarray, sample_rate: int) -> float | None:
-    """The mean score of equal pieces, of which most clips have one. Silent pieces of the original do not count."""
-    count = math.ceil(original.shape[1] / (_SHORTER_PIECE_SECONDS.get(key, _PIECE_SECONDS) * sample_rate))
-    pieces = zip(np.array_split(original, count, axis=1), np.array_split(decoded, count, axis=1), strict=True)
-    scores = [metric(reference, estimate, sample_rate) for reference, estimate in pieces if reference.any()]
-    taken = [score for score in scores if score is not None and np.isfinite(score)]
-    return float(np.mean(taken)) if taken else None
-
-
-def _of_model(result: Evaluation, name: str, model: Model, readable: Sequence[Clip]) -> Iterator[Version]:
+def _of_model(
+    result: Evaluation, name: str, model: Model, bandwidths: Sequence[float], readable: Sequence[Clip]
+) -> Iterator[Version]:
     config, language = model.config, model.language_models.matching(model.fingerprint.codebooks)
-    systems = {bandwidth: System(name, "model", [bandwidth]) for bandwidth in model.bandwidths}
+    framing = Framing(
+        config.sample_rate, config.hop, config.segment_length, config.segment_stride, config.codebook_size
+    )
+    systems = {bandwidth: System(name, "model", [bandwidth], framing=framing) for bandwidth in bandwidths}
     result.systems += systems.values()
     for number, clip in enumerate(readable):
-        finest = model.encode(clip.excerpt.read(model.sample_rate, model.channels).T, model.bandwidths[-1])
+        finest = model.encode(clip.excerpt.read(model.sample_rate, model.channels).T, max(bandwidths))
         for bandwidth, system in systems.items():
             encoded = replace(finest, codes=finest.codes[: config.codebooks_at(bandwidth)])
             system.bits += encoded.codes.size * config.bits + 32 * np.size(
@@ -135,8 +176,7 @@ def _of_model(result: Evaluation, name: str, model: Model, readable: Sequence[Cl
             )
             if language:
                 system.coded_bits += 8 * payloads.coded_size(config, encoded, language)
-            counts = np.stack([np.bincount(row, minlength=config.codebook_size) for row in encoded.codes])
-            system.counts = counts if system.counts is None else system.counts + counts
+            system.codes.append(encoded.codes)
             decoded = resample(model.decode(encoded), model.sample_rate, result.sample_rate, result.channels)
             yield system, number, fit(decoded.T, clip.samples).T, {}
 
@@ -167,6 +207,7 @@ def _of_opus(result: Evaluation, readable: Sequence[Clip]) -> Iterator[Version]:
         system.bandwidths.append(bandwidth)
         if abs(actual(request) / wanted - 1) > opus.TOLERANCE:
             system.facts.setdefault("unmatched", []).append(bandwidth)
+            system.true_rate = actual(request)
     result.systems += by_rate.values()
     for system in by_rate.values():
         for number, clip in enumerate(readable):

@@ -6,16 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from codec.evaluation import intervals, opus, perceptual
-from codec.evaluation.results import WER, Evaluation
+from codec import terminal
+from codec.evaluation import intervals, opinion, opus, perceptual
+from codec.evaluation.results import AGREEMENT, WER, Evaluation
 
 WIDTH = 120
 LABELS = {
     "kbps": "actual kbps", "coded_kbps": "with --lm",
     "si_snr": "SI-SNR ↑", "mel_distance": "mel ↓", "stft_distance": "STFT ↓", "stoi": "STOI ↑",
-    "pesq": "PESQ ↑", "visqol": "ViSQOL ↑", WER: "WER ↓", "codebook_usage": "codes used", "entropy_bits": "bits a code",
+    "pesq": "PESQ ↑", "visqol": "ViSQOL ↑", "distill_mos": "Distill-MOS ↑", "dnsmos": "DNSMOS ↑", WER: "WER ↓",
+    "codebook_usage": "codes used", "entropy_bits": "bits a code", AGREEMENT: "same tokens",
 }  # fmt: skip
-_FORMATS = {"codebook_usage": ".0%", "stoi": ".3f", "mel_distance": ".3f", "stft_distance": ".3f", WER: ".1%"}
+_FORMATS = {
+    "codebook_usage": ".0%", "stoi": ".3f", "mel_distance": ".3f", "stft_distance": ".3f", WER: ".1%", AGREEMENT: ".1%",
+}  # fmt: skip
 _GAP = "  "
 
 Row = Mapping[str, Any]
@@ -61,7 +65,7 @@ def _rates(row: Row) -> Cell:
 def _cell(row: Row, key: str) -> Cell:
     if row.get(key) is None:
         return Cell("-")
-    form, sign = _FORMATS.get(key, ".2f"), "+" if "minus" in row else ""
+    form, sign = _FORMATS.get(key, ".2f"), "+" if "minus" in row and key != AGREEMENT else ""
     value = format(row[key], sign + form)
     if (interval := row["intervals"].get(key)) is None:
         return Cell(value)
@@ -85,6 +89,8 @@ def notes(evaluation: Evaluation) -> list[str]:
             sentences.append(f"{LABELS[key].split()[0]} could score {kept} of them.")
     if "visqol" in evaluation.keys:
         sentences.append(f"ViSQOL is in its {perceptual.visqol_mode(evaluation.sample_rate)[0]} mode.")
+    if any(key in evaluation.keys for key in opinion.KEYS):
+        sentences.append("Distill-MOS and DNSMOS predict listeners' opinion of speech, and say nothing of other sound.")
     for system in evaluation.systems:
         if unmatched := system.facts.get("unmatched"):
             rates = ", ".join(f"{rate:.4g}" for rate in unmatched)
@@ -138,7 +144,7 @@ def as_text(table: Table) -> str:
     for columns in blocks:
         output = [laid_out(table.heading, columns)]
         for name, lines in groups.items():
-            if columns is blocks[0] or any(line[column] != "-" for line in lines for column in columns[1:]):
+            if any(line[column] != "-" for line in lines for column in columns[1:]):
                 output += [wrapped(name), *(laid_out(line, columns) for line in lines)]
         texts.append("\n".join(output))
     return "\n\n".join(texts)
@@ -146,4 +152,4 @@ def as_text(table: Table) -> str:
 
 def wrapped(text: str) -> str:
     """Lines of the terminal's width. A path stays whole, so that it can be copied."""
-    return textwrap.fill(text, WIDTH, break_long_words=False, break_on_hyphens=False)
+    return textwrap.fill(terminal.line(text), WIDTH, break_long_words=False, break_on_hyphens=False)

@@ -12,6 +12,8 @@ _APOSTROPHES = str.maketrans("\N{RIGHT SINGLE QUOTATION MARK}\N{MODIFIER LETTER 
 
 def normalised(text: str) -> list[str]:
     """The words of a text, without case, punctuation or tags such as `[noise]`. An apostrophe within a word stays."""
+    # Soft hyphens, joiners and marks of direction are invisible, and stand within words. Only one of them parts two.
+    text = "".join(c for c in text.replace("\N{ZERO WIDTH SPACE}", " ") if unicodedata.category(c) != "Cf")
     text = _TAGS.sub(" ", unicodedata.normalize("NFKC", text).casefold().translate(_APOSTROPHES))
     letters = (letter if letter == "'" or unicodedata.category(letter)[0] in "LMN" else " " for letter in text)
     return [word for part in "".join(letters).split() if (word := part.strip("'"))]
