@@ -1,6 +1,7 @@
 """`codec.load`, and the ways of naming a run's models."""
 
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,9 @@ from codec.formats.imported import Imported
 from codec.inference.model import Model
 from codec.runs import folder, models
 from codec.runs.folder import Run
+
+_OWN_FILES = r"(config|checkpoint)\.json|(model|part-\d+)\.safetensors"
+"""Each stands for the model or the checkpoint in whose folder it lies."""
 
 
 class InRun(NamedTuple):
@@ -52,15 +56,20 @@ def locate(source: str) -> InRun | None:
         return InRun(Run(path), None)
     if (outer := folder.containing(path)) is None:
         return None
-    match path.resolve().relative_to(outer.path).parts:
-        case (folder.MODEL,) | (folder.MODEL, "config.json" | "model.safetensors") | (folder.CHECKPOINTS,):
+    real = path.resolve()
+    if real.is_file() and re.fullmatch(_OWN_FILES, real.name):
+        real = real.parent
+    # People put models of their own in a run. Its name for a folder counts only if the model inside confirms it.
+    label = models.saved_in(real) if real.is_dir() else None
+    match real.relative_to(outer.path).parts:
+        case (folder.MODEL,) | (folder.CHECKPOINTS,):
             return InRun(outer, None)
-        case (folder.BEST, *_):
+        case (folder.BEST,) if label:
             return InRun(outer, folder.BEST)
-        case (folder.CHECKPOINTS, number, *_):
+        case (folder.KEPT, name) if label and name == f"{label.step}-{label.fingerprint}":
+            return InRun(outer, str(label.fingerprint))
+        case (folder.CHECKPOINTS, number) if number.isdecimal() and not (real / "config.json").exists():
             return InRun(outer, number)
-        case (folder.KEPT, name, *_):
-            return InRun(outer, name.partition("-")[2] or name)
     return None
 
 

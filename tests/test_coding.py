@@ -181,6 +181,7 @@ SILENCE = np.zeros((1, 700), np.float32)
         (lambda model: model.dequantize(np.array([[-1]])), "code -1 is outside the codebook"),
         (lambda model: model.decode(np.zeros((9, 4), int)), "at most 8 codebooks"),
         (lambda model: model.decode(codec.Encoded(np.zeros((2, 4), int), 700)), "needs 3 frames"),
+        (lambda _: random_model(LIKE_48KHZ).decode(codec.Encoded(np.zeros((2, 4), int), 10**15)), "is far from"),
         (lambda model: model.quantize(np.zeros((5, 4))), "Latents must be"),
         (lambda _: random_model(LIKE_48KHZ).decode(np.zeros((2, 4), int)), "needs an Encoded"),
     ],

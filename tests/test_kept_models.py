@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 from pathlib import Path
 
@@ -15,9 +16,10 @@ from codec.data import SAMPLE
 from codec.evaluation import metrics
 from codec.files import read_rows
 from codec.runs import models
-from codec.runs.folder import Run
-from tests.cases import SPEECH, disk_full_at, write_corpus
+from codec.runs.folder import Record, Run
+from tests.cases import SPEECH, disk_full_at, random_model, write_corpus
 from tests.runs import LANGUAGE, Killed, after_step, kill, stop_after
+from tests.test_packets import SMALL, fine_tuned, heard, sent
 
 RUN = Path("runs/a")
 
@@ -210,3 +212,50 @@ def test_a_kept_model_that_has_lost_its_weights_is_kept_again(recipe, ok):
     weights.unlink()
     ok("compress", SPEECH, "a.ecdc", "-m", RUN)
     assert weights.exists()
+
+
+@pytest.fixture
+def untrained_run(tmp_path, monkeypatch):
+    """A run at step 1000. Step 500 has other codebooks, and step 700 only other weights. Gives the models by step."""
+    monkeypatch.chdir(tmp_path)
+    by_step = {500: random_model(SMALL, 1), 700: random_model(SMALL), 1000: fine_tuned(random_model(SMALL))}
+    RUN.mkdir(parents=True)
+    Run(RUN).write_record(Record(began_from="random weights", config={}))
+    models.save(by_step[1000], 1000, RUN / "model")
+    models.save(by_step[1000], 1000, RUN / "best", models.Score(1.0, "clips"))
+    for step in (500, 700):
+        name = f"{step}-{by_step[step].fingerprint}"
+        (RUN / "kept").mkdir(exist_ok=True)
+        models.save(by_step[step], step, RUN / "kept" / name)
+    return by_step
+
+
+def test_a_model_that_was_put_inside_a_run_is_known_by_its_content(untrained_run):
+    early, latest = untrained_run[500], untrained_run[1000].fingerprint
+    (RUN / "checkpoints").mkdir()
+    names = ["kept/early-best", "kept/1000", f"kept/1000-{latest}", "best/early", "checkpoints/1000", "model/early"]
+    for name in names:
+        folder = early.save(RUN / name)
+        assert fingerprint(folder) == fingerprint(folder / "model.safetensors") == early.fingerprint, name
+    shutil.rmtree(RUN / "best")
+    assert fingerprint(early.save(RUN / "best")) == early.fingerprint
+    assert codec.load(RUN / "kept" / f"500-{early.fingerprint}").run_link.step == 500
+
+
+def test_packets_are_decoded_by_the_step_of_the_run_that_sent_them(untrained_run):
+    whole = {step: sent(model, 3 * SMALL.hop) for step, model in untrained_run.items()}
+    expected = np.concatenate([heard(untrained_run[step], own)[0] for step, own in whole.items()])
+    np.testing.assert_array_equal(heard(codec.load(RUN), whole.values())[0], expected)
+    with pytest.warns(codec.errors.CodecWarning, match="other weights"):
+        assert not np.array_equal(heard(codec.load(RUN, step=1000), [whole[700]])[0], expected[120:240])
+
+
+def test_the_name_in_the_error_for_packets_loads_their_model(untrained_run):
+    sender = untrained_run[500]
+    with pytest.raises(codec.CodecError, match="RUN@") as refusal:
+        heard(untrained_run[1000], sent(sender, SMALL.hop))
+    name = re.search(r"RUN(@\S+)", str(refusal.value))[1]
+    name_in_version_1 = f"@{sender.fingerprint.codebooks[:8]}"
+    assert fingerprint(f"{RUN}{name}") == fingerprint(f"{RUN}{name_in_version_1}") == sender.fingerprint
+    with pytest.raises(codec.CodecError, match="no model with the fingerprint 12345678"):
+        codec.load(f"{RUN}@12345678")

@@ -75,7 +75,7 @@ def test_arrays_at_16_bit_scale_are_refused_with_their_peak_and_headroom_is_not(
         model.encoder_stream().push,
         lambda audio: arrays.index([(audio, 24000)], "data", lambda *_: None),
     ):
-        with pytest.raises(codec.CodecError, match="peaks at 12,345, .* divide them by 32,768"):
+        with pytest.raises(codec.CodecError, match=r"peaks at 12,345, .* divide them by 32,768"):
             call(12345 * audio)
         call(8 * audio)
 
@@ -112,7 +112,7 @@ def test_only_channels_that_cancel_in_the_mix_give_a_warning(tmp_path):
         return codec.read_audio(tmp_path / "a.wav", 16000, channels)
 
     sound = sweep(0.2)
-    with pytest.warns(CodecWarning, match="the channels of .*a.wav cancel"):
+    with pytest.warns(CodecWarning, match=r"the channels of .*a\.wav cancel"):
         read(sound, -0.9 * sound)
     assert read(sound, -sound, channels=2).any() and read(sound, 0 * sound).any() and read(sound, sound[::-1]).any()
     read(sound / 5000, -sound / 5000)  # Dither, in silence.

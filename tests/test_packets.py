@@ -11,7 +11,10 @@ import soundfile
 
 import codec
 from codec.bitstream import packets
+from codec.errors import CodecWarning
+from codec.families.identity import Fingerprint
 from codec.families.spectral import SpectralConfig
+from codec.inference.streams import DecoderStream
 from tests.cases import ARCHITECTURES, random_model, real_audio
 
 # The frame rate and the bits of the speech codecs.
@@ -19,6 +22,7 @@ SMALL = SpectralConfig(
     sample_rate=2000, stride=40, width=8, latent_dim=8, codebooks=4, codebook_size=1000, bandwidths=(0.5, 1.5, 2)
 )
 HOP = SMALL.hop
+OTHER = Fingerprint("0007" * 4, "0008" * 4)
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +47,8 @@ def heard(model, pieces, **options):
     return np.concatenate([*map(decoder.push, pieces), decoder.flush()], axis=-1)[0], decoder.counts
 
 
-def read(data, model=7):
-    reader, found = packets.Reader(SMALL, model), []
+def read(data):
+    reader, found = packets.Reader(SMALL, lambda _: None), []
     for packet in reader.read(data, ended=True):
         reader.latest = packet.description
         found.append(packet)
@@ -53,7 +57,7 @@ def read(data, model=7):
 
 def written(count, codebooks=3, frames=1):
     writer, codes = (
-        packets.Writer(SMALL, 7, frames),
+        packets.Writer(SMALL, OTHER, frames),
         np.random.default_rng(0).integers(1000, size=(count, codebooks, frames)),
     )
     return [writer.packet(own) for own in codes], codes
@@ -99,9 +103,9 @@ def test_every_flipped_bit_costs_its_own_packet_at_most():
 
 
 def test_a_sound_packet_with_impossible_content_is_skipped():
-    assert not read(packets.Writer(SMALL, 7, 1).packet(np.array([[1000]])))
-    assert not read(packets.Writer(SMALL, 7, 1).packet(np.zeros((5, 1), int)))
-    assert not read(packets.Writer(SMALL, 7, 1).packet(np.zeros((1, 2), int), last_samples=2 * HOP))
+    assert not read(packets.Writer(SMALL, OTHER, 1).packet(np.array([[1000]])))
+    assert not read(packets.Writer(SMALL, OTHER, 1).packet(np.zeros((5, 1), int)))
+    assert not read(packets.Writer(SMALL, OTHER, 1).packet(np.zeros((1, 2), int), last_samples=2 * HOP))
 
 
 def test_lost_packets_are_concealed_and_repeated_or_late_ones_dropped(model):
@@ -120,7 +124,7 @@ def test_the_bandwidth_changes_even_if_the_first_news_of_it_is_lost(model):
         encoder.bandwidth = 0.5 if 12 <= index < 32 else 2
         whole += encoder.push(frame)
     whole += encoder.flush()
-    found = read(b"".join(whole), packets.model_number(model.fingerprint.codebooks))
+    found = read(b"".join(whole))
     assert [len(packet.codes) for packet in found[:30]] == [4] * 5 + [1] * 11 + [4] * 14
     audio, counts = heard(model, whole[:5] + whole[7:])
     assert len(audio) == 60 * HOP and (counts.lost, counts.skipped_bytes) == (2, 0)
@@ -183,10 +187,10 @@ def test_a_decoder_takes_the_encoders_lists_and_names_what_it_cannot_take(model)
 
 def test_another_model_and_a_later_version_are_named(model):
     whole, decoder = sent(model, 5 * HOP), model.packet_decoder()
-    with pytest.raises(codec.CodecError, match="another model, whose fingerprint starts with 00000007"):
+    with pytest.raises(codec.CodecError, match=r"another model \(0007-0008\)"):
         decoder.push(written(1)[0][0])
-    fields = whole[0][:1] + b"\2" + whole[0][2:16]
-    with pytest.raises(codec.CodecError, match="format version 2; this release reads 1"):
+    fields = whole[0][:1] + b"\3" + whole[0][2:16]
+    with pytest.raises(codec.CodecError, match="format version 3; this release reads 2"):
         decoder.push(fields + zlib.crc32(fields).to_bytes(4))
     assert sum(decoder.push(packet).size for packet in whole) == 5 * HOP
 
@@ -212,11 +216,52 @@ def test_no_damage_stops_the_decoder(model, seed):
     np.testing.assert_allclose(audio[-10 * HOP :], heard(model, after)[0], atol=1e-5)
 
 
-def test_stored_packets_of_version_1_give_the_stored_audio(tmp_path):
+def fine_tuned(model):
+    """The same codebooks, with another decoder."""
+    params = model.variables["params"] | {"decoder": random_model(model.config, 1).variables["params"]["decoder"]}
+    return codec.Model(model.config, model.variables | {"params": params})
+
+
+def test_other_weights_on_the_same_codebooks_give_one_warning(model):
+    with pytest.warns(CodecWarning, match="these codebooks but other weights") as caught:
+        audio, _ = heard(fine_tuned(model), sent(model, 5 * HOP))
+    assert len(audio) == 5 * HOP and len(caught) == 1
+
+
+def skipping(model, count, gap):
+    """Sound packets, each after `gap` missing ones."""
+    writer, whole = packets.Writer(model.config, model.fingerprint, 1), []
+    for index in range(count):
+        # No codebooks so far, so that each has a description.
+        writer._next = writer._next._replace(number=index * (gap + 1), codebooks=0)
+        whole.append(writer.packet(np.zeros((1, 1), int)))
+    return whole
+
+
+@pytest.mark.parametrize("at_once", [True, False])
+def test_packets_that_are_nearly_all_gaps_are_refused_and_the_decoder_goes_on(model, at_once):
+    decoder, whole, samples = model.packet_decoder(), skipping(model, 200, 1000), 0
+    with pytest.raises(codec.CodecError, match=r"skip numbers: 7,000 are missing and 7 came.*--live"):
+        for piece in [whole] if at_once else whole:
+            samples += decoder.push(piece).size
+    assert samples + decoder.flush().size == (6 * 250 + 7) * HOP
+    assert decoder.push(sent(model, 5 * HOP)).size == 5 * HOP
+
+
+def test_a_link_that_loses_four_packets_in_five_or_is_live_is_never_refused(model, monkeypatch):
+    monkeypatch.setattr(DecoderStream, "conceal", lambda _, frames, following: np.zeros((1, frames * HOP), "f4"))
+    assert len(heard(model, [skipping(model, 400, 4)])[0]) == (5 * 399 + 1) * HOP
+    assert len(heard(model, [skipping(model, 300, 1000)], longest_gap=0.2)[0]) == (11 * 299 + 1) * HOP
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_packets_give_the_stored_audio(tmp_path, version):
     """They change their bandwidth, and have two frames each."""
-    with tarfile.open(Path(__file__).parent / "stored" / "packets-1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    for number in range(1, version + 1):  # A later version's archive has only other packets for the same audio.
+        with tarfile.open(Path(__file__).parent / "stored" / f"packets-{number}.tar.gz") as archive:
+            archive.extractall(tmp_path, filter="data")
     data, expected = (tmp_path / "clip.packets").read_bytes(), soundfile.read(tmp_path / "decoded.wav")[0]
     audio, counts = heard(codec.load(tmp_path / "model"), [bytes([byte]) for byte in data])
-    assert expected.std() > 0.005 and counts.lost == counts.skipped_bytes == counts.unfinished_streams == 0
+    assert data[1] == version and expected.std() > 0.005
+    assert counts.lost == counts.skipped_bytes == counts.unfinished_streams == 0
     np.testing.assert_allclose(audio, expected, atol=1e-4)

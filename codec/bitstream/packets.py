@@ -1,4 +1,4 @@
-"""The packet format, version 1: codes to bytes, and back from bytes that may be damaged. docs/streaming.md defines it.
+"""The packet format, version 2: codes to bytes, and back from bytes that may be damaged. docs/streaming.md defines it.
 
 A frame at 1.5 kbps is three or four bytes, so a packet adds only a counter and a check. All else is in a description,
 which comes before a few of the packets. The check also covers what the latest description said, and the packet's whole
@@ -9,15 +9,18 @@ import binascii
 import secrets
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from codec.config import ModelConfig
 from codec.errors import CodecError, LaterVersion
+from codec.families.identity import Fingerprint
 
-VERSION = 1
+VERSION = 2
+_CODEBOOK_DIGITS = {1: 8, 2: 4}
+"""In each version, so many of the eight digits that name a model are its codebooks'. The rest are its weights'."""
 NUMBERS = 1 << 32
 """Packets are numbered modulo this."""
 COUNTERS = 1 << 7
@@ -25,7 +28,7 @@ COUNTERS = 1 << 7
 REPEATS = 3
 """So many packets in a row have a description after a start or a change, in case some are lost."""
 _MARK = 0xEC
-_FIELDS = struct.Struct("!BBIHIBBH")
+_FIELDS = struct.Struct("!BB4sHIBBH")
 DESCRIPTION_BYTES = _FIELDS.size + 4
 _COUNTER_AND_CHECK_BYTES = 3
 _MAX_FRAMES, _MAX_SAMPLES = 255, 65534
@@ -34,8 +37,8 @@ _MAX_FRAMES, _MAX_SAMPLES = 255, 65534
 class Description(NamedTuple):
     """Everything about a packet but its codes."""
 
-    model: int
-    """The first 32 bits of the fingerprint of the model's codebooks."""
+    model: Fingerprint
+    """The first digits of the fingerprint of the sender's model."""
     stream: int
     """Drawn at random for each recording."""
     number: int
@@ -47,17 +50,14 @@ class Description(NamedTuple):
 
     def fields(self) -> bytes:
         end = 0 if self.last_samples is None else self.last_samples + 1
-        return _FIELDS.pack(_MARK, VERSION, self.model, self.stream, self.number, self.codebooks - 1, self.frames, end)
+        version, model = VERSION if self.model.weights else 1, bytes.fromhex("".join(self.model))
+        return _FIELDS.pack(_MARK, version, model, self.stream, self.number, self.codebooks - 1, self.frames, end)
 
 
 class Packet(NamedTuple):
     description: Description
     codes: np.ndarray
     """[codebooks, frames]."""
-
-
-def model_number(codebooks_fingerprint: str) -> int:
-    return int(codebooks_fingerprint[:8], 16)
 
 
 def distance(number: int, origin: int, modulus: int = NUMBERS) -> int:
@@ -94,11 +94,13 @@ def _check(description: Description, body: bytes) -> bytes:
 class Writer:
     """Makes the packets of one recording."""
 
-    def __init__(self, config: ModelConfig, model: int, frames: int) -> None:
+    def __init__(self, config: ModelConfig, model: Fingerprint, frames: int) -> None:
         if not isinstance(frames, int | np.integer) or not 1 <= frames <= most_frames(config):
             raise CodecError(f"A packet of this model holds 1 to {most_frames(config)} frames, not {frames!r}.")
         self._config = config
-        self._next = Description(model, secrets.randbits(16), number=0, codebooks=0, frames=int(frames))
+        digits = _CODEBOOK_DIGITS[VERSION]
+        name = Fingerprint(model.codebooks[:digits], model.weights[: 8 - digits])
+        self._next = Description(name, secrets.randbits(16), number=0, codebooks=0, frames=int(frames))
         self._repeats_left = 0
 
     def packet(self, codes: np.ndarray, last_samples: int | None = None) -> bytes:
@@ -127,8 +129,9 @@ class _Incomplete(Exception):
 class Reader:
     """Finds the sound packets in bytes that are cut anywhere. It keeps at most one packet's bytes."""
 
-    def __init__(self, config: ModelConfig, model: int) -> None:
-        self._config, self._model = config, model
+    def __init__(self, config: ModelConfig, check_model: Callable[[Fingerprint], object]) -> None:
+        """`check_model` is given the model that each description names, and raises if that one cannot be decoded."""
+        self._config, self._check_model = config, check_model
         self._bytes = bytearray()
         self.latest: Description | None = None
         """What packets without a description are read by. The caller sets it, as it knows which packets are stale."""
@@ -151,6 +154,11 @@ class Reader:
                 packet, size = found
                 del self._bytes[:size]
                 yield packet
+
+    def discard(self) -> None:
+        """Skip the bytes that have not been read, so that a caller who goes on after an error does not meet it again."""
+        self.skipped_bytes += len(self._bytes)
+        self._bytes.clear()
 
     def _first_packet(self) -> tuple[Packet, int] | None:
         """The packet at the start of the bytes and its size, if there is one."""
@@ -180,16 +188,12 @@ class Reader:
         given, config = self._first_bytes(DESCRIPTION_BYTES), self._config
         if not starts_with_description(given):
             return None
-        _, version, model, stream, number, codebooks, frames, end = _FIELDS.unpack(given[:-4])
-        if version != VERSION or model != self._model:
-            self.skipped_bytes += len(self._bytes)
-            self._bytes.clear()  # A caller who goes on must not meet them again.
-            if version != VERSION:
-                raise LaterVersion("The stream", version, VERSION)
-            raise CodecError(
-                f"The packets were made with another model, whose fingerprint starts with {model:08x}. "
-                f"This one's starts with {self._model:08x}. Decode with the sender's model."
-            )
+        _, version, name, stream, number, codebooks, frames, end = _FIELDS.unpack(given[:-4])
+        if version not in _CODEBOOK_DIGITS:
+            raise LaterVersion("The stream", version, VERSION)
+        digits = _CODEBOOK_DIGITS[version]
+        model = Fingerprint(name.hex()[:digits], name.hex()[digits:])
+        self._check_model(model)
         if codebooks >= config.codebooks or not 1 <= frames <= most_frames(config) or end - 1 > frames * config.hop:
             return None
         return Description(model, stream, number, codebooks + 1, frames, end - 1 if end else None)

@@ -10,6 +10,8 @@ from codec.cli.options import Bandwidth
 from codec.errors import CodecError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from codec.cli.pipes import Pipes
     from codec.inference.model import Model
     from codec.inference.packet_streams import Counts, PacketDecoder
@@ -19,8 +21,6 @@ app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Code live a
 _AUDIO_BYTES, _PACKET_BYTES = 1 << 18, 1 << 12
 """The most that is read at a time. Either is some seconds of audio."""
 _CATCH_UPS = 4
-_LIVE_GAP = 0.2
-"""Seconds. A player has already been silent through a gap, so all that is put in for it adds to the delay."""
 
 ModelName = Annotated[
     str, typer.Option("--model", "-m", metavar="MODEL", help="A causal model, the same at both ends.")
@@ -83,26 +83,34 @@ def decode(
     pipes = Pipes(reads="packets", writes="samples")
     loaded = _load(model)
 
-    from codec.data import pcm
+    from codec.data import limiter, pcm
+    from codec.inference.packet_streams import LIVE_GAP
 
     live, layout = live and not pipes.is_file, (loaded.sample_rate, loaded.channels)
-    decoder = loaded.packet_decoder(longest_gap=_LIVE_GAP) if live else loaded.packet_decoder()
+    decoder = loaded.packet_decoder(longest_gap=LIVE_GAP) if live else loaded.packet_decoder()
     if not pipes.is_file:
         decoder.warm_up()
         gc.freeze()
     if live:
         _skip_backlog(pipes, decoder)
+    limit = limiter.Limiter(loaded.sample_rate)
+
+    def play(audio: "np.ndarray") -> None:
+        pipes.write(pcm.to_bytes(limit.apply(audio.T).T))
+
     with pipes.ending_cleanly():
         _say(f"Decoding to {pcm.describe(*layout)} (aplay{'' if wav else ' ' + pcm.alsa_flags(*layout)}).")
         if wav:
             pipes.write(pcm.wav_header(*layout))
         try:
             for data in pipes.chunks(_PACKET_BYTES):
-                pipes.write(pcm.to_bytes(decoder.push(data)))
+                play(decoder.push(data))
         except CodecError:
-            pipes.write(pcm.to_bytes(decoder.flush()))  # What came before another model's packets.
+            play(decoder.flush())  # What came before the packets that were refused.
             raise
-        pipes.write(pcm.to_bytes(decoder.flush()))
+        play(decoder.flush())
+        if limit.peak > 1:
+            _say(f"Warning: {limiter.describe(limit.peak)}")
         _report(decoder.counts, pipes.interrupted)
 
 

@@ -23,7 +23,14 @@ class Fingerprint(NamedTuple):
     weights: str
 
     def __str__(self) -> str:
-        return f"{self.codebooks}-{self.weights}"
+        return "-".join(filter(None, self))
+
+    def starts_with(self, start: "Fingerprint") -> bool:
+        """Packets and people give only the first digits of each half, and may give none of the weights'."""
+        return self.codebooks.startswith(start.codebooks) and self.weights.startswith(start.weights)
+
+    def has_codebooks_of(self, start: "Fingerprint") -> bool:
+        return self.codebooks.startswith(start.codebooks)
 
 
 def fingerprint(config: ModelConfig, variables: Variables) -> Fingerprint:

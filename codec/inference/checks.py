@@ -88,8 +88,10 @@ def as_encoded(config: ModelConfig, given: Any) -> Encoded:
         given = Encoded(codes, codes.shape[-1] * config.hop)
     given = replace(given, codes=shaped_codes(config, given.codes))
     shape = given.codes.shape
-    frames = list(segment_frames(config, given.length)) if given.length > 0 else []
-    if given.length < 0 or shape[-1] != sum(frames):
+    if not 0 <= given.length <= 2 * (shape[-1] + 1) * config.hop:  # Listing its segments might never end.
+        raise CodecError(f"A length of {given.length} samples is far from that of the codes, which are {list(shape)}.")
+    frames = list(segment_frames(config, given.length))
+    if shape[-1] != sum(frames):
         raise CodecError(
             f"A length of {given.length} samples needs {sum(frames)} frames, but the codes are {list(shape)}."
         )

@@ -161,13 +161,13 @@ class Model:
 
     def packet_encoder(self, bandwidth: float | None = None, *, frames: int = 1) -> PacketEncoder:
         """A new stream from audio to packets of so many frames each."""
-        encoder = PacketEncoder(self.config, self.fingerprint.codebooks, self.encoder_stream(bandwidth), frames)
+        encoder = PacketEncoder(self.config, self.fingerprint, self.encoder_stream(bandwidth), frames)
         self.keep_in_run()
         return encoder
 
     def packet_decoder(self, *, longest_gap: float = LONGEST_GAP) -> PacketDecoder:
         """A new stream from packets to audio. It fills at most `longest_gap` seconds of each loss."""
-        return PacketDecoder(self.config, self.fingerprint.codebooks, self.decoder_stream(), longest_gap)
+        return PacketDecoder(self, longest_gap)
 
     def compress(self, audio: Any, bandwidth: float | None = None, *, lm: bool = False) -> bytes:
         """[channels, samples] to the content of an `.ecdc` file; with `lm`, entropy coded if that is smaller."""

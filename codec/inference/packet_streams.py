@@ -1,18 +1,26 @@
 """Audio to packets and back, for links that lose, damage, repeat and delay them."""
 
+import math
+import warnings
 from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, Protocol
 
 import numpy as np
 
 from codec.bitstream import packets
 from codec.bitstream.packets import Description, Packet
 from codec.config import ModelConfig
-from codec.errors import CodecError
+from codec.errors import CodecError, CodecWarning
+from codec.families.identity import Fingerprint
 from codec.inference.streams import DecoderStream, EncoderStream
 
 LONGEST_GAP = 5.0
 """Seconds. By default, a longer run of lost packets is shortened to this."""
+LIVE_GAP = 0.2
+"""The same for a live player. It has already been silent through a gap, so all that is put in adds to its delay."""
+_FILLED_PER_DECODED, _SPARE_GAPS = 4, 6
+"""A few bytes can claim a long gap. So many frames are filled for each one that came, and so many whole gaps more."""
 _LATEST = packets.COUNTERS // 2
 """A packet that is more than so many behind is not late: the sender has started again."""
 _PATIENCE = 3
@@ -22,13 +30,8 @@ _PATIENCE = 3
 class PacketEncoder:
     """What `model.packet_encoder` returns."""
 
-    def __init__(self, config: ModelConfig, fingerprint: str, stream: EncoderStream, frames: int) -> None:
-        self._config, self._model, self._stream, self._frames = (
-            config,
-            packets.model_number(fingerprint),
-            stream,
-            frames,
-        )
+    def __init__(self, config: ModelConfig, fingerprint: Fingerprint, stream: EncoderStream, frames: int) -> None:
+        self._config, self._model, self._stream, self._frames = config, fingerprint, stream, frames
         self._begin()
 
     def _begin(self) -> None:
@@ -95,15 +98,32 @@ class Counts:
     """Streams whose last packet never came."""
 
 
+class Codec(Protocol):
+    """What decoding packets needs of a model."""
+
+    config: ModelConfig
+
+    @property
+    def fingerprint(self) -> Fingerprint: ...
+
+    def writer_of(self, fingerprint: Fingerprint) -> "Codec": ...
+
+    def decoder_stream(self) -> DecoderStream: ...
+
+
 class PacketDecoder:
     """What `model.packet_decoder` returns. It never waits for a missing packet, so it adds no delay."""
 
-    def __init__(self, config: ModelConfig, fingerprint: str, stream: DecoderStream, longest_gap: float) -> None:
+    def __init__(self, model: Codec, longest_gap: float) -> None:
         if not isinstance(longest_gap, int | float | np.number) or not 0 <= longest_gap <= 60:
             raise CodecError(f"longest_gap must be 0 to 60 seconds, not {longest_gap!r}.")
-        self._config, self._stream = config, stream
-        self._longest_gap = round(longest_gap * config.frame_rate)
-        self._reader = packets.Reader(config, packets.model_number(fingerprint))
+        self._config, self._playing, self._stream = model.config, model, model.decoder_stream()
+        self._longest_gap = round(longest_gap * model.config.frame_rate)
+        spare_seconds = math.inf if longest_gap <= LIVE_GAP else _SPARE_GAPS * max(longest_gap, LONGEST_GAP)
+        self._most_to_fill = self._left_to_fill = spare_seconds * model.config.frame_rate
+        # Two, since a sender's earlier packets may still arrive after it has started again with another model.
+        self._model_for = lru_cache(2)(partial(_model_for, model))
+        self._reader = packets.Reader(model.config, self._model_for)
         self.counts = Counts()
         self._due: int | None = None
         """The number of the next packet to play, or None between streams."""
@@ -122,7 +142,7 @@ class PacketDecoder:
         """The [channels, samples] that these bytes complete. They may be packets, or any piece of a run of packets.
 
         A list, such as the encoder gives, stands for its items in a row.
-        Packets of another model or a later version raise CodecError, after which the decoder can go on.
+        Packets of another model or a later version, or nearly only gaps, raise CodecError. The decoder can then go on.
         """
         self._read(_joined(data), ended=False)
         return self._output()
@@ -146,6 +166,9 @@ class PacketDecoder:
         try:
             for packet in self._reader.read(data, ended):
                 self._receive(packet)
+        except CodecError:
+            self._reader.discard()
+            raise
         finally:
             self.counts.skipped_bytes = self._reader.skipped_bytes
 
@@ -164,7 +187,10 @@ class PacketDecoder:
             if description.last_samples is not None:
                 self._end_stream(description._replace(last_samples=0))
             return
+        self._left_to_fill = min(self._most_to_fill, self._left_to_fill + _FILLED_PER_DECODED * packet.codes.shape[1])
         if missing > 0:
+            self._due = description.number
+            self._allow_gap(missing, description.frames)
             self._lose(missing, description.frames, following=packet.codes)
         if self._codes and len(self._codes[-1]) != len(packet.codes):
             self._decode()
@@ -183,7 +209,7 @@ class PacketDecoder:
         if self._due is None and description.number == 0 and description != latest:
             return True  # Also if the same packets are played a second time.
         if description.stream == latest.stream:
-            return packets.distance(description.number, latest.number) < -_LATEST
+            return description.model != latest.model or packets.distance(description.number, latest.number) < -_LATEST
         # For a while after a sender has started again, its earlier packets may still arrive.
         return description.stream != self._previous_stream or self._decoded_in_stream > _LATEST
 
@@ -202,6 +228,8 @@ class PacketDecoder:
 
     def _start_stream(self, description: Description) -> None:
         self._end_stream(last=None)
+        if (model := self._model_for(description.model)) is not self._playing:
+            self._playing, self._stream = model, model.decoder_stream()
         self._previous_stream = self._reader.latest.stream if self._reader.latest else None
         # Where only the very first packets are lost, the audio keeps its length.
         self._due = 0 if description.number < packets.REPEATS else description.number
@@ -219,10 +247,24 @@ class PacketDecoder:
         elif padding := -last.last_samples % self._config.hop:
             self._audio = [self._output()[:, :-padding]]
 
+    def _filled_frames(self, count: int, frames: int) -> int:
+        return min(count * frames, max(frames, self._longest_gap))
+
+    def _allow_gap(self, count: int, frames: int) -> None:
+        if (filled := self._filled_frames(count, frames)) > self._left_to_fill:
+            self.counts.lost += count
+            raise CodecError(
+                f"The packets skip numbers: {self.counts.lost:,} are missing and {self.counts.decoded:,} came. Gaps "
+                f"are filled up to {_FILLED_PER_DECODED} times the audio that came, and "
+                f"{self._most_to_fill / self._config.frame_rate:.0f} s more. To play such a link all the same, use "
+                f"--live, or longest_gap={LIVE_GAP} in Python."
+            )
+        self._left_to_fill -= filled
+
     def _lose(self, count: int, frames: int, following: np.ndarray | None) -> None:
         self._decode()
         self.counts.lost += count
-        self._audio.append(self._stream.conceal(min(count * frames, max(frames, self._longest_gap)), following))
+        self._audio.append(self._stream.conceal(self._filled_frames(count, frames), following))
 
     def _decode(self) -> None:
         if self._codes:
@@ -233,6 +275,20 @@ class PacketDecoder:
         self._decode()
         audio, self._audio = self._audio, []
         return np.concatenate([np.zeros((self._config.channels, 0), np.float32), *audio], axis=-1)
+
+
+def _model_for(model: Codec, named: Fingerprint) -> Codec:
+    """The model that decodes the packets which give this name."""
+    writer = model.writer_of(named)
+    if not writer.fingerprint.has_codebooks_of(named):
+        raise CodecError(
+            f"The packets were made with another model ({named}) than this one ({model.fingerprint}). Decode with the "
+            f"sender's model, or with its run; RUN@{named} names it there."
+        )
+    if not writer.fingerprint.starts_with(named):
+        message = f"the packets were made with these codebooks but other weights ({named}), as after fine-tuning."
+        warnings.warn(message, CodecWarning, stacklevel=2)
+    return writer
 
 
 def _joined(data: bytes | list[bytes]) -> bytes:

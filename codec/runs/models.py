@@ -30,6 +30,7 @@ from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import BEST, CHECKPOINTS, FORMAT, KEPT, MODEL, VALIDATION, Run
 
 _FINGERPRINT = "([0-9a-f]{16})-([0-9a-f]{16})"
+_START_OF_FINGERPRINT = "([0-9a-f]{4,16})(?:-([0-9a-f]{4,16}))?"
 _WRITING_CARDS = threading.Lock()
 
 
@@ -52,19 +53,20 @@ class Saved:
 
 
 def load(run: Run, step: int | str | None = None) -> Model:
-    """`step` is a number, `best`, a fingerprint, or None for the newest."""
+    """`step` is a number, `best`, a fingerprint or its first digits, or None for the newest."""
     if run.trains_language_model():
         raise CodecError(f"{run} is a language model's run. Give the codec, which stores the result.")
     if step is None:
         model, number = _newest(run)
     elif step == BEST:
         model, number = _best(run)
-    elif match := re.fullmatch(_FINGERPRINT, str(step)):
-        if (found := _with_fingerprint(run, Fingerprint(*match.groups()), same_weights=True)) is None:
-            raise CodecError(f"The run {run} has no model with the fingerprint {step}.")
-        model, number = found
-    elif re.fullmatch("[0-9]{1,18}", str(step)):
+    # Eight decimal digits may be a step, or the name that packets of version 1 give a model.
+    elif re.fullmatch("[0-9]{1,18}", str(step)) and (len(str(step)) != 8 or int(step) in steps(run)):
         model, number = _at_step(run, int(step)), int(step)
+    elif match := re.fullmatch(_START_OF_FINGERPRINT, str(step)):
+        if (found := _with_fingerprint(run, Fingerprint(*match.groups("")))) is None:
+            raise CodecError(f"The run {run} has no model with the fingerprint {step}. `codec info {run}` lists them.")
+        model, number = found
     else:
         raise CodecError(f"{step!r} is not a step of {run}. Give a number or `best`; `codec info {run}` lists them.")
     return _attached(model, RunModels(Run(run.path.absolute()), number, chosen=step is not None))
@@ -97,12 +99,12 @@ class RunModels:
         return cards.training(self.run, self.step), cards.scores(self.run, self.step, model.config)
 
     def writer_of(self, model: Model, fingerprint: Fingerprint) -> Model:
-        same_codes = model.fingerprint.codebooks == fingerprint.codebooks
-        if model.fingerprint == fingerprint or (same_codes and self.chosen):
+        same_codes = model.fingerprint.has_codebooks_of(fingerprint)
+        if model.fingerprint.starts_with(fingerprint) or (same_codes and self.chosen):
             return model
-        found = _with_fingerprint(self.run, fingerprint, same_weights=True)
+        found = _with_fingerprint(self.run, fingerprint)
         if found is None and not same_codes:
-            found = _with_fingerprint(self.run, fingerprint, same_weights=False)
+            found = _with_fingerprint(self.run, fingerprint._replace(weights=""))
         if found is None:
             return model
         writer = _attached(found[0], RunModels(self.run, found[1], chosen=True))
@@ -317,17 +319,14 @@ def _in_checkpoints(run: Run) -> Iterator[tuple[Model, int]]:
             yield _from_checkpoint(run, step), step
 
 
-def _with_fingerprint(run: Run, wanted: Fingerprint, same_weights: bool) -> tuple[Model, int | None] | None:
-    def fits(fingerprint: Fingerprint) -> bool:
-        return fingerprint == wanted if same_weights else fingerprint.codebooks == wanted.codebooks
-
+def _with_fingerprint(run: Run, wanted: Fingerprint) -> tuple[Model, int | None] | None:
     def candidates() -> Iterator[tuple[Model, int | None]]:
-        yield from (_read(item.folder) for item in saved(run) if fits(item.fingerprint))
+        yield from (_read(item.folder) for item in saved(run) if item.fingerprint.starts_with(wanted))
         if native.is_folder(run / MODEL) and not saved_in(run / MODEL):
             yield _read(run / MODEL)
         yield from _in_checkpoints(run)
 
-    return next(((model, step) for model, step in candidates() if fits(model.fingerprint)), None)
+    return next(((model, step) for model, step in candidates() if model.fingerprint.starts_with(wanted)), None)
 
 
 def _step_of(run: Run, model: Model) -> int:
