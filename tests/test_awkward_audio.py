@@ -202,3 +202,12 @@ def test_a_six_channel_wav_that_ends_in_part_of_a_frame(tmp_path):
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.warns(CodecWarning, match="cut short"):
         np.testing.assert_allclose(read_audio(path, RATE, 1), np.full((1, 999), 0.5), atol=1e-6)
+
+
+@pytest.mark.parametrize("sizes", ["true", "unknown"])
+def test_joined_wavs_give_all_their_samples_and_none_of_their_headers(tmp_path, sizes):
+    one = bytearray(encoded("wav", SWEEP[:3000]))
+    if sizes == "unknown":
+        one[4:8] = one[40:44] = b"\xff" * 4
+    alone = read_audio(saved(tmp_path, "one.wav", one), RATE, 1)
+    np.testing.assert_array_equal(read_audio(saved(tmp_path, "three.wav", 3 * one), RATE, 1), np.tile(alone, 3))

@@ -71,8 +71,10 @@ def test_bad_files_are_left_out_or_drawn_again(tmp_path):
     (tmp_path / "empty.wav").touch()
     (tmp_path / "text.flac").write_text("not audio")
     (tmp_path / "notes.txt").write_text("not looked at")
-    assert len(sources.index(str(tmp_path)).left_out) == 2
-    assert (sampler(tmp_path).batch(1, range(30)) == 0.5).all()
+    assert len(sources.index(str(tmp_path)).left_out) == 3
+    indexed = sampler(tmp_path)
+    constant(tmp_path / "b.wav", np.nan, 1)
+    assert (indexed.batch(1, range(30)) == 0.5).all()
 
 
 def test_a_mostly_unreadable_or_empty_folder_is_an_error(tmp_path):

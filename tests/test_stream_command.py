@@ -4,6 +4,7 @@ import io
 import os
 import pty
 import signal
+import struct
 import subprocess
 import sys
 
@@ -13,7 +14,9 @@ import soundfile
 
 import codec
 from codec.data import pcm
+from codec.data.limiter import Limiter
 from codec.errors import CodecWarning
+from codec.inference.packet_streams import PacketDecoder
 from tests.cases import LIKE_48KHZ, random_model, real_audio
 from tests.test_packets import HOP, SMALL, heard
 
@@ -61,11 +64,32 @@ def test_samples_that_start_like_an_mp3_are_kept(length):
     assert parsed(raw) == raw
 
 
-@pytest.mark.parametrize("between", [b"", b"LIST\4\0\0\0INFO"])
-def test_a_second_wav_is_not_dropped_in_silence(between):
-    first = wav(np.frombuffer(RAW, "<i2"))
-    with pytest.warns(CodecWarning, match="several WAV files"):
-        assert parsed(first + between + first) == RAW
+def sized(data, file_size, samples_size):
+    return b"".join([data[:4], struct.pack("<I", file_size), data[8:40], struct.pack("<I", samples_size), data[44:]])
+
+
+@pytest.mark.parametrize("size", [1, 7, 10000])
+@pytest.mark.parametrize("channels", [1, 2])
+def test_wavs_in_a_row_give_all_their_samples_and_nothing_else(size, channels):
+    # Loud samples whose bytes are letters, as the name of a chunk is.
+    raw = b"abcd\2\0\0\0RIFFRF64" + RAW[:40]
+    one = wav(np.frombuffer(raw, "<i2").reshape(-1, channels))
+    forms = [
+        one,
+        sized(one, 0xFFFF_FFFF, 0xFFFF_FFFF),
+        sized(one, 0, 0),
+        sized(one, 5036, 5000),
+        one + b"LIST\3\0\0\0odd\0",
+        sized(one, len(one) + 4, len(raw)) + b"cue \4\0\0\0\0\0\0\0",
+        one + b"ID3\3\0\0\0\0\0\3abc" + b"TAG".ljust(128),
+    ]
+    assert [parsed(3 * form, size, channels) for form in forms] == [3 * raw] * len(forms)
+    assert parsed(one + 2 * raw, size, channels) == parsed(raw + one + raw, size, channels) == 3 * raw
+
+
+def test_a_wavs_samples_are_passed_on_before_the_next_one_comes():
+    parser, one = pcm.Parser(2000, 1), wav(AUDIO.T)
+    assert [parser.push(data).size for data in (one, sized(one, 0, 0), one)] == [AUDIO.size] * 3
 
 
 @pytest.mark.parametrize(
@@ -76,8 +100,10 @@ def test_a_second_wav_is_not_dropped_in_silence(between):
         (wav(AUDIO.T, 8000, format="FLAC"), "FLAC format.*ffmpeg"),
         (wav(np.tile(AUDIO, 20).T, 8000, format="MP3", subtype=None), "MP3 or AAC format.*ffmpeg"),
         (wav(AUDIO.T)[:30], "ends inside its WAV header"),
+        (wav(AUDIO.T) + wav(AUDIO.T, 8000), "16-bit PCM at 8000 Hz"),
+        (wav(AUDIO.T) + wav(AUDIO.T, 8000, format="FLAC"), "FLAC format"),
     ],
-    ids=["arecord", "float", "flac", "mp3 without a tag", "cut"],
+    ids=["arecord", "float", "flac", "mp3 without a tag", "cut", "a later wav", "a later flac"],
 )
 def test_other_audio_is_refused_with_the_way_out(data, message):
     with pytest.raises(codec.CodecError, match=message):
@@ -113,6 +139,16 @@ def test_a_file_comes_back_at_its_length(stream):
     status, said, output = stream("decode", data[:81] + data[88:-1])
     assert status == 0 and "1 lost and concealed" in said and "its end may be missing" in said
     assert "the input was empty" in stream("decode", b"")[1]
+
+
+def test_a_loud_stream_is_limited_with_a_warning(stream, monkeypatch):
+    data, output = stream("encode", RAW)[2], PacketDecoder._output
+    audio = heard(random_model(SMALL), [data])[0][:, None]
+    gain = 1.86 / np.abs(audio).max()
+    monkeypatch.setattr(PacketDecoder, "push", lambda self, data: self._read(data, False) or gain * output(self))
+    status, said, played = stream("decode", data)
+    assert status == 0 and "Warning: the audio peaks at 1.86" in said
+    assert played == pcm.to_bytes(Limiter(2000).apply(gain * audio).T) != pcm.to_bytes(gain * audio.T)
 
 
 def test_what_cannot_work_gets_one_message(stream, tmp_path):

@@ -97,6 +97,8 @@ def _open(content: Content) -> _Opening:
         return _open_flac(content)
     if head.startswith((b"ID3", b"\xff")) and mpeg_frames.first_frame(content):
         return nullcontext(MpegDecoder(content))
+    if chunks.may_be_joined(content) and (starts := content.surveyed(chunks.later_files)):
+        return _split_at(content, starts, _open_with_a_library)
     return _open_with_a_library(content)
 
 
@@ -129,8 +131,7 @@ def _open_flac(content: Content) -> _Opening:
     if flac.ends_as_declared(content):
         return _open_with_a_library(content)
     if starts := content.surveyed(flac.later_streams):
-        parts = [content.part(begin, end) for begin, end in pairwise([0, *starts, content.size])]
-        return _joined(content, [partial(_open_flac, part) for part in parts])
+        return _split_at(content, starts, _open_flac)
     return open_ffmpeg(content)
 
 
@@ -145,6 +146,11 @@ def _open_link(content: Content, link: ogg.Link) -> _Opening:
     part = content.part(link.begin, link.end)
     # The length in a damaged stream's last page, which libsndfile goes by, is not that of the audio which is left.
     return open_ffmpeg(part) if link.problem else _open_with_a_library(part, link.last_page_ticks)
+
+
+def _split_at(content: Content, starts: list[int], open_part: Callable[[Content], _Opening]) -> _Opening:
+    parts = [content.part(begin, end) for begin, end in pairwise([0, *starts, content.size])]
+    return _joined(content, [partial(open_part, part) for part in parts])
 
 
 def _joined(content: Content, openers: Sequence[Callable[[], _Opening]]) -> _Opening:

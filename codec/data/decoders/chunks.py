@@ -1,5 +1,6 @@
 """The headers of WAV and AIFF files, whose sizes are often wrong: where the samples really lie."""
 
+import re
 import struct
 from typing import Literal, NamedTuple
 
@@ -7,6 +8,8 @@ from codec.data.decoders.content import Content
 
 _ORDERS: dict[bytes, Literal["little", "big"]] = {b"RIFF": "little", b"RF64": "little", b"RIFX": "big", b"FORM": "big"}
 _WRAP = 1 << 32
+_WAV_START = re.compile(b"RIFF....WAVE", re.DOTALL)
+_MAX_SEARCHED_BYTES = 1 << 30
 _MAX_CHUNKS = 1000
 _PCM, _FLOAT, _MP3, _EXTENSIBLE = 1, 3, 0x55, 0xFFFE
 
@@ -54,6 +57,18 @@ def find_samples(content: Content) -> Samples | None:
         begin, size = begin + 8, size - 8
         declared = max(0, declared - 8)
     return Samples(begin, begin + size, size > declared, order == "big", mask, encoding == _MP3)
+
+
+def may_be_joined(content: Content) -> bool:
+    """Whether it is a WAV file whose header gives another size than its own, and is small enough to search."""
+    head = content.read(0, 12)
+    has_its_size = 8 + int.from_bytes(head[4:8], "little") == content.size
+    return bool(_WAV_START.match(head)) and not has_its_size and content.size <= _MAX_SEARCHED_BYTES
+
+
+def later_files(content: Content) -> list[int]:
+    """The offsets at which further WAV files start, if several were joined. This reads the whole file."""
+    return content.find_all(_WAV_START, 12, 1)
 
 
 def _true_size(content: Content, begin: int, declared: int, order: Literal["little", "big"]) -> int:

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO, TypeVar
 
 _Result = TypeVar("_Result")
 _SURVEYS_KEPT = 8192
+_SEARCHED_AT_ONCE = 1 << 20
 _surveys: dict[tuple[Any, ...], Any] = {}
 _surveys_lock = threading.Lock()
 
@@ -52,6 +54,14 @@ class Content:
                 if len(_surveys) > _SURVEYS_KEPT:
                     del _surveys[next(iter(_surveys))]
         return result
+
+    def find_all(self, signature: re.Pattern[bytes], length: int, start: int) -> list[int]:
+        """The offsets, from `start` on, of a signature that is `length` bytes long. This reads the whole file."""
+        return [
+            base + found.start()
+            for base in range(start, self.size, _SEARCHED_AT_ONCE)
+            for found in signature.finditer(self.read(base, _SEARCHED_AT_ONCE + length - 1))
+        ]
 
     def after_id3(self) -> int:
         """The offset of the first byte after any ID3v2 tags at the start."""

@@ -7,7 +7,6 @@ from codec.data.decoders.content import Content
 _TAIL_BYTES = 1 << 16
 """How far from the end the last frame is looked for, if the header does not give the size of the largest."""
 _TAG_BYTES = 512
-_READ_BYTES = 1 << 20
 _STREAM_START = re.compile(rb"fLaC[\x00\x80]\x00\x00\x22")
 _BLOCK_SIZES = (0, 192, 576, 1152, 2304, 4608, 0, 0, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768)
 
@@ -30,11 +29,7 @@ def ends_as_declared(content: Content) -> bool:
 
 def later_streams(content: Content) -> list[int]:
     """The offsets at which further FLAC files start, if several were joined. This reads the whole file."""
-    return [
-        base + found.start()
-        for base in range(content.after_id3() + 1, content.size, _READ_BYTES)
-        for found in _STREAM_START.finditer(content.read(base, _READ_BYTES + 7))
-    ]
+    return content.find_all(_STREAM_START, 8, content.after_id3() + 1)
 
 
 def _frame_header(header: bytes) -> tuple[int, int]:
