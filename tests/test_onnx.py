@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 from functools import cache
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import codec
 import tests.extensions
@@ -116,6 +118,15 @@ def test_attention_is_as_exact_late_in_a_stream(exported):
     }
     early, late = (export.run("decoder_stream", codes=codes, **state | {"position": np.array([n])}) for n in (0, 10**9))
     assert relative_error(late["audio"][..., -1000:], early["audio"][..., -1000:]) < 1e-4
+
+
+def test_attention_survives_the_conversion_to_float16(exported, tmp_path):
+    export, codes = exported("mimi"), np.random.default_rng(0).integers(32, size=(1, 4, 40))
+    halved = convert_float_to_float16(onnx.load(export.folder / "decoder.onnx"), keep_io_types=True)
+    onnx.save(halved, tmp_path / "decoder.onnx")
+    shutil.copy(export.folder / "codec.json", tmp_path)
+    audio, expected = (own.run("decoder", codes=codes)["audio"] for own in (Export(tmp_path), export))
+    assert 0 < relative_error(audio, expected) < 10 ** (-50 / 20)
 
 
 @pytest.mark.slow

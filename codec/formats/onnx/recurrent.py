@@ -98,6 +98,9 @@ def _rotate(x: Value, positions: Value, size: int, base: float) -> Value:
     half, turn = size // 2, 2**32
     steps = np.round(base ** (-np.arange(half) / half) / (2 * np.pi) * turn).astype(np.int64)
     phases = (positions.with_axis(1) * np.concatenate([-steps, steps]) + turn // 2) % turn - turn // 2
-    angles = phases.cast(np.float32) * (2 * math.pi / turn)
+    # In two parts that float16 holds exactly, since people convert these graphs to it.
+    coarse = phases / 2**20
+    fine = (phases - coarse * 2**20) / 2**9
+    angles = (coarse.cast(np.float32) + fine.cast(np.float32) / 2.0**11) * (2 * math.pi / 2**12)
     first, second = x.split(3, half, half)
     return x * angles.op("Cos") + x.graph.concat(3, second, first) * angles.op("Sin")
