@@ -81,7 +81,8 @@ def test_changes_are_logged_with_their_step_and_no_step_writes_nothing(recipe, o
     assert "nowhere does not exist" in refused("train", recipe, "--data", "nowhere") and not Path("runs").exists()
     ok("train", recipe, "--data", write_corpus(Path("a"), NAMES))
     before = contents(RUN)
-    assert "already at step 4, so nothing was changed (train.seed)" in ok("train", RUN, "train.seed=5")
+    assert "no step is left to take with these changes: train.seed 0 -> 5" in refused("train", RUN, "train.seed=5")
+    assert "already at step 4, so nothing was changed (train.log_every)" in ok("train", RUN, "train.log_every=5")
     assert "already at step 4" in ok("train", RUN, "train.steps=2")
     assert contents(RUN) == before
 

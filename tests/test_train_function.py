@@ -76,6 +76,19 @@ def test_a_run_on_arrays_saves_at_ctrl_c_and_resumes_only_on_those_arrays(recipe
     assert codec.train(RUN, data=pairs()).fingerprint == unbroken.fingerprint
 
 
+def test_a_finished_run_refuses_to_pass_for_another_model(recipe):
+    given = {"data": pairs(), "overrides": QUICK | {"train.steps": 1}}
+    model, before = codec.train(recipe, **given), contents(RUN)
+    for changes, message in [
+        ({"overrides": given["overrides"] | {"optimizer.learning_rate": 0.5}}, r"learning_rate \S+ -> 0.5"),
+        ({"data": pairs(range(1, 6))}, "2 recordings new; 1 recordings gone"),
+        ({"losses": {"mine": (lambda decoded, _: decoded.mean(), 1.0)}}, "loss mine added"),
+    ]:
+        with pytest.raises(codec.CodecError, match=f"already at step 1.*{message}.*another --out"):
+            codec.train(recipe, **given | changes)
+    assert codec.train(recipe, **given).fingerprint == model.fingerprint and contents(RUN) == before
+
+
 def test_an_error_in_on_log_saves_the_run_and_is_then_raised(recipe):
     with pytest.raises(ZeroDivisionError):
         codec.train(recipe, overrides=QUICK | {"train.steps": 9, "train.checkpoint_every": 9}, on_log=lambda *_: 1 / 0)

@@ -16,7 +16,7 @@ from codec import files
 from codec.config import differences
 from codec.errors import CodecError
 from codec.runs.folder import TENSORBOARD, Run
-from codec.runs.history import Command
+from codec.runs.history import Command, describe_loss_change
 from codec.training import fitting, layout, layout_notes, memory, startup
 from codec.training.display import Display
 from codec.training.health import DataHealth, Health, PaceHealth
@@ -30,6 +30,12 @@ from codec.training.validator import Validator, missed_step
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.runtime.job import Job
 from parallel.runtime.signals import StopRequest, stop_requests
+
+_SAME_MODEL_KEYS = (
+    *("train.steps", "train.log_every", "train.checkpoint_every", "train.validate_every", "train.keep_"),
+    *("data.sources", "data.valid", "data.workers", "data.threads", "mesh."),
+)
+"""How the keys start that do not change the steps so far. The data may have moved, so its recordings are compared."""
 
 
 @dataclass(frozen=True)
@@ -84,17 +90,37 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
                 profiler = cleanup.enter_context(closing(Profiler(run / TENSORBOARD, steps, display)))
             loop = _Loop(task, mesh, job, display, health, data_health, pace, profiler, options, cleanup)
             signal = loop.run(beginning, steps, pace.watch(batches))
-        elif job.leads:
-            _leave_finished(job, task, beginning, display, lock)
+        else:
+            _refuse_changes(task, beginning)
+            if job.leads:
+                _leave_finished(job, task, beginning, display, lock)
         if job.leads and not signal:
             task.summarise(run, display)
     return signal
 
 
+def _refuse_changes(task: Task, beginning: Beginning) -> None:
+    """With no step left, a command that asks for another model would be given the old one."""
+    changed = differences(beginning.earlier or task.config, task.config)
+    changes = [
+        f"{key} {old} -> {new}"
+        for key, (old, new) in changed.items()
+        if key == "mesh.sync_every" or not key.startswith(_SAME_MODEL_KEYS)
+    ]
+    changes += [describe_loss_change(name, *weights) for name, weights in beginning.loss_changes.items()]
+    changes += [
+        f"{count:,} recordings {kind.replace('_', ' ')}" for kind, count in beginning.inputs.changes.items() if count
+    ]
+    if changes:
+        raise CodecError(
+            f"{beginning.run} is already at step {beginning.done}, so no step is left to take with these changes: "
+            f"{'; '.join(changes)}. Choose another --out for a new run, or raise train.steps to go on with them."
+        )
+
+
 def _leave_finished(job: Job, task: Task, beginning: Beginning, display: Display, lock: Callable[[], None]) -> None:
     """Say that no step is left, and export or validate the model if the last command ended before it could."""
     ignored = [*differences(beginning.earlier or task.config, task.config)]
-    ignored += [f"loss {name}" for name in beginning.loss_changes]
     unapplied = f", so nothing was changed ({', '.join(ignored)})" if ignored else ""
     display.say(f"The run is already at step {beginning.done}{unapplied}. Raise train.steps to go on.")
     if not task.is_exported(beginning.state, beginning.done, beginning.run):
