@@ -127,6 +127,65 @@ def test_the_microphone_is_recorded_coded_and_played(browser, tmp_path):
         page.wait_for_function("document.querySelector('#decoded audio').played.length > 0")
 
 
+@pytest.fixture(scope="module")
+def demo(browser, tmp_path_factory):
+    """One page for several tests, since loading it takes longer than they do."""
+    with page_of(browser, model_named("causal"), tmp_path_factory.mktemp("demo") / "export") as page:
+        yield page
+
+
+def speech(samples):
+    model = model_named("causal")
+    return wav_of(real_audio(model.config, samples)[0], model.sample_rate)
+
+
+def drop_during(page, work, name, content):
+    """Drop a file as soon as the page's message begins with `work`."""
+    script = """([work, name, content]) => {
+      const [dataTransfer, status] = [new DataTransfer(), document.getElementById("status")];
+      dataTransfer.items.add(new File([Uint8Array.fromBase64(content)], name));
+      new MutationObserver((_, observer) => {
+        if (!status.textContent.startsWith(work)) return;
+        observer.disconnect();
+        document.dispatchEvent(new DragEvent("drop", { dataTransfer }));
+      }).observe(status, { childList: true });
+    }"""
+    page.evaluate(script, [work, name, base64.b64encode(content).decode()])
+
+
+@pytest.mark.parametrize("work", ["Reading", "Encoding", "Decoding", "Recording"])
+def test_a_dropped_file_replaces_the_work_in_progress(demo, work):
+    drop_during(demo, work, f"{work}.wav", speech(900))
+    if work == "Recording":
+        demo.click("#record")
+        expect(demo.locator("#name")).to_have_text("Recording.wav", timeout=30_000)
+    else:
+        choose(demo, "first.wav", speech(20_000))
+    assert (status(demo), demo.inner_text("#name"), demo.inner_text("#record")) == ("Done.", f"{work}.wav", "Record")
+    assert saved_codes(demo).length == in_player(demo, "decoded").shape[1] == 900
+    assert demo.is_enabled("#choose")
+
+
+def test_the_page_shows_one_files_results_at_a_time(demo):
+    choose(demo, "first.wav", speech(800))
+    demo.evaluate("""() => {
+      const text = (id) => document.getElementById(id).textContent;
+      window.seen = new Set();
+      new MutationObserver(() => result.hidden || seen.add(`${text("name")} ${text("duration")}`))
+        .observe(document.body, { subtree: true, childList: true, attributes: true });
+    }""")
+    choose(demo, "second.wav", speech(1600))
+    assert demo.evaluate("[...seen]") == ["second.wav 0.2 s"]
+    assert "holds no audio" in choose(demo, "third.wav", b"text") and demo.is_hidden("#result")
+
+
+@pytest.mark.parametrize("channels", [3, 8])
+def test_every_channel_is_in_the_mix(demo, channels):
+    audio = real_audio(model_named("causal").config, 800, channels)[:, 0] * np.arange(channels)[:, None] / channels
+    assert choose(demo, "many.wav", wav_of(audio, model_named("causal").sample_rate)) == "Done."
+    assert relative_error(in_player(demo, "original")[0], audio.mean(0)) < 1e-4
+
+
 def test_names_stay_text_and_bad_or_long_files_get_a_message(browser, tmp_path):
     model, name = model_named("dac"), "<img src=x onerror=alert(1)>.wav"
     with page_of(browser, model, tmp_path / "export") as page:

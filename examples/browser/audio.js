@@ -3,13 +3,18 @@
 /** At most `seconds` of a file, at this rate and with this many channels, and the file's whole duration. */
 export async function readAudio(blob, rate, channels, seconds) {
   const decoded = await new OfflineAudioContext(1, 1, rate).decodeAudioData(await blob.arrayBuffer());
-  const mixer = new OfflineAudioContext(channels, Math.min(decoded.length, seconds * rate), rate);
-  const source = new AudioBufferSourceNode(mixer, { buffer: decoded });
-  source.connect(mixer.destination);
-  source.start();
-  const mixed = await mixer.startRendering();
-  const audio = Array.from({ length: channels }, (_, index) => mixed.getChannelData(index));
+  const length = Math.min(decoded.length, seconds * rate);
+  const given = Array.from({ length: decoded.numberOfChannels }, (_, index) => decoded.getChannelData(index));
+  // The browser's own mixing drops channels, unless there are 1, 2, 4 or 6.
+  const sources = (index) => (given.length === channels ? [given[index]] : given);
+  const audio = Array.from({ length: channels }, (_, index) => mean(sources(index), length));
   return { audio, duration: decoded.duration };
+}
+
+function mean(channels, length) {
+  const mixed = new Float32Array(length);
+  for (const channel of channels) mixed.forEach((_, step) => (mixed[step] += channel[step] / channels.length));
+  return mixed;
 }
 
 /** Starts the microphone. `finished` gives the recording after `stop()`, or after `seconds`. */

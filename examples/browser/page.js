@@ -9,30 +9,43 @@ const LONGEST_SECONDS_IN_ONE_PASS = 20; // WebAssembly has 4 GB, and a wide mode
 
 const element = (id) => document.getElementById(id);
 let codec, longest, clip, microphone;
+let latest = { controller: new AbortController(), ended: Promise.resolve() };
 
 function say(text, failed = false) {
   element("status").textContent = text;
   element("status").classList.toggle("failed", failed);
 }
 
-/** Runs one job with the controls off, and shows its error if it has one. */
-async function working(job) {
+/** Runs a job in place of the one in progress. A job stops itself with `signal.throwIfAborted()` after each wait. */
+function start(job) {
+  const [earlier, controller] = [latest, new AbortController()];
+  earlier.controller.abort();
+  // The graphs take one run at a time.
+  latest = { controller, ended: earlier.ended.then(() => run(job, controller.signal)) };
+}
+
+/** Keeps the controls off during the job, and shows its error if it has one. */
+async function run(job, signal) {
   const focused = document.activeElement;
   element("controls").disabled = true;
   try {
-    await job();
+    await job(signal);
   } catch (error) {
-    say(error.message ?? String(error), true);
+    if (!signal.aborted) say(error.message ?? String(error), true);
   }
   element("controls").disabled = !codec;
   focused?.focus();
 }
 
-async function timed(verb, job) {
+async function timed(verb, signal, job) {
   say(`${verb}…`);
-  const start = performance.now();
-  const result = await job((share) => say(`${verb}… ${Math.round(100 * share)}%`));
-  return [result, (performance.now() - start) / 1000];
+  const began = performance.now();
+  const result = await job((share) => {
+    signal.throwIfAborted();
+    say(`${verb}… ${Math.round(100 * share)}%`);
+  });
+  signal.throwIfAborted();
+  return [result, (performance.now() - began) / 1000];
 }
 
 async function loadModel() {
@@ -50,27 +63,32 @@ async function loadModel() {
   say("Choose a file, drop one here, or record.");
 }
 
-async function encode(blob, name) {
+async function encode(blob, name, signal) {
+  if (!codec) return; // The message about the model stays.
   const { sample_rate, channels } = codec.description;
+  clip = undefined;
+  element("result").hidden = true;
+  pausePlayers();
   say(`Reading ${name}…`);
   const { audio, duration } = await readAudio(blob, sample_rate, channels, longest).catch(() => {
     throw new Error(`${name} holds no audio that this browser can read.`);
   });
+  signal.throwIfAborted();
   if (!audio.every((channel) => channel.every(Number.isFinite))) throw new Error(`${name} holds NaN or infinity.`);
-  const [encoded, seconds] = await timed("Encoding", (onProgress) => codec.encode(audio, onProgress));
+  const [encoded, seconds] = await timed("Encoding", signal, (onProgress) => codec.encode(audio, onProgress));
   const peak = audio[0].reduce((highest, value) => Math.max(highest, Math.abs(value)), 1e-3);
-  clip = { name, encoded, peak, encodingSeconds: seconds, cut: duration > longest };
-  element("result").hidden = false;
+  clip = { encoded, peak, encodingSeconds: seconds, cut: duration > longest };
   element("name").textContent = name;
   show("original", audio);
-  await decode();
+  await decode(signal);
 }
 
-async function decode() {
+async function decode(signal) {
   const { sample_rate, hop, codebook_size } = codec.description;
   const { encoded } = clip;
   const codebooks = Number(element("bitrates").querySelector(":checked").value);
-  const [audio, seconds] = await timed("Decoding", (onProgress) => codec.decode(encoded, codebooks, onProgress));
+  const decodeAll = (onProgress) => codec.decode(encoded, codebooks, onProgress);
+  const [audio, seconds] = await timed("Decoding", signal, decodeAll);
   show("decoded", audio);
   drawCodes(element("codes"), encoded.codes, codebooks, codebook_size);
 
@@ -87,6 +105,7 @@ async function decode() {
   const codes = encoded.codes.slice(0, codebooks).map((row) => Array.from(row, Number));
   const saved = { codes, length: encoded.length, scales: encoded.scales ? [...encoded.scales] : null };
   link(element("save"), "href", new Blob([JSON.stringify(saved)], { type: "application/json" }));
+  element("result").hidden = false;
   say(clip.cut ? `Done. Only the first ${longest} s were coded, which is this page's limit for this model.` : "Done.");
   // A browser may refuse to play before the user has pressed the player's own button.
   element("decoded").querySelector("audio").play().catch(() => {});
@@ -106,30 +125,36 @@ function rounded(number) {
   return Number(number.toPrecision(3));
 }
 
-async function recordAndEncode() {
-  await working(async () => {
-    microphone = await record(longest).catch((error) => {
-      throw new Error(`The microphone could not be opened: ${error.message}.`);
-    });
+function pausePlayers(except) {
+  document.querySelectorAll("audio").forEach((player) => player !== except && player.pause());
+}
+
+async function recordAndEncode(signal) {
+  microphone = await record(longest).catch((error) => {
+    throw new Error(`The microphone could not be opened: ${error.message}.`);
   });
-  if (!microphone) return;
-  document.querySelectorAll("audio").forEach((player) => player.pause());
+  signal.onabort = microphone.stop;
+  if (signal.aborted) microphone.stop();
+  pausePlayers();
   showRecording(true);
   say("Recording…");
   const blob = await microphone.finished;
   microphone = undefined;
   showRecording(false);
-  await working(() => encode(blob, "Your recording"));
+  signal.throwIfAborted();
+  await encode(blob, "Your recording", signal);
 }
 
 function showRecording(on) {
   element("record").textContent = on ? "Stop" : "Record";
   element("record").classList.toggle("recording", on);
+  element("controls").disabled = !on;
   element("choose").disabled = element("bitrates").disabled = on;
+  if (on) element("record").focus();
 }
 
 function take(file) {
-  if (file && !microphone && !element("controls").disabled) working(() => encode(file, file.name));
+  if (file) start((signal) => encode(file, file.name, signal));
 }
 
 element("choose").onclick = () => element("file").click();
@@ -137,14 +162,12 @@ element("file").onchange = ({ target }) => {
   take(target.files[0]);
   target.value = ""; // The same file can then be chosen again.
 };
-element("record").onclick = () => (microphone ? microphone.stop() : recordAndEncode());
-element("bitrates").onchange = () => clip && working(decode);
+element("record").onclick = () => (microphone ? microphone.stop() : start(recordAndEncode));
+element("bitrates").onchange = () => clip && start(decode);
 document.ondragover = (event) => event.preventDefault();
 document.ondrop = (event) => {
   event.preventDefault();
   take(event.dataTransfer.files[0]);
 };
-for (const player of document.querySelectorAll("audio")) {
-  player.onplay = () => document.querySelectorAll("audio").forEach((other) => other !== player && other.pause());
-}
-working(loadModel);
+for (const player of document.querySelectorAll("audio")) player.onplay = () => pausePlayers(player);
+start(loadModel);
