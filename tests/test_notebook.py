@@ -8,9 +8,14 @@ from codec.formats import native
 from tests.cases import LIKE_24KHZ, random_model
 
 
+def test_nnx_works_beside_the_jax_that_is_installed():
+    from flax import nnx
+
+    assert nnx.split(nnx.Dropout(0.5))
+
+
 @pytest.mark.slow
 def test_the_tour_runs(tmp_path, monkeypatch, request):
-    pytest.importorskip("flax.nnx", reason="NNX does not import beside this JAX", exc_type=ImportError)
     native.save(random_model(LIKE_24KHZ), tmp_path / "model")
     monkeypatch.setenv("CODEC_MODEL", str(tmp_path / "model"))
     notebook = nbformat.read(request.config.rootpath / "examples" / "tour.ipynb", 4)

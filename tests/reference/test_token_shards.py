@@ -28,4 +28,5 @@ def test_datasets_opens_the_shards(ok, tmp_path, monkeypatch):
         )
         assert {row["name"]: row["text"] for row in rows} == {"a": "007", "b": "né 好", "c": "null"}
         for row, item in zip(rows, codec.Tokens("t"), strict=True):
-            np.testing.assert_equal({key: row[key] for key in vars(item)}, vars(item))
+            expected = vars(item) | {"path": "talk.wav", "columns": row["columns"]}
+            np.testing.assert_equal({key: row[key] for key in expected}, expected)
