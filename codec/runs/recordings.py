@@ -28,7 +28,13 @@ class EarlierData:
     def of(run: Run, settings: DataConfig) -> "EarlierData":
         return EarlierData(run, settings, files.read_rows(run / RECORDINGS, ["identity", "name", "held_out"]))
 
-    def held_out(self, recordings: Sequence[Recording], share: float) -> list[bool]:
+    def settled(self, settings: DataConfig) -> set[str]:
+        """The `whole_identity` of each recording whose side these settings leave as it was."""
+        if (settings.valid, settings.valid_share) != (self.settings.valid, self.settings.valid_share):
+            return set()
+        return {row.get("whole", row["identity"]) for row in self.rows}
+
+    def held_out(self, recordings: Sequence[Recording], share: float, key: split.Key) -> list[bool]:
         """Whether each recording is held out, given the `share` that the command asks for.
 
         Every recording keeps its side. A larger share only adds to validation, and a smaller one only to training.
@@ -49,7 +55,7 @@ class EarlierData:
         by_name = {row["name"]: row["held_out"] for row in staying}
         # A file that was tagged or encoded anew has another identity, and is known by its name.
         known = {item.whole_identity: by_name[item.name] for item in recordings if item.name in by_name}
-        return split.held_out(recordings, share, known | by_identity)
+        return split.held_out(recordings, share, known | by_identity, key)
 
     def changes(
         self, settings: DataConfig, training: Sequence[Recording], held_out: Sequence[Recording]

@@ -13,6 +13,7 @@ from codec.data import SAMPLE, arrays, corpus, members, sources, split
 from codec.data.arrays import Pairs
 from codec.data.clips import ClipSampler, spread
 from codec.data.corpus import Recording
+from codec.data.twins import Twins
 from codec.errors import CodecError
 from codec.runs.folder import RECORDINGS
 from codec.runs.recordings import EarlierData
@@ -47,10 +48,13 @@ class Inputs:
         default_workers = cores.default_workers(config.mesh.timeout_seconds)
         settings = config.data
         corpora = [self._index(source) for source in settings.sources or [str(SAMPLE)]]
-        if settings.valid:
-            self.held_out = self._index(settings.valid)
-        else:
-            self.held_out = [item for recordings in corpora for item in self._hold_out(recordings)]
+        given = self._index(settings.valid) if settings.valid else []
+        self._twins = Twins(itertools.chain(*corpora, given), earlier.settled(settings) if earlier else ())
+        # Twins are drawn as one, which may bring other recordings into validation, whose twins are then searched for.
+        while True:
+            self.held_out = given or [item for recordings in corpora for item in self._hold_out(recordings)]
+            if not self._twins.search(self.held_out, alive):
+                break
         self.training, shares = self._leave_out_validation(corpora)
         self.changes = earlier.changes(settings, self.training, self.held_out) if earlier else {}
 
@@ -144,23 +148,23 @@ class Inputs:
         if not settings.sources:
             sides = split.held_out_by_name(recordings, settings.valid_share)
         elif self.earlier:
-            sides = self.earlier.held_out(recordings, settings.valid_share)
+            sides = self.earlier.held_out(recordings, settings.valid_share, self._twins.key)
         else:
-            sides = split.held_out(recordings, settings.valid_share)
+            sides = split.held_out(recordings, settings.valid_share, key=self._twins.key)
         return [item for item, held in zip(recordings, sides, strict=True) if held]
 
     def _leave_out_validation(self, corpora: Sequence[Sequence[Recording]]) -> tuple[list[Recording], list[float]]:
         """The training recordings and their shares of the clips. What overlaps validation audio is left out."""
-        settings = self._config.data
-        held_wholes = {item.whole_identity for item in self.held_out}
+        settings, key = self._config.data, self._twins.key
+        held_keys = set(map(key, self.held_out))
         training: list[Recording] = []
         taken: list[Recording] = []
         shares: list[float] = []
         for number, recordings in enumerate(corpora):
             if settings.valid:
-                validated = split.overlapping(recordings, self.held_out)
+                validated = split.overlapping(recordings, self.held_out, key)
             else:
-                validated = [item.whole_identity in held_wholes for item in recordings]
+                validated = [key(item) in held_keys for item in recordings]
             own = [item for item, held in zip(recordings, validated, strict=True) if not held]
             taken += itertools.compress(recordings, validated)
             seconds = [item.seconds for item in own]
