@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -180,3 +181,19 @@ def test_a_kaldi_folder_is_trained_on_resumed_tokenized_and_scored(ok, recipe):
 def write_overlap(folder):
     row = {"audio_filepath": "corpus/audio/talk 0.wav", "offset": 3, "duration": 0.5}
     return str(write_lines(folder / "dev.json", [row]))
+
+
+def test_prepare_keeps_other_columns_and_does_not_clip(ok, tmp_path):
+    loud = 1.5 * np.sin(np.arange(2000) / 5)
+    soundfile.write(tmp_path / "a.wav", loud, RATE, "FLOAT")
+    ok("prepare", write_lines(tmp_path / "a.csv", ["path,speaker", "a.wav,Zoë"]), tmp_path / "prepared")
+    (item,) = sources.index(str(tmp_path / "prepared")).recordings
+    assert item.columns == {"speaker": "Zoë"}
+    assert np.corrcoef(np.concatenate(list(item.blocks()))[:, 0], loud)[0, 1] > 0.999
+
+
+def test_stored_columns_still_open(tmp_path):
+    with tarfile.open(Path(__file__).parent / "stored" / "prepared-1.2.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    (item,) = stored = sources.index(str(tmp_path / "prepared")).recordings
+    assert heard(stored) == [(ramp(0, 0.05).tobytes(), "Ça va?")] and item.columns == {"speaker": "Zoë"}

@@ -10,6 +10,7 @@ import numpy as np
 from codec import files, optional, outputs
 from codec.data.audio import conform, cut
 from codec.data.corpus import Corpus, Recording
+from codec.data.limiter import limited
 from codec.data.sources.tfds import PREPARED_NAME, PREPARED_VERSION
 from codec.errors import CodecError
 
@@ -32,7 +33,7 @@ def prepare(
     import tensorflow_datasets as tfds
 
     numbers = dict.fromkeys(("start", "sample_rate", "channels", "offset_microseconds", "has_text"), np.int64)
-    texts = {key: tfds.features.Text() for key in ("file", "identity", "whole_identity", "text")}
+    texts = {key: tfds.features.Text() for key in ("file", "identity", "whole_identity", "text", "columns")}
     audio = tfds.features.Tensor(shape=(None,), dtype=np.int16, encoding="bytes", doc="Interleaved samples.")
     features = tfds.features.FeaturesDict({"audio": audio, **texts, **numbers})
     failures = list(corpus.left_out)
@@ -96,7 +97,8 @@ def _examples(
 def _records_of(item: Recording, rate: int, channels: int | None) -> Iterator[dict[str, Any]]:
     channels = channels or next((block.shape[1] for block in item.blocks(size=1)), 1)
     size = RECORD_SECONDS * rate
-    for index, piece in enumerate(cut(conform(item.blocks(), item.sample_rate, rate, channels, item.path), size, size)):
+    blocks = limited(conform(item.blocks(), item.sample_rate, rate, channels, item.path), rate)
+    for index, piece in enumerate(cut(blocks, size, size)):
         samples = np.clip(np.round(piece * 2**15), -(2**15), 2**15 - 1).astype(np.int16)
         yield {
             "audio": samples.ravel(),
@@ -107,6 +109,7 @@ def _records_of(item: Recording, rate: int, channels: int | None) -> Iterator[di
             # An empty transcript says that nothing is said, which differs from having none.
             "has_text": int(item.text is not None),
             "text": (item.text or "") if index == 0 else "",
+            "columns": item.columns_json if index == 0 else "",
             "start": index * size,
             "sample_rate": rate,
             "channels": channels,

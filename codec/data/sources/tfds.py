@@ -30,8 +30,8 @@ from codec.data.sources.request import Request
 from codec.data.sources.walking import holds_audio
 from codec.errors import CodecError, LaterVersion
 
-PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.1.0"
-_READABLE_VERSIONS = ("1.0.0", PREPARED_VERSION)
+PREPARED_NAME, PREPARED_VERSION = "encodec_jax_audio", "1.2.0"
+_READABLE_VERSIONS = ("1.0.0", "1.1.0", PREPARED_VERSION)
 _FULL_SCALES = (2**15, 2**23, 2**31)
 _FLOAT_PEAK = 16
 """A float feature that goes beyond this holds raw PCM values, as TFDS stores a WAV file in one."""
@@ -126,6 +126,7 @@ class _ScannedRecord(NamedTuple):
     text: str | None
     whole_identity: str
     offset: float
+    columns_json: str = ""
 
 
 def _unpacked(data: bytes) -> bytes:
@@ -173,7 +174,7 @@ def index(path: Path, request: Request) -> Corpus:
         if isinstance(found, str):
             left_out.append(found)
             continue
-        for record in map(_ScannedRecord._make, found):
+        for record in (_ScannedRecord(*fields) for fields in found):
             by_file[record.file].append((shard, record))
 
     peak = max((record.peak for parts in by_file.values() for _, record in parts), default=0)
@@ -193,6 +194,7 @@ def _joined(parts: list[tuple[str, _ScannedRecord]], feature: Feature) -> Record
     kind = partial(PreparedSegment, cut_from=(first.whole_identity, first.offset)) if is_segment else DatasetRecording
     return kind(
         text=first.text,
+        columns_json=first.columns_json,
         name=first.file,
         path=first_shard,
         sample_rate=last.sample_rate,
@@ -270,14 +272,15 @@ def _scan(feature: Feature, record_done: Callable[[], None], shard: str) -> list
         file = f"{os.path.basename(shard)}/{number}" if feature.sample_rate else _file_of(record, shard)
         peak = max(-float(audio.min(initial=0)), float(audio.max(initial=0)))
         # A prepared dataset passes on the identity of the file that each record came from.
-        identity, whole, offset = "", "", 0.0
+        identity, whole, offset, columns = "", "", 0.0, ""
         text = _string(record, feature.text_key) if feature.text_key else None
         if not feature.sample_rate:
-            identity, whole = _string(record, "identity"), _string(record, "whole_identity")
+            identity, whole, columns = (_string(record, key) for key in ("identity", "whole_identity", "columns"))
             offset = sum(record["offset_microseconds"].int64_list.value) / 1e6
             text = text if any(record["has_text"].int64_list.value) else None
         identity = identity or hashlib.sha256(audio.tobytes()).hexdigest()[:24]
-        rows.append([place, file, rate, len(audio), identity, peak if np.isfinite(peak) else 0, text, whole, offset])
+        peak = peak if np.isfinite(peak) else 0
+        rows.append([place, file, rate, len(audio), identity, peak, text, whole, offset, columns])
         record_done()
     return rows
 
