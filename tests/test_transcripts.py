@@ -51,6 +51,10 @@ CORPORA = {
     ),
     "a neighbour's text": ({"anna/1.wav": None, "bob/2.wav": None}, {"bob/1.txt": "by bob"}),
     "the text of a whole talk": ({"talk_1.wav": None, "talk_part2.wav": None}, {"talk.txt": "all of it"}),
+    "a name by chance": (
+        {"es/syllables/da.wav": None, "it/syllables/da.wav": None, "es/syllables/de.wav": None, "wav/a.wav": "hi"},
+        {"da.txt": "the Danish letters", "de.txt": "the German letters", "a.txt": "hi"},
+    ),
     "copies": ({"wav/a.wav": "hi", "flac/a.flac": "hi"}, {"txt/a.lab": "hi"}),
     "a header": (
         {"a/1.wav": "Yes"},

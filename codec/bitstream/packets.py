@@ -156,7 +156,7 @@ class Reader:
                 yield packet
 
     def discard(self) -> None:
-        """Skip the bytes that have not been read, so that a caller who goes on after an error does not meet it again."""
+        """Skip the bytes that are not yet read, so that a caller who goes on after an error does not meet it again."""
         self.skipped_bytes += len(self._bytes)
         self._bytes.clear()
 

@@ -80,7 +80,7 @@ class Pairing:
             except CodecError as error:
                 self.faults.append(str(error))
                 continue
-            self._add(path, _LIKELY if is_json or path.lower().endswith(".lab") else _STATED, entry)
+            self._add(path, _LIKELY if is_json or path.lower().endswith(".lab") else _STATED, entry, is_own=True)
         for path in tables:
             try:
                 self._read_table(path, lines_of, entries_of(path))
@@ -130,8 +130,11 @@ class Pairing:
         if has_texts and rank > _LIKELY:
             self.faults += faults
 
-    def _add(self, source: str, rank: int, entry: Entry) -> str:
-        """Give the entry to the recordings that it is of. Returns what keeps it from that, or ""."""
+    def _add(self, source: str, rank: int, entry: Entry, is_own: bool = False) -> str:
+        """Give the entry to the recordings that it is of. Returns what keeps it from that, or "".
+
+        A file that `is_own`, being named after the id, reaches down one folder. From higher up, the name is chance.
+        """
         if not is_unicode(entry.text or ""):
             return "is not UTF-8"
         stated_folder, name = posixpath.split(entry.file.replace("\\", "/"))
@@ -139,6 +142,8 @@ class Pairing:
             name = posixpath.splitext(name)[0]
         folder = posixpath.normpath(posixpath.join(posixpath.dirname(source), stated_folder))
         paths, nearness = self._nearest(name, "" if folder == "." else folder, only_beside=bool(stated_folder))
+        if is_own and posixpath.dirname(source) in self._above_audio:
+            paths = [path for path in paths if path.count("/") <= source.count("/") + 1]
         if not paths:
             return f"is of {entry.file}, which is not among the recordings"
         if entry.start is not None and not self._covers(entry, paths[0]):
