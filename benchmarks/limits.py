@@ -4,6 +4,7 @@ python -m benchmarks.limits
 """
 
 import gzip
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -11,11 +12,14 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+import codec
 from benchmarks.whole_process import measure
+from codec import files
 from codec.formats import native
 from tests.cases import LIKE_24KHZ, random_model
 from tests.shard_files import BOMBS
 from tests.test_config import BOMB
+from tests.test_packets import skipping
 
 with tempfile.TemporaryDirectory() as scratch:
     folder = Path(scratch)
@@ -42,7 +46,16 @@ with tempfile.TemporaryDirectory() as scratch:
         for number in range(4):
             BOMBS[name](four / f"{number}.tar.bz2")
         cases[f"four of {name}"] = [*train, "encodec_24khz", "--data", four]
+    command, model = [sys.executable, "-m", "codec"], ["-m", folder / "model"]
+    soundfile.write(folder / "short.wav", np.zeros(1000), 8000)
+    subprocess.run([*command, "tokenize", folder / "short.wav", folder / "long", *model], check=True)
+    index = folder / "long" / "index.jsonl"
+    files.write_rows(index, [row | {"length": 10**15} for row in files.read_rows(index, [])])
+    cases["a token row of 1e15 samples"] = ["detokenize", folder / "long", folder / "audio", *model]
+    (folder / "packets").write_bytes(b"".join(skipping(codec.load(folder / "model"), 200, 1000)))
+    cases["packets that skip numbers"] = ["stream", "decode", *model]
     for name, arguments in cases.items():
-        result = measure([sys.executable, "-m", "codec", *arguments], status=1)
+        with open(folder / "packets", "rb") as packets:
+            result = measure([*command, *arguments], status=1, stdin=packets)
         times = f"{result['seconds']:.1f} s ({result['cpu_seconds']:.1f} s of CPU)"
         print(f"{name}: {times}, {result['bytes'] / 1e6:.0f} MB", flush=True)

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 # A child's peak starts at its parent's, so a small process stands between us and the command.
 _BETWEEN = """
@@ -18,7 +18,9 @@ print(json.dumps(found | {"bytes": 1024 * usage.ru_maxrss}))
 """
 
 
-def measure(command: Sequence[Any], environment: Mapping[str, str] | None = None, status: int = 0) -> dict[str, float]:
+def measure(
+    command: Sequence[Any], environment: Mapping[str, str] | None = None, status: int = 0, stdin: BinaryIO | None = None
+) -> dict[str, float]:
     """The command must exit with `status`."""
     between = [sys.executable, "-c", _BETWEEN, str(status)]
-    return json.loads(subprocess.check_output([*between, *map(str, command)], env=environment))
+    return json.loads(subprocess.check_output([*between, *map(str, command)], env=environment, stdin=stdin))
