@@ -24,7 +24,7 @@ def cache_compilations(shared: Path | None = None) -> None:
 
     traces.keep_in(cache_folder() / "traces")
     store_compilations_in(CompiledPrograms)
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(shared or cache_folder() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if shared else 0.05)
     # XLA would write a GPU's tuning results into the folder itself, and a write that fails there fails the compilation.
@@ -45,7 +45,7 @@ def allow_the_cpu_too() -> None:
     """The first weights are computed on the CPU, also if JAX_PLATFORMS names only an accelerator."""
     import jax
 
-    if (chosen := jax.config.jax_platforms) and "cpu" not in chosen.split(","):
+    if (chosen := jax.config.values["jax_platforms"]) and "cpu" not in chosen.split(","):
         jax.config.update("jax_platforms", f"{chosen},cpu")
 
 

@@ -58,7 +58,7 @@ def _clip(evaluation: Evaluation, number: int) -> str:
     versions = evaluation.examples[number]
     # The audio seeds the blind order, so that a listener cannot learn it from another evaluation's page.
     random = np.random.default_rng([zlib.crc32(audio.tobytes()) for audio in versions.values()])
-    places = random.permutation(len(versions)) + 1
+    places = (random.permutation(len(versions)) + 1).tolist()
     players = "".join(
         _player(label, place, audio, evaluation.sample_rate)
         for (label, audio), place in zip(versions.items(), places, strict=True)

@@ -68,7 +68,7 @@ class OuterLayers:
 
     def _ahead(self, windows: Iterable[Window]) -> Iterator[np.ndarray]:
         """The windows' outputs in order, while the threads already work on the next few."""
-        device, pending = jax.config.jax_default_device, deque[Future]()
+        device, pending = jax.default_device.value, deque[Future]()
 
         def work(window: Window) -> np.ndarray:
             with jax.default_device(device):

@@ -135,7 +135,7 @@ def _use_equal_threads(patience_seconds: float) -> None:
     threads = min(host.exchange(int(chosen) if chosen.isdecimal() else cores, patience_seconds))
     if gpus.only_cpu_expected():
         os.environ["PJRT_NPROC"] = str(threads)
-        if cache := jax.config.jax_compilation_cache_dir:
+        if cache := jax.config.values["jax_compilation_cache_dir"]:
             jax.config.update("jax_compilation_cache_dir", os.path.join(cache, f"threads-{threads}"))
 
 

@@ -14,7 +14,7 @@ def start() -> None:
     except RuntimeError as error:
         raise ParallelError(explain(error) or str(error)) from None
     # JAX passes over a GPU platform that has no device, if another platform is listed too.
-    wanted = (jax.config.jax_platforms or "cpu").split(",")[0]
+    wanted = (jax.config.values["jax_platforms"] or "cpu").split(",")[0]
     if found == "cpu" and wanted != "cpu":
         raise ParallelError(
             f"JAX_PLATFORMS asks for {wanted}, and JAX finds no such device. Check that this job or "

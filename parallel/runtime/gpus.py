@@ -99,4 +99,4 @@ def only_cpu_expected() -> bool:
 
 
 def _first_platform() -> str:
-    return (jax.config.jax_platforms or "").split(",")[0]
+    return (jax.config.values["jax_platforms"] or "").split(",")[0]

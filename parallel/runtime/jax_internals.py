@@ -50,7 +50,7 @@ def store_compilations_in(store: Callable[[Path, Callable[[bytes], bool]], Any])
             return False
 
     def open_store(path: str) -> Any:
-        if "://" in str(path) or jax.config.jax_compilation_cache_max_size != -1:  # type: ignore[attr-defined]
+        if "://" in str(path) or jax.config.values["jax_compilation_cache_max_size"] != -1:
             return open_own(path)
         return store(Path(path), is_whole), path
 

@@ -1,6 +1,7 @@
 """Pairing the recordings of a folder or a tar with their transcripts, by each recording's id."""
 
 import codecs
+import itertools
 import json
 import posixpath
 import re
@@ -93,15 +94,15 @@ class Pairing:
         columns = [claim.entry.columns_json for claim in claims if claim.entry.columns_json]
         if len(set(columns)) > 1:
             columns = [json.dumps({key: value for part in columns[::-1] for key, value in json.loads(part).items()})]
-        best, *others = [claim for claim in claims if claim.entry.text is not None] or [None]
-        for other in others:
-            if best and other and other.weight == best.weight and _letters(best).isdisjoint(_letters(other)):
+        with_text = [claim for claim in claims if claim.entry.text is not None]
+        for best, other in itertools.product(with_text[:1], with_text[1:]):
+            if other.weight == best.weight and _letters(best).isdisjoint(_letters(other)):
                 self.doubts.append(
                     f"{path} has transcripts that differ, in {' and '.join(sorted({best.source, other.source}))}. "
                     "Remove one, or give a list of the recordings as the source."
                 )
                 return None, ""
-        return best.entry.text if best else None, columns[0] if columns else ""
+        return with_text[0].entry.text if with_text else None, columns[0] if columns else ""
 
     def _named_after(self, file: str) -> tuple[str, int] | None:
         """The id that a text file is named after, and the place of its ending in the order of preference."""
@@ -182,8 +183,9 @@ class Pairing:
         if not only_beside and folder not in self._above_audio:
             for above, rest in reversed(list(_cuts(folder))):
                 wanted += [(above, rest), (above, rest.partition("/")[2])]
-        above, rest = next((place for place in wanted if place in places), ("", "/"))
-        return places.get((above, rest), []), above.count("/") + bool(above)
+        if (found := next((place for place in wanted if place in places), None)) is None:
+            return [], 0
+        return places[found], found[0].count("/") + bool(found[0])
 
     def _may_share_text(self, first: str, second: str) -> bool:
         """Whether two recordings with one id are versions of one utterance, such as a clean and a noisy one."""
@@ -212,7 +214,7 @@ def _cuts(folder: str) -> Iterator[tuple[str, str]]:
 
 def _by_place(paths: Iterable[str]) -> dict[tuple[str, str | None], list[str]]:
     """The paths under each start and end of their folder's path, and under the whole of it with None."""
-    places = defaultdict(list)
+    places: dict[tuple[str, str | None], list[str]] = defaultdict(list)
     for path in paths:
         cuts = list(_cuts(posixpath.dirname(path)))
         places[cuts[-1][0], None].append(path)

@@ -54,7 +54,9 @@ class Places:
 
     def absolute(self, row: Row, key: str = "path") -> str:
         """Return the `path` or the `location`, or if its folder is unknown, one at which there is no file."""
-        return os.path.join(self._root(row) or os.path.join(os.devnull, row["root"]), row.get(key, row["path"]))
+        return os.path.join(
+            self._root(row) or os.path.join(os.devnull, row["root"]), row[key if key in row else "path"]
+        )
 
     def location(self, row: Row) -> str | None:
         """Return where the row's recording was last seen."""

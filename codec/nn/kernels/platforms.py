@@ -103,4 +103,4 @@ def on_the_cpu() -> AbstractContextManager[Any]:
 
 def current_precision() -> str | None:
     """The precision of matrix products. A custom gradient carries it, as it may be traced after its block has ended."""
-    return jax.config.jax_default_matmul_precision
+    return jax.default_matmul_precision.value
