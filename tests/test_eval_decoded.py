@@ -157,6 +157,11 @@ def test_a_file_in_another_speakers_folder_is_not_taken(ok, refused, given):
     assert "such as bob/1.wav" in ok("eval", given, "--decoded", "theirs") and results()[0]["si_snr"] > 80
 
 
+def test_a_decoded_folder_inside_the_source_is_named(refused):
+    write("source/decoded/b.v1.wav", SPOKEN[60000:75000])
+    assert "lies inside the source" in refused("eval", "source", "--decoded", "source/decoded")
+
+
 def test_a_narrow_or_mono_system_does_not_lower_the_rate_of_the_others(ok):
     speech, noise = SPOKEN[8000:20000], 0.01 * np.random.default_rng(0).standard_normal((12000, 2))
     stereo = np.stack([speech, SPOKEN[40000:52000]], axis=1)

@@ -62,7 +62,7 @@ def test_a_folder_and_its_metadata_give_the_transcripts(tmp_path, name, header, 
 def test_without_a_header_only_phrases_are_transcripts(tmp_path, cell, text):
     write_audio(tmp_path / "a.wav", 0, seconds=0.1)
     write_lines(tmp_path / "metadata.csv", ["track,genre", "1,rock"])
-    assert texts(write_lines(tmp_path / "list.tsv", [f"a.wav\t{cell}"])) == texts(tmp_path) == [text]
+    assert texts(write_lines(tmp_path / "transcripts.tsv", [f"a.wav\t{cell}"])) == texts(tmp_path) == [text]
 
 
 def test_a_packed_librispeech_has_its_transcripts_and_a_shar_says_that_it_has_none(tmp_path):
@@ -91,6 +91,7 @@ def test_kaldi_folders_below_the_source_are_named(tmp_path):
     [
         ("start_ms,end_ms", "500,1500"),
         ("from,to", "0.5,1.5"),
+        ("start,length", "0.5,1"),
         ("Start (ms),Duration (ms)", "500,1000"),
         ("startTime,endTime", "0.5,1.5"),
         ("seg_start,seg_end", "0.5,1.5"),

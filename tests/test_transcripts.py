@@ -55,6 +55,9 @@ CORPORA = {
         {"es/syllables/da.wav": None, "it/syllables/da.wav": None, "es/syllables/de.wav": None, "wav/a.wav": "hi"},
         {"da.txt": "the Danish letters", "de.txt": "the German letters", "a.txt": "hi"},
     ),
+    "notes above repeated ids": ({"anna/1.wav": None, "bob/1.wav": None}, {"README.txt": "1 Plug it in"}),
+    "notes beside transcripts": ({"1.wav": "10 20 30"}, {"1.txt": "10 20 30", "notes.txt": "1.wav too much wind"}),
+    "bars": ({"wavs/a1.wav": "Hi there"}, {"train.txt": "a1|Hi there"}),
     "copies": ({"wav/a.wav": "hi", "flac/a.flac": "hi"}, {"txt/a.lab": "hi"}),
     "a header": (
         {"a/1.wav": "Yes"},
@@ -92,7 +95,7 @@ def test_a_transcript_is_found_by_its_recordings_id(tmp_path, name):
 @pytest.mark.parametrize(
     ("audio", "texts", "message"),
     [
-        (["wav/a.wav"], {"old/a.txt": "one", "new/a.txt": "two"}, r"new/a\.txt and old/a\.txt"),
+        (["wav/a.wav"], {"txt1/a.txt": "one", "txt2/a.txt": "two"}, r"txt1/a\.txt and txt2/a\.txt"),
         (["a1.wav"], {"a1.txt": "one", "transcripts.txt": "a1 two"}, r"a1\.txt and transcripts\.txt"),
         (["a1.wav"], {"transcripts.txt": "a1 one\na1 two"}, r"a1\.wav has transcripts that differ"),
         (["anna/1.wav", "bob/1.wav"], {"transcripts.txt": "1 whose"}, r"anna/1\.wav or of bob/1\.wav"),
@@ -104,6 +107,24 @@ def test_an_ambiguous_transcript_is_an_error_unless_only_audio_is_wanted(tmp_pat
         with pytest.raises(CodecError, match=message):
             found(source)
         assert list(found(source, audio_only=True)) == audio
+
+
+@pytest.mark.parametrize(
+    ("texts", "message"),
+    [
+        ({"README.txt": "1 Plug in the microphone\n2 Speak up"}, "nothing says"),
+        ({"notes.txt": "1.wav too much wind", "todo.txt": "1.wav cut the start"}, "nothing says"),
+        ({"metadata.tsv": "a/1.wav\tAnna Smith\tfemale"}, "nothing says"),
+        ({"licenses/1.txt": "CC BY 4.0"}, "nothing says"),
+        ({"a/1.txt": "0.000000\t0.800000\tcough"}, "with their times"),
+        ({"a/1.lab": "0 2000000 sil\n2000000 4000000 a"}, "with their times"),
+        ({"a/1.txt": "1\n00:00:00,000 --> 00:00:01,000\nHello"}, "with their times"),
+    ],
+)
+def test_stray_text_is_no_transcript(tmp_path, texts, message):
+    root = write(tmp_path / "corpus", ["a/1.wav"], texts)
+    with pytest.warns(CodecWarning, match=message):
+        assert found(root) == {"a/1.wav": None}
 
 
 def test_training_reads_no_transcripts(tmp_path, monkeypatch):

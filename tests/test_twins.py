@@ -1,5 +1,6 @@
 """The same audio in another format or at another rate is on the same side of the validation split."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -32,7 +33,7 @@ def inputs(*sources, earlier=None, **data):
 
 
 def numbers(items):
-    return {item.path.rpartition("-")[2].partition(".")[0] for item in items}
+    return {re.search(r"-(\d+)[^-]*$", item.path)[1] for item in items}
 
 
 @pytest.mark.parametrize(
@@ -44,6 +45,13 @@ def test_twins_fall_on_one_side_and_the_share_holds(tmp_path, pattern, rate):
     for found in (inputs(tmp_path), inputs(*sorted(folders))):
         assert numbers(found.held_out).isdisjoint(numbers(found.training))
         assert len(found.held_out) + len(found.training) == 2 * COUNT and 2 <= len(found.held_out) <= COUNT
+
+
+@pytest.mark.parametrize("pattern", ["a-{}_16k.flac", "a-{}.wav.flac"])
+def test_a_twin_with_a_longer_name_is_found_among_many_of_its_length(tmp_path, pattern):
+    write(tmp_path, "a-{}.wav", numbers=range(20)), write(tmp_path, pattern, numbers=range(20))
+    found = inputs(tmp_path)
+    assert found.held_out and numbers(found.held_out).isdisjoint(numbers(found.training))
 
 
 def test_the_smallest_corpora_of_twins_keep_both_sides_if_they_can(tmp_path):

@@ -79,7 +79,7 @@ def _report(summary: "Summary", source: str, outdir: Path, layout: str) -> None:
 
     listed, removed = (INDEX, REMOVED) if layout == NPY else (SHARDS, REMOVED_SHARDS)
     print(f"{summary.coded} recordings coded and {summary.there_already} there already, listed in {outdir / listed}.")
-    print(f"{summary.transcribed} of the {summary.in_source} recordings have a transcript.")
+    print(f"In the source, {summary.transcribed} of the {summary.in_source} recordings have a transcript.")
     if summary.transcripts:
         counts = ", ".join(f"{count} {change}" for change, count in sorted(summary.transcripts.items()))
         print(f"Transcripts now follow the source: {counts}.")

@@ -1,6 +1,7 @@
 """Finding the same audio in another format or at another rate, so that it stays on one side of the validation split."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 
@@ -70,9 +71,13 @@ def _encoding(item: Recording) -> tuple[str, int]:
 
 
 def _clues(item: Recording) -> list[object]:
-    """What a twin is likely to share: the length in milliseconds, or the name with up to two of its folders."""
-    parts = os.path.splitext(item.name)[0].split("/")
-    return [round(1000 * item.seconds), *dict.fromkeys(tuple(parts[-count:]) for count in (1, 2, 3))]
+    """What a twin is likely to share: the length in milliseconds, or the name with up to two of its folders.
+
+    The name also counts without its last part, since `a.wav` is often saved as `a_16k.flac` or `a.wav.mp3`.
+    """
+    *folders, name = os.path.splitext(item.name)[0].split("/")
+    names = dict.fromkeys([name, re.sub(r"[-_. ][^-_. ]*$", "", name)])
+    return [round(1000 * item.seconds), *{(*folders, own)[-count:] for own in names for count in (1, 2, 3)}]
 
 
 def _are_as_long(first: Recording, second: Recording) -> bool:

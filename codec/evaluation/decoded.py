@@ -1,5 +1,6 @@
 """`--decoded`: another codec's outputs, matched to the source's recordings by name."""
 
+import os
 import re
 import warnings
 from collections import defaultdict
@@ -63,6 +64,9 @@ class DecodedFolder:
         if not found.recordings:
             cause = f" that can be read. The first: {found.left_out[0]}" if found.left_out else "."
             raise CodecError(f"{path} holds no audio files{cause}")
+        inside = os.path.join(os.path.abspath(path), "")
+        if 0 < sum(item.location.startswith(inside) for item in recordings) < len(recordings):
+            raise CodecError(f"{path} lies inside the source, so its files would count as originals. Move it out.")
         self._all = found.recordings
         self._by_stem: dict[str, list[Recording]] = defaultdict(list)
         for file in found.recordings:

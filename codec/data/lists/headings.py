@@ -13,7 +13,7 @@ TEXT = (
 )  # fmt: skip
 _STARTS = ("offset", "start", "begin", "onset", "from", "t0", "tmin")
 _ENDS = ("end", "stop", "to", "t1", "tmax")
-_LENGTHS = ("duration", "dur")
+_LENGTHS = ("duration", "dur", "length", "len")
 _TIME = re.compile(
     rf"(?:segment|seg|clip|utterance|utt|audio|time|t)?(?P<role>{'|'.join(_STARTS + _ENDS + _LENGTHS)})"
     r"(?:time|timestamp|at)?(?:in)?(?:s|secs?|seconds?|(?P<ms>ms|msecs?|millis|milliseconds?)|(?P<samples>samples?))?"

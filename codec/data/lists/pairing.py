@@ -15,15 +15,19 @@ from codec.data.lists.entries import Entry, is_unicode
 from codec.data.lists.text import Line
 from codec.errors import CodecError
 
-SUFFIXES = (".txt", ".text", ".lab", ".tsv", ".csv", ".json", ".jsonl", ".jsonl.gz")
+_JSON_SUFFIXES = (".json", ".jsonl", ".jsonl.gz")
+SUFFIXES = (".txt", ".text", ".lab", ".tsv", ".csv", *_JSON_SUFFIXES)
 MAX_TEXT_BYTES = 1 << 24
 _TEXT_ENDINGS = (".txt", ".text", ".original.txt", *(f".{key}.txt" for key in headings.TEXT), ".normalized.txt", ".lab")
 _JSON_ENDINGS = (".json", ".metadata.json", ".meta.json")
-_SAYS_TEXT = re.compile(r"trans(?![a-z])|transcript|text|prompt|sentence|^metadata", re.IGNORECASE)
+_SAYS_TEXT = re.compile(r"trans(?![a-z])|transcript|text|(?<!\.)txt|prompt|sentence", re.IGNORECASE)
+_TIMED = re.compile(r"\s*(0\s+\d{4,}\s|\d+\.\d+\s+\d+\.\d+\s|(\d+\s+)?[\d:.,]+ --> )")
+"""How labels and subtitles start: with times in samples, in seconds, or as in SRT."""
 _LAST_PART = re.compile(r"(\.[^.]+|[_-](mic|ch|channel)\d+)$", re.IGNORECASE)
 _SAME_LENGTH_SECONDS = 0.1
-_METADATA, _STATED, _LIKELY = 2, 1, 0
-"""How much a text file counts: a file `metadata.*`; one that is known to hold transcripts; and any other."""
+_METADATA, _STATED, _LIKELY, _STRAY = 3, 2, 1, 0
+"""How much a text file counts: a file `metadata.*`; one that is known to hold transcripts; one that often does; and
+one such as `notes.txt`, whose text is not used."""
 
 
 class _Claim(NamedTuple):
@@ -53,8 +57,9 @@ class Pairing:
         self._above_audio = {above for folder in folders for above, _ in _cuts(folder)}
         self._places: dict[str, dict[tuple[str, str | None], list[str]]] = {}
         self._claims: dict[str, list[_Claim]] = defaultdict(list)
-        self.faults: list[str] = []
-        """A reason for each transcript that cannot be used."""
+        self._faults: list[str] = []
+        self._strays: dict[str, str] = {}
+        """Each stray file that names a recording without a transcript, and the first such recording."""
         self.doubts: list[str] = []
         """A message for each that is ambiguous."""
 
@@ -79,14 +84,14 @@ class Pairing:
             try:
                 entry = _own_entry(path, name, content_of(path), is_json)
             except CodecError as error:
-                self.faults.append(str(error))
+                self._faults.append(str(error))
                 continue
-            self._add(path, _LIKELY if is_json or path.lower().endswith(".lab") else _STATED, entry, is_own=True)
+            self._add(path, self._rank_of_own(path, is_json), entry, is_own=True)
         for path in tables:
             try:
                 self._read_table(path, lines_of, entries_of(path))
             except CodecError as error:
-                self.faults.append(str(error))
+                self._faults.append(str(error))
 
     def described(self, path: str) -> tuple[str | None, str]:
         """The recording's transcript, and its `columns_json`."""
@@ -95,6 +100,9 @@ class Pairing:
         if len(set(columns)) > 1:
             columns = [json.dumps({key: value for part in columns[::-1] for key, value in json.loads(part).items()})]
         with_text = [claim for claim in claims if claim.entry.text is not None]
+        if with_text and all(claim.weight[1] == _STRAY for claim in with_text):
+            self._strays.setdefault(with_text[0].source, path)
+        with_text = [claim for claim in with_text if claim.weight[1] > _STRAY]
         for best, other in itertools.product(with_text[:1], with_text[1:]):
             if other.weight == best.weight and _letters(best).isdisjoint(_letters(other)):
                 self.doubts.append(
@@ -103,6 +111,20 @@ class Pairing:
                 )
                 return None, ""
         return with_text[0].entry.text if with_text else None, columns[0] if columns else ""
+
+    def faults(self) -> list[str]:
+        """A reason for each text that is not used, once the recordings are `described`."""
+        return self._faults + [
+            f"{source} has text for {path}, but nothing says that it is a transcript. If it is, put `transcript` in "
+            "the name of that table or folder."
+            for source, path in self._strays.items()
+        ]
+
+    def _rank_of_own(self, path: str, is_json: bool) -> int:
+        if is_json or path.lower().endswith(".lab"):
+            return _LIKELY
+        folder = posixpath.dirname(path)
+        return _STATED if folder in self._above_audio or _SAYS_TEXT.search(folder) else _STRAY
 
     def _named_after(self, file: str) -> tuple[str, int] | None:
         """The id that a text file is named after, and the place of its ending in the order of preference."""
@@ -117,7 +139,12 @@ class Pairing:
     ) -> None:
         name = posixpath.basename(path).lower()
         is_trusted = _SAYS_TEXT.search(name) is not None
-        rank = _METADATA if name.startswith("metadata.") else _STATED if is_trusted or listed is not None else _LIKELY
+        if not (is_trusted or name.endswith(_JSON_SUFFIXES) or _has_bars_or_heading(lines_of(path))):
+            rank = _STRAY
+        elif name.startswith("metadata."):
+            rank, is_trusted = _METADATA, True
+        else:
+            rank = _STATED if is_trusted or listed is not None else _LIKELY
         if listed is None:
             listed = id_table.entries(path, lines_of(path), self.ids, is_trusted)
         faults, has_texts = [], False
@@ -129,7 +156,7 @@ class Pairing:
             if fault := self._add(path, rank, entry):
                 faults.append(f"Entry {entry.number} of {path} {fault}.")
         if has_texts and rank > _LIKELY:
-            self.faults += faults
+            self._faults += faults
 
     def _add(self, source: str, rank: int, entry: Entry, is_own: bool = False) -> str:
         """Give the entry to the recordings that it is of. Returns what keeps it from that, or "".
@@ -150,7 +177,7 @@ class Pairing:
         if entry.start is not None and not self._covers(entry, paths[0]):
             return "is a segment. For segments, give the list as the source"
         if other := next((path for path in paths if not self._may_share_text(paths[0], path)), None):
-            if entry.text is not None:
+            if entry.text is not None and rank > _STRAY:
                 self.doubts.append(
                     f"The transcript for {name} in {source} may be of {paths[0]} or of {other}. Move it into its "
                     "recording's folder, or give a list of the recordings as the source."
@@ -197,6 +224,13 @@ class Pairing:
         return is_as_long if differ_in_format else is_telling and self._seconds[first] == self._seconds[second]
 
 
+def _has_bars_or_heading(lines: Iterable[Line]) -> bool:
+    """Whether a table shows that it holds transcripts: as the `ID|text` of speech synthesis, or by a heading."""
+    first = [line for _, line in itertools.islice(lines, 5)]
+    words = {headings.spelled(word) for line in first for word in re.split(r"[\t,;|]", line)}
+    return all(re.match(r"[^|]*\S\s*\|", line) for line in first) or not words.isdisjoint(headings.TEXT)
+
+
 def _ids_of(file: str, numbered_parts: bool) -> Iterator[str]:
     yield file
     name = posixpath.splitext(file)[0]
@@ -231,11 +265,13 @@ def _own_entry(path: str, name: str, content: bytes, is_json: bool) -> Entry:
     try:
         is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         whole = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-        if not is_json:
-            return Entry(1, name, whole.removesuffix("\n").removesuffix("\r"))
-        given = json.loads(whole)
+        given = json.loads(whole) if is_json else None
     except (ValueError, RecursionError) as error:
         raise CodecError(f"{path} is not {'UTF-8 text' if isinstance(error, UnicodeError) else 'JSON'}.") from None
+    if not is_json and _TIMED.match(whole):
+        raise CodecError(f"{path} holds labels or subtitles with their times, and not a plain transcript.")
+    if not is_json:
+        return Entry(1, name, whole.removesuffix("\n").removesuffix("\r"))
     items = given.items() if isinstance(given, dict) else ()
     plain = {key: value for key, value in items if not isinstance(value, list | dict)}
     if not is_unicode((text := fields.text_of(plain)) or ""):

@@ -74,8 +74,8 @@ def _with_transcripts(
         recordings[place] = replace(item, text=text, columns_json=columns)
     if paired.doubts:
         raise pairing.Ambiguity(root, paired.doubts)
-    if paired.faults:
-        warn(pairing.losses(root, paired.faults))
+    if faults := paired.faults():
+        warn(pairing.losses(root, faults))
     return recordings
 
 

@@ -21,8 +21,8 @@ def chosen(source: object, names: Sequence[str], word: str, ask: bool) -> list[s
     if word.lower() == _ALL:
         return list(names)
     if word:
-        pattern, split = re.compile(rf"(?<![a-z]){re.escape(word)}(?![a-z])", re.IGNORECASE), _split_of(word)
-        having = [name for name in names if pattern.search(name) and split in ("", _split_of(name))]
+        pattern, split = re.compile(rf"(?<![a-z]){re.escape(_spaced(word))}(?![a-z])"), _split_of(word)
+        having = [name for name in names if pattern.search(_spaced(name)) and split in ("", _split_of(name))]
         if not having:
             raise CodecError(f"No shard in {source} has the split {word} in its path. {_choices(source, names)}")
         names = having
@@ -41,13 +41,18 @@ def chosen(source: object, names: Sequence[str], word: str, ask: bool) -> list[s
     return taken
 
 
+def _spaced(name: str) -> str:
+    """In lower case, with the words of `speechTest` and of `testset` apart."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z]|(set|data|split)s?(?![a-z]))", "_", name).lower()
+
+
 def _split_of(name: str) -> str:
     """The last word in a path that names a split, so that a file's name outranks its folder's. It may be ""."""
-    return ["", *_SPLIT.findall(name.lower())][-1].replace("training", _TRAIN)
+    return ["", *_SPLIT.findall(_spaced(name))][-1].replace("training", _TRAIN)
 
 
 def _choices(source: object, names: Sequence[str]) -> str:
-    spelled = {["", *_SPLIT.findall(name.lower())][-1] for name in names} - {""}
+    spelled = {["", *_SPLIT.findall(_spaced(name))][-1] for name in names} - {""}
     options = "".join(f"{source}@{split}, " for split in sorted(spelled))
     return f"To choose, give {options}{source}@WORD for another word in a path such as {names[0]}, or {source}@{_ALL}."
 

@@ -81,7 +81,7 @@ def scan(path: str, member_done: Callable[[], None]) -> Scan:
     for key, member in members.items():
         text, columns = paired.described(key)
         members[key] = member._replace(text=text, columns_json=columns)
-    faults += paired.faults
+    faults += paired.faults()
     return Scan(list(members.values()), [], left_out, [pairing.losses(path, faults)] if faults else [], paired.doubts)
 
 
