@@ -1,6 +1,5 @@
 """Where a run's validations are computed, what they leave behind, and how they give way to a signal."""
 
-import os
 import signal
 import threading
 import time
@@ -45,8 +44,9 @@ def terminate_in_validation(monkeypatch, step, only_after=lambda: True):
             return validate(model, occasion)
         while not only_after():
             time.sleep(0.01)
-        os.kill(os.getpid(), signal.SIGTERM)
-        for _ in range(6000):
+        time.sleep(0.2)  # After the last step, the main thread is asleep by now.
+        signal.raise_signal(signal.SIGTERM)  # This thread takes it, as any thread of a process may.
+        for _ in range(2000):
             occasion.go_on()
             time.sleep(0.01)
         pytest.fail("The validation was not abandoned.")

@@ -1,7 +1,7 @@
 """Work that goes on beside the steps."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 from codec.nn.kernels import platforms
@@ -32,6 +32,9 @@ class Background:
     def wait(self) -> None:
         job, self._job = self._job, None
         if job:
+            # Python hears a signal that another thread took only when the main thread wakes.
+            while wait([job], timeout=0.1).not_done:
+                pass
             job.result()
 
     def close(self) -> None:
