@@ -189,6 +189,7 @@ def test_update_size_holds_across_the_discriminators_start(step):
     assert before / 3 < min(sizes[40:]) and max(sizes[40:]) < 3 * before
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_state_and_losses_finite_in_float32():
     step = step_for(config_for("train.precision=bfloat16", "discriminator.update_probability=0.667"))
     current, seen = primed(step), set()

@@ -128,6 +128,7 @@ def test_a_checkpoint_goes_from_one_device_to_a_2x2_mesh_and_back(finished, run,
     )
 
 
+@pytest.mark.slow
 def test_a_dry_run_prints_the_plan_and_writes_nothing(run, tmp_path):
     status, output = run("train", *TINY, *TWO_BY_TWO, "train.precision=float64", "--dry-run", "--out", tmp_path / "run")
     assert status == 0 and not list(tmp_path.iterdir())
