@@ -75,7 +75,6 @@ def test_the_presets_have_the_released_sizes(name, parameters, kbps):
     config = resolve_model(name)
     assert sum(leaf.size for leaf in jax.tree.leaves(variable_shapes(config)["params"])) == parameters
     assert config.codebooks_at(kbps) == config.codebooks_at(None) == config.codebooks == len(config.bandwidths)
-    assert config.default_recipe() == name
 
 
 def test_the_metrics_tell_a_collapsed_codebook_from_a_live_one():
@@ -167,7 +166,7 @@ def test_a_stored_model_and_its_file_give_the_stored_audio(tmp_path):
 def test_fine_tuning_with_a_frozen_encoder_keeps_the_tokens(model, tmp_path, ok):
     descript.write(model, source := tmp_path / "weights.pth")
     config, _ = finetune.configure(str(source), None, None, [], {})
-    assert config.model == SMALL and config.loss == resolve("dac_16khz").loss
+    assert config.model == SMALL and config.loss == resolve("finetune_dac").loss
 
     options = ["mesh.data=1", "train.steps=3", "train.log_every=1", "train.validate_every=0", "train.freeze=encoder"]
     options += ["discriminator.start_step=null", "optimizer.weight_decay=0.1"]

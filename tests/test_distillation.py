@@ -86,6 +86,12 @@ def test_every_layout_takes_the_same_steps_and_the_teacher_reaches_the_encoder(t
     assert_close(divided, alone, 1e-5)
     untaught = three_steps("mesh.data=1", "distillation.weight=0")
     assert relative_error(untaught["encoder"]["input"]["kernel"], alone["encoder"]["input"]["kernel"]) > 1e-4
+    warming_up = three_steps("mesh.data=1", "distillation.warmup_steps=3")
+    assert_close(warming_up["encoder"], untaught["encoder"], 1e-9)
+    assert (
+        relative_error(warming_up["distillation"]["head"]["kernel"], first.generator["distillation"]["head"]["kernel"])
+        > 0.1
+    )
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import yaml
 from flax.traverse_util import flatten_dict
 
 import codec
-from codec.config import dump
+from codec.config import dump, resolve
 from codec.files import read_rows
 from codec.formats import encodec_tensors, native
 from codec.runs.checkpoints import Checkpoints
@@ -90,12 +90,14 @@ def test_a_frozen_quantizer_lets_the_encoder_learn():
     assert not np.array_equal(*(s.generator["encoder"]["input"]["kernel"] for s in (after, before)))
 
 
-def test_a_run_gives_its_recipe_and_its_discriminator(tmp_path, trained, model):
+def test_a_run_gives_its_data_losses_and_discriminator(tmp_path, trained, model):
     Checkpoints(tmp_path / "checkpoints").save(100, trained, 3)
     native.save(model, tmp_path / "model")
     (tmp_path / "config.yaml").write_text(dump(config_for("discriminator.start_step=50")))
     config, begin = finetune.configure(str(tmp_path), None, None, [], {})
-    assert config == config_for() and Phase.at(config, 1) is Phase.ADVERSARIAL
+    for section in ("data", "loss", "discriminator"):
+        assert getattr(config, section) == getattr(config_for(), section)
+    assert config.optimizer == resolve("finetune_encodec").optimizer and Phase.at(config, 1) is Phase.ADVERSARIAL
     assert_identical(begin.discriminator, trained.discriminator)
 
 
@@ -112,7 +114,7 @@ def test_encodec_pytorchs_discriminator_is_found_beside_its_checkpoint(tmp_path,
 
     config, begin = finetune.configure(str(path), preset, None, [], {})
     assert config.model == model.config and begin.discriminator is None
-    assert [Phase.at(config, number) for number in (1000, 1001)] == [Phase.WARMUP, Phase.ADVERSARIAL]
+    assert Phase.starts(config) == {Phase.RECONSTRUCTION: 1, Phase.WARMUP: 2001, Phase.ADVERSARIAL: 5001}
 
     torch_files.save(tmp_path / "bs8_epoch3_disc_lr0.1.pt", {"model_state_dict": stored})
     config, begin = finetune.configure(str(path), preset, None, [], {})
@@ -128,4 +130,7 @@ def test_contradictions_are_refused(run, tmp_path, model):
         "Leave out model.filters"
         in run("train", "model.filters=8", "--init", tmp_path / "source", "--out", tmp_path / "a")[1]
     )
+    output = run("train", "model.sample_rate=16000", "--init", tmp_path / "source", "--out", tmp_path / "a")[1]
+    assert "Leave out model.sample_rate. Audio of any rate is resampled" in output and "bandwidth" not in output
+    assert "with --init" in run("train", "finetune_mimi", "--out", tmp_path / "b")[1]
     assert "needs trained weights" in run("train", "tiny", "train.freeze=encoder", "--out", tmp_path / "b")[1]

@@ -94,9 +94,11 @@ def test_a_revision_and_a_subfolder_choose_the_model(source, place):
 def test_so_they_do_for_a_teacher_or_a_recogniser_and_a_card_names_the_repository(ok):
     write_teacher(published("v2/teacher")), random_model(CONFIG).save(published("v2/small"))
     assert loading.load("anna/codec/teacher@v2").layers == 2
+    (published("v2/small") / "README.md").write_text("---\nlicense: mit\nbase_model: ben/older\n---\n")
     ok("convert", "anna/codec/small@v2", "out")
     card = ModelCard.load("out/README.md")
     assert card.data.base_model == "anna/codec" and "from anna/codec/small@v2," in card.text
+    assert card.data.license == codec.load("out").credit()["license"] == "mit"
 
 
 def test_a_missing_path_in_a_local_folder_is_not_sent_to_the_hub(hub):

@@ -183,10 +183,9 @@ def test_folding_the_weight_norm_keeps_the_audio_and_what_codes_mean(tmp_path, o
 @pytest.mark.parametrize("name", ["moshi.safetensors", "transformers"])
 def test_fine_tuning_takes_the_mimi_recipe_and_the_files_architecture(exports, name):
     config, _ = finetune.configure(str(exports / name), None, None, [], {})
-    assert config.model == PLAIN and (config.optimizer, config.loss) == (
-        resolve("mimi").optimizer,
-        resolve("mimi").loss,
-    )
+    recipe = resolve("finetune_mimi")
+    assert (config.model, config.optimizer, config.loss) == (PLAIN, recipe.optimizer, recipe.loss)
+    assert config.distillation.teacher is None
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ from codec import CodecError
 from codec.config import resolve
 from codec.data import augmentation, sources
 from codec.data.clips import ClipSampler
+from codec.losses.correlation import CorrelationLoss
 from codec.training import layout, memory, optimizers, state, validation
 from codec.training.phases import Phase
 from codec.training.step import Step
@@ -128,3 +129,18 @@ def test_clips_get_the_target_loudness_avoid_quiet_files_and_never_clip(tmp_path
     assert (np.abs(np.fft.rfft(tones[..., 0])).argmax(1) == 250).all()
     clicks = 0.3 * (np.arange(8000) % 1000 == 0)
     np.testing.assert_allclose(np.abs(clips({"a": clicks, "b": clicks})).max((1, 2)), 1, rtol=1e-6)
+
+
+def test_the_encoder_and_the_quantizer_learn_at_their_share_of_the_rate():
+    optimizer = optimizers.for_generator(resolve("tiny", ["optimizer.encoder_rate_share=0.1"]))
+    params = {network: {"kernel": np.float32(1)} for network in ("decoder", "encoder", "quantizer")}
+    change, _ = optimizer.update(params, optimizer.init(params), params)
+    assert jax.tree.leaves(change) == pytest.approx([-1, -0.1, -0.1], rel=1e-4)
+
+
+def test_the_correlation_loss_sees_the_waveform_and_not_its_level():
+    loss, audio = CorrelationLoss(sample_rate=8000, window=64), np.random.default_rng(0).normal(size=(2, 2, 999, 1))
+    original, other = audio.astype(np.float32)
+    values = [loss(decoded, original) for decoded in (original, 0.1 * original, other, -original, 0 * original)]
+    assert values == pytest.approx([0, 0, 1, 2, 1], abs=0.06)
+    assert np.isfinite(jax.grad(loss)(0 * original, 0 * original)).all()

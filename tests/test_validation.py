@@ -80,11 +80,11 @@ def test_an_accelerator_compiles_each_network_once_and_keeps_no_weights(tmp_path
     clips = [real_audio(LIKE_24KHZ, samples)[0] for samples in (2000, 3000, 700, 2500, 3100)]
     occasion = validation.Occasion(0, clips, Run(tmp_path), SimpleNamespace(), lambda: None)
     with platforms.forcing("gpu"):
-        validation.validate(model, occasion)
+        validation.validate(model, occasion, validation.Baseline())
         before = len(jax.live_arrays())
-        finish = validation.validate(codec.Model(model.config, model.variables), occasion)
+        finish = validation.validate(codec.Model(model.config, model.variables), occasion, validation.Baseline())
         assert finish and len(jax.live_arrays()) <= before
-        decoded = validation._reconstruct(model, occasion)
+        decoded = validation._reconstruct(model, occasion).decoded
     assert traced == [4, 4] and len(decoded) > 1
     for clip, audio in zip(clips, decoded[model.bandwidths[0]], strict=True):
         np.testing.assert_allclose(audio, model.decode(model.encode(clip, model.bandwidths[0])), atol=1e-4)

@@ -15,7 +15,8 @@ def train(
         list[str] | None,
         typer.Argument(
             metavar="[CONFIG] [key=value]...",
-            help="A preset (default: demo), a YAML file or a run to resume, then overrides.",
+            help="A preset, a YAML file or a run to resume, then overrides. The default is demo, or with --init the "
+            "recipe for fine-tuning that model.",
         ),
     ] = None,
     data: Annotated[

@@ -59,6 +59,8 @@ class ModelConfig(Section):
 
     default_quantizer: ClassVar[str] = "rvq"
     """The kind of quantizer that the family has unless a config names another."""
+    fine_tuning_recipe: ClassVar[str] = "finetune_encodec"
+    """The preset that `--init` takes for a model of this family."""
     size_keys: ClassVar[str] = "the widths under model"
     """The keys that a run which does not fit in memory is told to lower."""
 
@@ -90,10 +92,6 @@ class ModelConfig(Section):
     def usual_codebook_counts(self) -> Iterable[int]:
         """The numbers of codebooks on offer when `bandwidths` is empty."""
         return [self.codebooks]
-
-    def default_recipe(self) -> str:
-        """The preset that fine-tunes a model of this family, if the user names none."""
-        return "encodec_24khz"
 
     def traits(self) -> list[str]:
         """A few words on each choice of architecture, for `codec info`."""

@@ -25,6 +25,10 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESETS.glob("*.yaml"))
 
 
+def is_for_fine_tuning(name: str | None) -> bool:
+    return name in preset_names() and str(name).startswith("finetune_")
+
+
 def resolve(name: str | Path, overrides: Iterable[str] = (), *layers: Mapping[str, Any]) -> Config:
     """Read a preset or a YAML file, merge `layers` into it, and then `key=value` overrides."""
     return layered(Config, overrides, read_values(name), *layers)
@@ -87,8 +91,11 @@ def parse_override(text: str) -> dict[str, Any]:
     return value
 
 
-def read_values(name: str | Path, parents: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """What a preset or a YAML file says, unchecked. `parents` are the files that extend it."""
+def read_values(name: str | Path, parents: tuple[Path, ...] = (), default_base: str | None = None) -> dict[str, Any]:
+    """What a preset or a YAML file says, unchecked. `parents` are the files that extend it.
+
+    A user's file that extends nothing extends `default_base`.
+    """
     folder = parents[-1].parent if parents else Path()
     path = PRESETS / f"{name}.yaml" if name in preset_names() else folder / Path(name).expanduser()
     if not path.is_file():
@@ -101,8 +108,10 @@ def read_values(name: str | Path, parents: tuple[Path, ...] = ()) -> dict[str, A
         values = yaml_text.load(file.read(yaml_text.MAX_BYTES + 1), path) or {}
     if not isinstance(values, dict):
         raise CodecError(f"{path} must hold sections such as `model:` and `train:`.")
-    base = values.pop("extends", None)
-    return values if base is None else _merge(read_values(str(base), (*parents, path.resolve())), values)
+    base = values.pop("extends", None if name in preset_names() else default_base)
+    if base is None:
+        return values
+    return _merge(read_values(str(base), (*parents, path.resolve()), default_base), values)
 
 
 def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

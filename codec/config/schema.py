@@ -19,7 +19,7 @@ class QuantizerConfig(Section):
     With 0, no code is replaced."""
     kmeans_frames: int = Field(default=16384, ge=0, le=10**15)
     """The number of frames to which k-means fits the codebooks before the first step. With `--init`, the usage of the
-    imported codes is counted on these frames instead. With 0, neither happens."""
+    imported codes is counted on these frames instead. With 0, or with a frozen quantizer, neither happens."""
     bandwidth_dropout: bool = True
     """If true, each step trains at a random one of `model.bandwidths`, so that one model learns them all. Otherwise
     every step uses the highest."""
@@ -131,11 +131,16 @@ class DistillationConfig(Section):
     weight: NonNegativeFloat = 200.0
     """The factor on the distillation loss, which is a cosine distance to the teacher's hidden state. This loss does not
     go through the balancer, so the factor must be large to count beside the balanced losses."""
+    warmup_steps: Count = 0
+    """The number of steps for which the head that predicts the teacher trains before the codec learns from it."""
 
 
 class OptimizerConfig(BaseOptimizerConfig):
     discriminator_learning_rate: PositiveFloat = 3e-4
     """The discriminators' learning rate at its peak. Their optimiser is always Adam."""
+    encoder_rate_share: float = Field(default=1.0, gt=0, le=1)
+    """The share of `optimizer.learning_rate` at which the encoder and the quantizer learn. Their gradient is only an
+    estimate, since it has passed the quantizer, and a trained encoder easily drifts away from its codebooks."""
     clip_norm: PositiveFloat | None = None
     """The largest norm that the codec's gradient may have. A larger gradient is scaled down to it, and null sets no
     limit."""
@@ -161,6 +166,9 @@ class TrainConfig(BaseTrainConfig):
     freeze: Literal["nothing", "quantizer", "encoder"] = "nothing"
     """The part of an `--init` model that training leaves unchanged. `quantizer` keeps what each code means. `encoder`
     freezes the encoder and the quantizer, so the same audio also keeps the same codes."""
+    stop_if_worse_by: Annotated[float, Field(gt=1)] | None = 1.5
+    """A fine-tune stops when its validation mel distance is this many times that of the `--init` model. With null it
+    goes on."""
     keep_every: Count = 0
     """The number of steps between models that the run keeps for good, each of which loads as `RUN@STEP`. With 0, the
     run keeps no such models."""

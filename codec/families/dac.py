@@ -17,7 +17,6 @@ Strides = Annotated[tuple[Annotated[int, Field(ge=2, le=64)], ...], Field(min_le
 DILATIONS = (1, 3, 9)
 """The dilations of the residual units at each resolution."""
 _TAPS = 7
-_RECIPES = {16000: "dac_16khz", 24000: "dac_24khz", 44100: "dac_44khz"}
 
 
 @FAMILIES.register("dac")
@@ -45,6 +44,7 @@ class DacConfig(ModelConfig):
 
     default_quantizer = "factorized"
     size_keys = "model.filters or model.decoder_width"
+    fine_tuning_recipe = "finetune_dac"
 
     @model_validator(mode="after")
     def _check_decoder(self) -> Self:
@@ -101,9 +101,6 @@ class DacConfig(ModelConfig):
     def default_bandwidth(self) -> float:
         """All codebooks, which is what the models that use DAC's tokens expect."""
         return self.bandwidths[-1]
-
-    def default_recipe(self) -> str:
-        return _RECIPES[min(_RECIPES, key=lambda rate: abs(rate - self.sample_rate))]
 
     def traits(self) -> list[str]:
         return [

@@ -12,8 +12,6 @@ from codec.families import seanet
 from codec.families.seanet import SEANetConfig
 from codec.nn.interface import Layer
 
-_RECIPES = {16000: "speech_16khz", 32000: "encodec_32khz", 48000: "encodec_48khz"}
-
 
 @FAMILIES.register("encodec")
 class EncodecConfig(ModelConfig, SEANetConfig):
@@ -65,9 +63,6 @@ class EncodecConfig(ModelConfig, SEANetConfig):
 
     def sample_width(self, encoding: bool) -> int:
         return self.filters if encoding else self.decoder_network.filters
-
-    def default_recipe(self) -> str:
-        return _RECIPES.get(self.sample_rate, "encodec_24khz")
 
     def traits(self) -> list[str]:
         return [

@@ -66,6 +66,7 @@ class MimiConfig(ModelConfig):
 
     default_quantizer: ClassVar[str] = "split"
     size_keys: ClassVar[str] = "model.filters, model.latent_dim or model.transformer_layers"
+    fine_tuning_recipe: ClassVar[str] = "finetune_mimi"
 
     @model_validator(mode="after")
     def _check_network(self) -> Self:
@@ -109,9 +110,6 @@ class MimiConfig(ModelConfig):
 
     def sample_width(self, encoding: bool) -> int:
         return self.filters
-
-    def default_recipe(self) -> str:
-        return "mimi"
 
     def traits(self) -> list[str]:
         return [

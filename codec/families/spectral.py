@@ -35,6 +35,7 @@ class SpectralConfig(ModelConfig):
     """The number of gated blocks in the decoder. Each lets it see one frame further back."""
 
     size_keys = "model.width or model.stride"
+    fine_tuning_recipe = "finetune_spectral"
 
     @property
     def hop(self) -> int:
@@ -58,9 +59,6 @@ class SpectralConfig(ModelConfig):
 
     def sample_width(self, encoding: bool) -> int:
         return max(3 * self.channels, 2 * self.width // self.hop)
-
-    def default_recipe(self) -> str:
-        return "speech_quick"
 
     def traits(self) -> list[str]:
         return [

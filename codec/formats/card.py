@@ -10,6 +10,7 @@ import yaml
 
 from codec import files, terminal
 from codec.errors import CodecError
+from codec.formats.credit import Credit
 from codec.formats.folders import hub_id
 from codec.inference import description
 from codec.inference.model import Model
@@ -76,11 +77,10 @@ def _text(model: Model, kind: str, source: str | None) -> str:
         "pipeline_tag": "audio-to-audio",
         "tags": ["audio", "neural-audio-codec", config.family],
     }
-    if source and (place := hub_id(source)):
-        metadata["base_model"] = place.repository
+    credit = model.credit()
     facts = description.facts(model) | {"delay": _delay(model)}
     sections = [
-        f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---",
+        f"---\n{yaml.safe_dump(metadata | credit, sort_keys=False)}---",
         f"# A neural audio codec of the family {_plain(config.family)}",
         _facts_table(facts),
         f"## Use\n\n```python\n{_USES[kind]}\n```",
@@ -90,9 +90,20 @@ def _text(model: Model, kind: str, source: str | None) -> str:
         sections += ["## Training", _facts_table(training)]
         if scores:
             sections += ["## Scores", "These are means over the run's validation clips.", _table(scores)]
-    elif source:
-        sections += ["## Origin", f"It was converted from {_plain(shortened(source))}, whose licence applies."]
+    if origin := _origin(None if model.run_link else source, credit):
+        sections += ["## Origin", origin]
     return "\n\n".join(sections) + "\n\n"
+
+
+def _origin(converted_from: str | None, credit: Credit) -> str:
+    sentences = []
+    if converted_from:
+        sentences.append(f"It was converted from {shortened(converted_from)}, whose licence applies.")
+    if base := credit.get("base_model"):
+        sentences.append(f"It is derived from {base} on the Hugging Face hub, whose makers keep the credit for that.")
+    if licence := credit.get("license_name") or credit.get("license"):
+        sentences.append(f"The model that it comes from has the licence {licence}, which covers this one too.")
+    return _plain(" ".join(sentences))
 
 
 def _delay(model: Model) -> str:

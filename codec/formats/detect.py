@@ -1,12 +1,13 @@
 """Telling from its content what a path or a hub id holds, and reading it."""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from codec.config import preset_names
 from codec.errors import CodecError
-from codec.formats import audiocraft, descript, folders, meta, moshi, native, transformers
+from codec.formats import audiocraft, credit, descript, folders, meta, moshi, native, transformers
 from codec.formats.imported import Imported
 from codec.formats.presets import preset_config
 from codec.formats.torch_file import TorchFile
@@ -35,10 +36,14 @@ def read(source: str, preset: str | None = None) -> Imported:
     path = Path(source).expanduser()
     if path.is_file():
         imported = _read_file(path, preset)
+        if path.name in ("config.json", *_FOLDER_FILES, *_KNOWN_FILES):
+            imported.model.credit = partial(credit.read, folders.local(path.absolute().parent))
     elif path.is_dir():
         imported = _read_folder(folders.local(path), preset)
+        imported.model.credit = partial(credit.read, folders.local(path.absolute()))
     elif (place := folders.hub_id(source)) and path.suffix not in _FILE_SUFFIXES:
-        imported = _read_folder(folders.hub(place, ("config.json", *_KNOWN_FILES)), preset)
+        imported = _read_folder(folder := folders.hub(place, ("config.json", *_KNOWN_FILES)), preset)
+        imported.model.credit = partial(credit.read, folder, place.repository)
     elif source in preset_names():
         raise CodecError(
             f"{source} is a preset, which has no weights. Give a run that was trained from it, such as runs/{source}, "

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from codec.config import ModelConfig, preset_names, resolve_model
+from codec.config.resolve import is_for_fine_tuning
 from codec.errors import CodecError
 from codec.families.encodec import EncodecConfig
 from codec.formats import tensors
@@ -47,7 +48,7 @@ class NeedsPreset(CodecError):
 
 
 def _presets() -> list[str]:
-    return [*preset_names(), *_ENCODEC_PYTORCH]
+    return [*(name for name in preset_names() if not is_for_fine_tuning(name)), *_ENCODEC_PYTORCH]
 
 
 def preset_config(name: str) -> ModelConfig:

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -61,6 +61,8 @@ class Model:
         """The variables of `module`. To use changed ones, make a new `Model(model.config, variables)`."""
         self.language_models = LanguageModels()
         self.run_link: RunLink | None = None
+        self.credit: Callable[[], dict[str, str]] = dict
+        """Gives the licence and the base model, for a card. That may take a download."""
         self._writers: dict[identity.Fingerprint, Model] = {}
 
     @property

@@ -17,7 +17,8 @@ from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 from codec.nn.layers import AnyArray, declare, widen
 from codec.quantizers import codebook
-from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update, usage_metrics
+from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update
+from codec.quantizers.usage import perplexity_metrics
 
 _UNROLL = 8
 """Stages in each turn of the loop on a GPU."""
@@ -158,7 +159,7 @@ class FactorizedQuantizer(Quantizer):
     @nn.nowrap
     def metrics(self, state: Variables, statistics: Array, used: int) -> dict[str, Array]:
         """This batch counts a little too, since the state of a frozen quantizer does not follow the data."""
-        return usage_metrics((state["ema"]["usage"] + 0.01 * statistics)[:used])
+        return perplexity_metrics((state["ema"]["usage"] + 0.01 * statistics)[:used])
 
     @nn.nowrap
     def fingerprinted(self, variables: Variables) -> Variables:

@@ -1,7 +1,7 @@
 """Finite scalar quantization (Mentzer et al., arXiv 2309.15505), with one group of scalars for each codebook."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated
 
 import flax.linen as nn
 import jax
@@ -11,9 +11,8 @@ from jaxtyping import Array, Float, Int
 from pydantic import Field
 
 from codec.config.registry import QUANTIZERS
-from codec.nn.interface import Variables
 from codec.nn.layers import AnyArray
-from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, usage_metrics
+from codec.quantizers.interface import Quantization, Quantizer, TrainingStep
 
 _MARGIN = 1e-3
 """The bounds are this share wider than the levels, so that tanh can reach the outermost ones."""
@@ -45,7 +44,7 @@ class FiniteScalarQuantizer(Quantizer):
         on = (jnp.arange(self.codebooks) < active[:, None])[:, None]
         straight_through = scalars + jax.lax.stop_gradient(rounded - scalars)
         values = self._project_out(jnp.where(on[..., None], straight_through, 0))
-        return Quantization(values, jnp.where(on, codes, 0), statistics=self._usage(codes) if step else None)
+        return Quantization(values, jnp.where(on, codes, 0))
 
     def decode(self, codes: Int[AnyArray, "batch frames used"]) -> Float[Array, "batch frames dim"]:
         """A code outside the codebook gives NaN."""
@@ -63,11 +62,6 @@ class FiniteScalarQuantizer(Quantizer):
             )
         if (size := math.prod(self.levels or [self.codebook_size])) != self.codebook_size:
             raise ValueError(f"quantizer.levels={list(self.levels)} give {size} codes. Set model.codebook_size={size}")
-
-    @nn.nowrap
-    def metrics(self, state: Variables, statistics: Any, used: int) -> dict[str, Array]:
-        """Measured on one batch, so it cannot exceed the number of frames in that batch."""
-        return {"batch_perplexity": usage_metrics(statistics[:used])["perplexity"]}
 
     @property
     def level_counts(self) -> np.ndarray:
@@ -96,11 +90,6 @@ class FiniteScalarQuantizer(Quantizer):
     def _project_out(self, rounded: Array) -> Array:
         within_one = rounded / (self.level_counts // 2).astype(rounded.dtype)
         return self.project_out(within_one.reshape(*rounded.shape[:2], -1))
-
-    def _usage(self, codes: Array) -> Float[Array, "codebooks codes"]:
-        """The share of the frames that have each code, whether or not their example uses that codebook."""
-        flat = codes.reshape(-1, self.codebooks).T
-        return jax.vmap(lambda row: jnp.bincount(row, length=self.codebook_size))(flat) / flat.shape[1]
 
 
 def _small_factors(size: int) -> list[int] | None:

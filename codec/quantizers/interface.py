@@ -149,14 +149,3 @@ class Quantizer(nn.Module):
     def with_codebook(self, state: Variables, codebook: Variables) -> Variables:
         """The state with its `codebook` collection replaced by the averaged one, for export."""
         return state | {"codebook": codebook}
-
-
-def usage_metrics(usage: Float[Array, "codebooks codes"]) -> dict[str, Array]:
-    """How evenly the codes are used, from anything proportional to their counts."""
-    shares = usage / usage.sum(-1, keepdims=True)
-    perplexity = jnp.exp(jax.scipy.special.entr(shares).sum(-1))
-    return {
-        "usage": jnp.mean(shares * usage.shape[1] >= 0.25),
-        "perplexity": perplexity.mean(),
-        "lowest_perplexity": perplexity.min(),
-    }

@@ -16,7 +16,8 @@ from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 from codec.nn.layers import AnyArray, widen
 from codec.quantizers import codebook
-from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update, usage_metrics
+from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update
+from codec.quantizers.usage import perplexity_metrics
 
 _UNROLL = 8
 """Stages in each turn of the loop on a GPU."""
@@ -213,7 +214,7 @@ class ResidualQuantizer(Quantizer):
 
     @nn.nowrap
     def metrics(self, state: Variables, statistics: Statistics, used: int) -> dict[str, Array]:
-        return usage_metrics(state["ema"]["usage"][:used])
+        return perplexity_metrics(state["ema"]["usage"][:used])
 
     @nn.nowrap
     def with_codebook(self, state: Variables, codebook: Variables) -> Variables:

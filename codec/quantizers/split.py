@@ -12,8 +12,9 @@ from codec.config.registry import QUANTIZERS
 from codec.config.schema import QuantizerConfig
 from codec.nn.interface import Variables
 from codec.nn.layers import AnyArray, widen
-from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update, usage_metrics
+from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update
 from codec.quantizers.residual import ResidualQuantizer, Statistics
+from codec.quantizers.usage import perplexity, perplexity_metrics
 
 PARTS = ("semantic", "acoustic")
 
@@ -113,7 +114,7 @@ class SplitQuantizer(Quantizer):
     @nn.nowrap
     def metrics(self, state: Variables, statistics: dict[str, Statistics], used: int) -> dict[str, Array]:
         usage = jnp.concatenate([state["ema"][part]["usage"] for part in PARTS])
-        return usage_metrics(usage[:used]) | {"semantic_perplexity": usage_metrics(usage[:1])["perplexity"]}
+        return perplexity_metrics(usage[:used]) | {"semantic_perplexity": perplexity(usage[0])}
 
     @nn.nowrap
     def with_codebook(self, state: Variables, codebook: Variables) -> Variables:

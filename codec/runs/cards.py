@@ -17,7 +17,7 @@ def training(run: Run, step: int | None) -> dict[str, str]:
         for source in data.get("sources") or ()
     ]
     facts = {"data": ", ".join(sources) or "the speech and music that come with encodec-jax"}
-    rows = [row for row in files.read_rows(run / HISTORY, ["step"]) if step is None or row["step"] < step]
+    rows = [row for row in files.read_rows(run / HISTORY, ["step"]) if step is None or row["step"] < max(step, 1)]
     if counts := [row["data"] for row in rows if "training" in row.get("data", {})]:
         facts["recordings"] = f"{counts[-1]['training']:,} for training and {counts[-1]['validation']:,} for validation"
     began = record.began_from

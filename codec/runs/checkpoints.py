@@ -4,6 +4,7 @@ Each file has a checksum, and reading falls back to the checkpoint before a dama
 """
 
 import json
+import re
 import shutil
 import zlib
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ FORMAT, VERSION = "encodec-jax checkpoint", 2
 INDEX = "checkpoint.json"
 _MOST_PARTS, _LEAST_PART_BYTES = 16, 1 << 27
 """A part is copied in memory on its way to and from the disk, so a large state has several."""
+_MOMENTS_THAT_FREEZE = r"generator_optimizer\..*\.(mu|nu)\.(encoder|quantizer)\."
 _ORBAX_INDEX, _ORBAX_DRAFTS = "_CHECKPOINT_METADATA", "*.orbax-checkpoint-tmp*"
 
 
@@ -63,8 +65,8 @@ class Checkpoints:
     ) -> tuple[int, Any] | None:
         """The newest whole checkpoint's step, and its state in the structure and dtypes of `like`.
 
-        What a checkpoint may lack comes back as zeros: the running norm of a loss that is added on resuming, and a
-        discriminator that was never used.
+        What a checkpoint may lack comes back as zeros: the running norm of a loss that is added on resuming, a
+        discriminator that was never used, and the moments of a part that was frozen.
         """
         steps = [step for step in steps_in(self.folder) if up_to is None or step <= up_to]
         for step in reversed(steps):
@@ -78,7 +80,7 @@ class Checkpoints:
                 optional += ("discriminator",)
             leaves = []
             for name, leaf in named_leaves(like).items():
-                if name.startswith(optional) and name not in stored:
+                if name not in stored and (name.startswith(optional) or re.match(_MOMENTS_THAT_FREEZE, name)):
                     stored[name] = np.zeros(leaf.shape, leaf.dtype)
                 if name not in stored or np.shape(stored[name]) != leaf.shape:
                     raise CodecError(

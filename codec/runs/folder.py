@@ -28,6 +28,8 @@ class Init(BaseModel):
     source: str
     preset: str | None = None
     fingerprint: str
+    credit: dict[str, str] = {}
+    """What its card said of its licence and its origin."""
 
     def __str__(self) -> str:
         return f"{self.source} (fingerprint {self.fingerprint})"
@@ -90,6 +92,11 @@ class Run:
         if stored.get("version") != VERSION:
             raise LaterVersion(self / RECORD, stored.get("version"), VERSION)
         return validate(Record, stored, str(self / RECORD))
+
+    def init(self) -> Init | None:
+        """The model that the run fine-tunes, if it is known to have begun from one."""
+        began = self.record().began_from if self.exists() else None
+        return began if isinstance(began, Init) else None
 
     def write_record(self, record: Record) -> None:
         content = {"format": FORMAT, "version": VERSION, **record.model_dump()}

@@ -22,6 +22,7 @@ from codec.errors import CodecError, CodecWarning
 from codec.families.identity import Fingerprint
 from codec.families.module import with_quantizer_variables
 from codec.formats import card, detect, folders, native
+from codec.formats.credit import Credit
 from codec.formats.weights import SafetensorsFile
 from codec.inference.model import Model
 from codec.nn.interface import Variables
@@ -98,6 +99,10 @@ class RunModels:
             return {"steps": "not recorded" if self.step is None else f"{self.step:,}"}, []
         return cards.training(self.run, self.step), cards.scores(self.run, self.step, model.config)
 
+    def credit(self) -> Credit:
+        init = self.run.init()
+        return init.credit if init else {}
+
     def writer_of(self, model: Model, fingerprint: Fingerprint) -> Model:
         same_codes = model.fingerprint.has_codebooks_of(fingerprint)
         if model.fingerprint.starts_with(fingerprint) or (same_codes and self.chosen):
@@ -160,6 +165,19 @@ def keep(run: Run, model: Model, step: int | None) -> None:
     except CodecError:
         if not is_kept():
             raise
+
+
+def keep_start(run: Run, model: Model) -> None:
+    """Keep the model that a fine-tune begins from, as step 0. It is the best until a validation finds a better."""
+    keep(run, model, 0)
+    save(model, 0, run / BEST)
+    write_cards(run, model, 0)
+
+
+def start_of(run: Run) -> Model | None:
+    """The model that a fine-tune began from, if the run has kept it."""
+    wanted = (0, init.fingerprint) if (init := run.init()) else None
+    return next((_read(item.folder)[0] for item in kept(run) if (item.step, str(item.fingerprint)) == wanted), None)
 
 
 def keep_before_training(run: Run, done: int) -> None:
@@ -253,6 +271,7 @@ class _Unreadable(CodecError):
 
 def _attached(model: Model, link: RunModels) -> Model:
     model.run_link, model.language_models = link, LanguageModels(folders.local(link.run / MODEL).find)
+    model.credit = link.credit
     return model
 
 

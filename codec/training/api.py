@@ -13,8 +13,9 @@ from codec.errors import CodecError, CodecWarning
 from codec.inference.model import Model
 from codec.losses.objective import OwnLosses
 from codec.runs.folder import Run
-from codec.training import arguments, loop, side_effects
+from codec.training import arguments, loop, side_effects, waiting
 from codec.training.arguments import Audio, Place
+from codec.training.display import Display
 from codec.training.interruption import Interruption
 from codec.training.recorder import OnLog
 from codec.training.request import Request
@@ -43,7 +44,7 @@ def train(
     Ctrl-C, or an exception in `on_log`, saves the present step and is then raised.
 
     Args:
-        recipe: A preset (default: "demo"), a YAML file, or a run to resume.
+        recipe: A preset, a YAML file, or a run to resume. The default is "demo", or with `init` the fine-tuning recipe.
         data: A source, a list of sources, or a sequence with random access of (array, sample rate) pairs. An array is
             floating point, and [channels, samples] or [samples]. A new run's default is the bundled sample.
         valid: One source, or such pairs, to validate on. By default a share of `data` is held out.
@@ -53,7 +54,8 @@ def train(
         overrides: Config keys, as in {"train.steps": 500}, {"train": {"steps": 500}} or ["train.steps=500"].
         losses: Further losses, as {name: (function, weight)}. `function(decoded, original)` takes two JAX arrays of
             [batch, samples, channels] and returns a mean over the batch, which is logged as `loss/NAME`.
-        on_log: Called with the step and its metrics, as floats, for each line of metrics.jsonl.
+        on_log: Called with the step and its metrics, as floats, for each line of metrics.jsonl. A validated
+            step's scores are among them.
     """
     if on_log is not None and not callable(on_log):
         raise CodecError(f"on_log must be a function of the step and the metrics, not {type(on_log).__name__}.")
@@ -75,7 +77,8 @@ def train_run(request: Request, run: Run, start_job: StartJob, options: loop.Opt
     A command and a program differ only in how the job starts, and in what `options` does with signals.
     """
     with damage.limited(), start_job(run.path, request.timeout_seconds(run)) as job:
-        task, command = request.task(run)
+        with waiting.told(job, Display(quiet=not job.leads).say):
+            task, command = request.task(run)
         return loop.train(job, task, run, command, options)
 
 

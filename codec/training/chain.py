@@ -22,6 +22,7 @@ from codec.losses.objective import ADVERSARIAL, Objective, objective_of
 from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import platforms
 from codec.nn.layers import widen
+from codec.quantizers import usage
 from codec.quantizers.interface import TrainingStep
 from codec.training import distillation
 from codec.training.phases import Phase
@@ -55,6 +56,8 @@ class Shared(NamedTuple):
     span: Array | None = None
     """For how many steps this one measures the norms of the two adversarial losses' gradients. With 0 it does not,
     and they share one backward pass. None if every step measures them."""
+    head_is_new: Array | bool = False
+    """Whether the distillation head still learns alone."""
 
 
 def build(config: Config, phase: Phase, objective: Objective | None = None) -> list[Block]:
@@ -165,7 +168,8 @@ def _quantize(config: Config, params: Any, latents: Array, context: Context) -> 
     values = result.values.astype(latents.dtype)
     if distillation.is_active(config):
         values = values, quantize(jnp.ones_like(active)).values
-    return Output(values, loss, {"statistics": result.statistics, "losses": dict(result.losses)})
+    counts = usage.mean_counts(result.codes, active, config.model.codebook_size)
+    return Output(values, loss, {"statistics": result.statistics, "counts": counts, "losses": dict(result.losses)})
 
 
 def _distil(config: Config, head: Any, quantized: Any, context: Context) -> Any:
@@ -173,6 +177,7 @@ def _distil(config: Config, head: Any, quantized: Any, context: Context) -> Any:
     if not distillation.is_active(config):
         return quantized
     values, first = quantized
+    first = jnp.where(context.shared.head_is_new, jax.lax.stop_gradient(first), first)
     target = distillation.targets(config, context.shared.teacher, context.batch.audio)
     distance = distillation.loss(head, first, jax.lax.stop_gradient(target))
     return Output(values, config.distillation.weight * distance, {"losses": {"distillation": distance}})

@@ -12,16 +12,21 @@ from codec.formats import transformers
 from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
-from codec.training import contracts, distillation, layout, local_steps, memory, optimizers, validation
+from codec.training import comparison, contracts, distillation, layout, local_steps, memory, optimizers, validation
 from codec.training import state as states
 from codec.training.display import Display
-from codec.training.health import CodecHealth
+from codec.training.health import CodecHealth, FineTuneHealth
 from codec.training.inputs import Inputs
 from codec.training.mesh_step import MeshStep
 from codec.training.phases import Phase
 from codec.training.state import Start, TrainState
 
 _KMEANS_FRAMES_A_CODE = 4
+_LEARNING = {
+    "nothing": "all parts, which changes the tokens (train.freeze=encoder keeps them)",
+    "quantizer": "the encoder and the decoder",
+    "encoder": "the decoder alone",
+}
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class CodecTask:
     config: Config
     start: Start | None = None
     losses: OwnLosses = field(default_factory=dict)
+    _baseline: validation.Baseline = field(default_factory=validation.Baseline, init=False, compare=False)
     fixed_keys = (
         "model.",
         "discriminator.windows",
@@ -50,12 +56,20 @@ class CodecTask:
         return {first: phase.value for phase, first in Phase.starts(self.config).items()}
 
     @property
-    def _fits_quantizer(self) -> bool:
-        return self.config.quantizer.kmeans_frames > 0 and self.config.model.build_quantizer().starts_from_data
-
-    @property
     def _adversarial_only(self) -> bool:
         return not objective_of(self.config, self.losses).in_use(adversarial=False)
+
+    @property
+    def _discriminator_in_words(self) -> str:
+        settings = self.config.discriminator
+        if settings.start_step is None:
+            return "no discriminator"
+        if settings.start_step > self.config.train.steps:
+            return f"no discriminator before step {settings.start_step:,}"
+        if self.start and self.start.discriminator:
+            return "the imported discriminator"
+        alone = f"{settings.warmup_steps:,} steps, from step {settings.start_step:,}"
+        return f"a new discriminator that first learns alone for {alone}"
 
     def introduce(self, display: Display) -> None:
         contracts.check(self.config, objective_of(self.config, self.losses), display.warn)
@@ -85,7 +99,11 @@ class CodecTask:
                 f"the highest bandwidth uses {used} of the {model.codebooks} codebooks, so the others are never "
                 f"trained or used. Add {model.kbps(model.codebooks):g} to model.bandwidths{fewer}."
             )
-        if self.start is None and self._fits_quantizer and frames < _KMEANS_FRAMES_A_CODE * model.codebook_size:
+        if (
+            self.start is None
+            and states.fits_quantizer(self.config)
+            and frames < _KMEANS_FRAMES_A_CODE * model.codebook_size
+        ):
             display.warn(
                 f"quantizer.kmeans_frames={frames} is too few for {model.codebook_size:,} codes: many will start as "
                 f"copies of one another. Use at least {_KMEANS_FRAMES_A_CODE * model.codebook_size}."
@@ -95,7 +113,8 @@ class CodecTask:
         model, frames = self.config.model, self.config.quantizer.kmeans_frames
         latents, distances = frames * model.latent_dim * 4, frames * model.codebook_size * 4
         kmeans = memory.Need(f"k-means on {frames:,} frames", "quantizer.kmeans_frames", 2 * latents + distances)
-        return [*memory.of_state_and_batch(self.config, self.shapes()), *([kmeans] if self._fits_quantizer else [])]
+        needs = memory.of_state_and_batch(self.config, self.shapes())
+        return [*needs, kmeans] if states.fits_quantizer(self.config) else needs
 
     def mesh(self) -> Mesh:
         return layout.mesh_for(self.config)
@@ -104,17 +123,14 @@ class CodecTask:
         return states.shapes(self.config, tuple(self.losses))
 
     def begin(self, inputs: Inputs, display: Display) -> TrainState:
-        config, start, settings = self.config, self.start, self.config.discriminator
+        config, start = self.config, self.start
         if start is None:
             if config.train.freeze != "nothing":
                 raise CodecError(f"train.freeze={config.train.freeze} needs trained weights. Give them with --init.")
-            display.say(f"Drawing the first weights{' and fitting the codebooks' if self._fits_quantizer else ''}.")
-        elif start.discriminator or settings.start_step is None:
-            display.say(f"Fine-tuning, with {'the imported' if start.discriminator else 'no'} discriminator.")
+            fitting = " and fitting the codebooks" if states.fits_quantizer(config) else ""
+            display.say(f"Drawing the first weights{fitting}.")
         else:
-            display.say(
-                f"Fine-tuning, with a new discriminator that first learns alone for {settings.warmup_steps} steps."
-            )
+            display.say(f"Fine-tuning {_LEARNING[config.train.freeze]}, with {self._discriminator_in_words}.")
         return states.initial(config, inputs.sampler, start, tuple(self.losses))
 
     def for_checkpoint(self, state: TrainState) -> TrainState:
@@ -130,11 +146,17 @@ class CodecTask:
     def step(self, mesh: Mesh, number: int) -> MeshStep:
         return local_steps.step_for(self.config, mesh, Phase.at(self.config, number), self.losses)
 
-    def health(self, skipped: int, warn: Callable[[str], None]) -> CodecHealth:
-        return CodecHealth(self.config, skipped, warn)
+    def health(self, run: Run, skipped: int, warn: Callable[[str], None]) -> CodecHealth:
+        fine_tuning = self.start or (run.steps() and run.init())
+        return (FineTuneHealth if fine_tuning else CodecHealth)(self.config, skipped, warn)
 
     def validate(self, state: TrainState, occasion: validation.Occasion) -> Callable[[], None]:
-        return validation.validate(states.averaged_model(self.config, state), occasion)
+        limit = self.config.train.stop_if_worse_by if occasion.step < self.config.train.steps else None
+        return validation.validate(states.averaged_model(self.config, state), occasion, self._baseline, limit)
+
+    def keep_start(self, state: TrainState, run: Run) -> None:
+        if self.start and self.config.train.validate_every:
+            models.keep_start(run, states.averaged_model(self.config, state))
 
     def keeps(self, number: int) -> bool:
         return self.config.train.keep_every > 0 and number % self.config.train.keep_every == 0
@@ -153,6 +175,8 @@ class CodecTask:
     def summarise(self, run: Run, display: Display) -> None:
         model = self.config.model
         scores = {"si_snr": "SI-SNR in dB (higher is better)", "mel_distance": "mel distance (lower is better)"}
+        if verdict := comparison.verdict(run):
+            scores["same_tokens"] = "tokens unchanged"
         if validation.show(run, model, scores, display):
             display.say(f"Original:       {run / SAMPLES / '0_original.wav'}")
             display.say(f"Reconstruction: {run / SAMPLES / f'0_{model.bandwidths[-1]:g}kbps.wav'}")
@@ -160,3 +184,5 @@ class CodecTask:
         # `RUN@best` has the lowest mel distance, which is no reason to prefer it if no loss asks for that.
         if (best := models.best_step(run)) not in (None, *run.steps()[-1:]) and not self._adversarial_only:
             display.say(f'The best:       codec.load("{run}@best"), which is step {best}')
+        if verdict:
+            display.say(verdict)

@@ -1,11 +1,13 @@
 """Starting a run from an existing model."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from codec import loading
-from codec.config import Config, differences, resolve, validate
+from codec.config import Config, ModelConfig, resolve, validate
+from codec.config.resolve import layered, parse_override, read_values
 from codec.config.schema import DiscriminatorConfig
 from codec.errors import CodecError
 from codec.formats import encodec_tensors
@@ -16,35 +18,73 @@ from codec.runs.folder import CHECKPOINTS, CONFIG, Run
 from codec.training import state
 
 WARMUP_STEPS = 1000
-"""For a new discriminator, whose first verdicts would only harm a trained generator. At most a tenth of the run."""
+"""For a new discriminator or head, whose first gradients would harm a trained codec. At most a tenth of the run."""
 _SHAPE = ("windows", "filters", "leaky_slope", "extra")
+_KEPT_FROM_A_RUN = {"data": True, "loss": True, "discriminator": True, "mesh": True, "train": {"batch_size", "freeze"}}
+"""What a run's model was trained on and towards, and what its hardware allowed."""
 
 
 def configure(
     source: str, preset: str | None, name: str | None, overrides: Sequence[str], flags: Mapping[str, Any]
 ) -> tuple[Config, state.Start]:
-    """The architecture is the model's. The recipe is `name`, or else the source run's, or the preset for its rate."""
+    """The architecture is the model's. The recipe is `name`, or else the family's for fine-tuning."""
     imported, place = loading.read(source, preset), loading.locate(source)
-    model, fingerprint = imported.model.config, str(imported.model.fingerprint)
-    recipe = name or (place.run / CONFIG if place else model.default_recipe())
-    layers: list[Mapping[str, Any]] = [{"model": None}, {"model": model.model_dump()}, flags]
-    config = resolve(recipe, overrides, *layers)
-    if changed := [f"model.{key}" for key in differences(model, config.model) if key != "bandwidths"]:
-        raise CodecError(f"With --init the architecture is that of {source}. Leave out {', '.join(changed)}.")
-    if config.discriminator.start_step is None:
-        return config, state.Start(imported.model.variables, None, fingerprint)
+    model = imported.model.config
+    _refuse_another_architecture(source, model, overrides)
+    layers = [read_values(name or model.fine_tuning_recipe, default_base=model.fine_tuning_recipe)]
+    if place and not name:
+        layers.append(_recipe_of(place.run))
+    layers += [{"model": None}, {"model": model.model_dump()}, dict(flags)]
+    config = layered(Config, overrides, *layers)
 
-    found = _from_run(place.run, imported) if place else _from_checkpoint(imported, config)
-    warmup = 0 if found else config.discriminator.warmup_steps or min(WARMUP_STEPS, max(1, config.train.steps // 10))
-    settings = {"warmup_steps": warmup} | ({} if name else {"start_step": 1}) | (found.settings if found else {})
-    config = resolve(recipe, overrides, *layers, {"discriminator": settings})
+    alone = min(WARMUP_STEPS, max(1, config.train.steps // 10))
+    if config.distillation.teacher:
+        layers.append({"distillation": {"warmup_steps": config.distillation.warmup_steps or alone}})
+    found = None
+    if config.discriminator.start_step is not None:
+        found = _from_run(place.run, imported) if place else _from_checkpoint(imported, config)
+        settings: dict[str, Any] = {"warmup_steps": config.discriminator.warmup_steps or alone}
+        if found:
+            settings = {
+                "warmup_steps": 0,
+                "start_step": config.discriminator.start_step if name else 1,
+                **found.settings,
+            }
+        layers.append({"discriminator": settings})
+    config = layered(Config, overrides, *layers)
     if found and (
-        changed := [f"discriminator.{key}" for key in _SHAPE if getattr(config.discriminator, key) != settings[key]]
+        changed := [
+            f"discriminator.{key}" for key in _SHAPE if getattr(config.discriminator, key) != found.settings[key]
+        ]
     ):
         raise CodecError(
             f"The discriminator is that of {source}. Leave out {', '.join(changed)}, or `codec convert` it away."
         )
-    return config, state.Start(imported.model.variables, found.params if found else None, fingerprint)
+    start = imported.model
+    return config, state.Start(start.variables, found.params if found else None, str(start.fingerprint), start.credit())
+
+
+def _refuse_another_architecture(source: str, model: ModelConfig, overrides: Sequence[str]) -> None:
+    """Only the bandwidths may change. Another rate or size would otherwise be reported as not fitting those."""
+    changed = []
+    for override in overrides:
+        given = parse_override(override).get("model")
+        for key, value in given.items() if isinstance(given, Mapping) else ():
+            with suppress(CodecError):
+                if key == "bandwidths" or layered(ModelConfig, [], model.model_dump(), {key: value}) == model:
+                    continue
+            changed.append(f"model.{key}")
+    if changed:
+        resampled = f" Audio of any rate is resampled to the model's {model.sample_rate} Hz."
+        raise CodecError(
+            f"With --init the architecture is that of {source}. Leave out {', '.join(changed)}."
+            + (resampled if "model.sample_rate" in changed else "")
+        )
+
+
+def _recipe_of(run: Run) -> dict[str, Any]:
+    config = resolve(run / CONFIG)
+    return config.model_dump(mode="json", include=_KEPT_FROM_A_RUN)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)

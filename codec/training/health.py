@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 
 import jax
@@ -15,6 +16,7 @@ from codec.errors import CodecError
 
 MAX_SKIPPED_IN_A_ROW = 50
 COLLAPSED_SHARE = 0.1
+ALARMING_STEPS, ALARMING_FACTOR = 4, 2
 TIMED_STEPS = range(11, 51)
 """Counted from a command's first step. Before them, workers are starting or clips are left from the compilation."""
 MAX_WAITING_SHARE = 0.2
@@ -23,6 +25,8 @@ MAX_WAITING_SHARE = 0.2
 class Health:
     def __init__(self, skipped: int, warn: Callable[[str], None]) -> None:
         self._skipped, self._in_a_row, self._warn = skipped, 0, warn
+        self.alarmed = False
+        """Set when the model should be validated without delay. Whoever starts that validation clears it."""
 
     def check(self, step: int, metrics: Mapping[str, float]) -> None:
         self._in_a_row = self._in_a_row + 1 if metrics["train/skipped"] > self._skipped else 0
@@ -54,6 +58,28 @@ class CodecHealth(Health):
                 "quantizer.replace_below if the quantizer replaces codes."
             )
         self._collapsed &= perplexity < 2 * COLLAPSED_SHARE * self._size
+
+
+class FineTuneHealth(CodecHealth):
+    """Asks for a validation when several steps in a row are much worse than the first, in their loss or their codes.
+
+    Hard or silent clips can do that too, so only the validation can tell whether the model has collapsed.
+    """
+
+    def __init__(self, config: Config, skipped: int, warn: Callable[[str], None]) -> None:
+        super().__init__(config, skipped, warn)
+        self._usual: np.ndarray | None = None
+        self._recent: deque[np.ndarray] = deque(maxlen=ALARMING_STEPS)
+
+    def check(self, step: int, metrics: Mapping[str, float]) -> None:
+        super().check(step, metrics)
+        badness = np.array([metrics["loss/mel"], 1 / metrics["codebook/lowest_usage"]])
+        self._recent.append(badness)
+        if self._usual is None:
+            self._usual = badness
+        elif (np.min(self._recent, 0) > ALARMING_FACTOR * self._usual).any():
+            self.alarmed = True
+            self._usual = np.maximum(self._usual, np.min(self._recent, 0))  # So that a false alarm does not recur.
 
 
 class DataHealth:

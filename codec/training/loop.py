@@ -17,11 +17,12 @@ from codec.config import differences
 from codec.errors import CodecError
 from codec.runs.folder import TENSORBOARD, Run
 from codec.runs.history import Command, describe_loss_change
-from codec.training import fitting, layout, layout_notes, memory, startup
+from codec.training import fitting, layout, layout_notes, memory, startup, waiting
 from codec.training.display import Display
+from codec.training.forecast import Forecast
 from codec.training.health import DataHealth, Health, PaceHealth
 from codec.training.logs import Logs
-from codec.training.mesh_step import MeshStep, Metrics, State
+from codec.training.mesh_step import MeshStep, Metrics, State, without_moments
 from codec.training.profiling import Profiler
 from codec.training.recorder import OnLog, Recorder, due
 from codec.training.startup import Beginning
@@ -33,6 +34,7 @@ from parallel.runtime.signals import StopRequest, stop_requests
 
 _SAME_MODEL_KEYS = (
     *("train.steps", "train.log_every", "train.checkpoint_every", "train.validate_every", "train.keep_"),
+    "train.stop_if_worse_by",
     *("data.sources", "data.valid", "data.workers", "data.threads", "mesh."),
 )
 """How the keys start that do not change the steps so far. The data may have moved, so its recordings are compared."""
@@ -60,6 +62,7 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
 
         cleanup.enter_context(jax.enable_x64(task.float64))
         display = Display(quiet=not job.leads)
+        cleanup.enter_context(waiting.told(job, display.say))
         job.agree(startup.setup_facts(config) | {"the added losses": str(dict(command.losses or {}))})
         task.introduce(display)
         memory.check([*task.needs(), memory.of_activations(config)])
@@ -75,7 +78,7 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
             if job.leads:
                 lock()
             sampler = beginning.inputs.sampler
-            health = task.health(int(beginning.state.skipped), display.warn)
+            health = task.health(run, int(beginning.state.skipped), display.warn)
             # Each process reads other clips, so each warns of its own unreadable files.
             own_display = display if job.leads else Display()
             data_health = cleanup.enter_context(closing(DataHealth(sampler.unreadable, own_display.warn)))
@@ -88,7 +91,8 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
             profiler = None
             if options.profile and job.leads:
                 profiler = cleanup.enter_context(closing(Profiler(run / TENSORBOARD, steps, display)))
-            loop = _Loop(task, mesh, job, display, health, data_health, pace, profiler, options, cleanup)
+            forecast = Forecast(config, mesh.devices.flat[0].platform == "cpu", display.say)
+            loop = _Loop(task, mesh, job, display, health, data_health, pace, forecast, profiler, options, cleanup)
             signal = loop.run(beginning, steps, pace.watch(batches))
         else:
             _refuse_changes(task, beginning)
@@ -133,7 +137,7 @@ def _leave_finished(job: Job, task: Task, beginning: Beginning, display: Display
         job.doing("validating", beginning.done, long=True)
         with (
             closing(Logs(beginning.run.path, beginning.done)) as logs,
-            closing(Validator(task, beginning, logs, job)) as validator,
+            closing(Validator(task, beginning, logs, job, display)) as validator,
         ):
             validator.make_up(beginning)
             validator.wait()
@@ -156,6 +160,7 @@ class _Loop:
     health: Health
     data_health: DataHealth
     pace: PaceHealth
+    forecast: Forecast
     profiler: Profiler | None
     options: Options
     cleanup: ExitStack
@@ -168,7 +173,8 @@ class _Loop:
         config, job = self.task.config, self.job
         settings = config.train
         phases = self.task.phases
-        state = beginning.state
+        state, beginning.state = beginning.state, without_moments(beginning.state)
+        tight = memory.is_tight(state)
         unrecorded: _TakenStep | None = None
         with self.options.stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
             job.share(stop)
@@ -194,13 +200,15 @@ class _Loop:
                     step = self._compile(number)
                 if number == steps.start or number in phases:
                     state = self._prime(step, state, audio, number)
+                    memory.return_freed()
 
                 job.doing("computing", number)
                 started_at = time.monotonic()
                 state, metrics = self._take(step, state, audio, number, stop.signal)
                 self.pace.check(metrics)
+                if number == steps.start or tight:
+                    jax.block_until_ready((state, metrics))
                 if number == steps.start:
-                    jax.block_until_ready(metrics)
                     self._start_recording(beginning, waited + time.monotonic() - started_at)
 
                 # Reading the metrics of the step before, and not this one's, keeps the devices busy meanwhile.
@@ -217,16 +225,27 @@ class _Loop:
                     unrecorded = None
 
                 saving = bool(signal) or due(config, number, settings.checkpoint_every) or self.task.keeps(number)
-                if saving or due(config, number, settings.validate_every):
+                validating = self._validates_after(step, number)
+                if saving or validating:
                     signal = self._record(unrecorded) or signal
                     unrecorded = None
-                    signal = self._save_and_validate(step, state, number, saving, signal)
+                    if tight:
+                        memory.return_freed()
+                    signal = self._save_and_validate(step, state, number, saving, validating, signal)
                 if signal:
                     break
             signal = self._finish(number, signal)
             if signal:
                 self.display.say(f"Saved step {number}. The same command goes on from there.")
         return signal
+
+    def _validates_after(self, step: MeshStep, number: int) -> bool:
+        """An alarm counts only if all processes raise it alike. With local steps, each has metrics of its own."""
+        every = self.task.config.train.validate_every
+        alarmed, self.health.alarmed = self.health.alarmed and every > 0 and not step.is_local, False
+        if alarmed:
+            self.display.say(f"The mel loss has risen or fewer codes are in use, so step {number} is validated.")
+        return alarmed or due(self.task.config, number, every)
 
     def _announce_stop(self, step: MeshStep, number: int) -> None:
         """The next meeting may be minutes away, and a run that goes on in silence seems to have missed the signal."""
@@ -265,8 +284,9 @@ class _Loop:
     def _start_recording(self, beginning: Beginning, first_step_seconds: float) -> None:
         self.job.doing("starting the logs and validating", beginning.done, long=True)
         if self.job.leads:
-            recorder = Recorder(self.task, beginning, self.job, first_step_seconds, self.options.on_log)
+            recorder = Recorder(self.task, beginning, self.job, self.display, first_step_seconds, self.options.on_log)
             self.recorder = self.cleanup.enter_context(closing(recorder))
+        beginning.state = None
         self.job.meet(beginning.done)
 
     def _record(self, taken: _TakenStep | None) -> int:
@@ -279,16 +299,19 @@ class _Loop:
         self.health.check(number, values)
         self.data_health.check()
         self.display.advance(number, values)
+        self.forecast.after(number)
         if self.recorder:
             self.recorder.step(number, values, waited)
         return signal
 
-    def _save_and_validate(self, step: MeshStep, state: State, number: int, saving: bool, signal: int) -> int:
+    def _save_and_validate(
+        self, step: MeshStep, state: State, number: int, saving: bool, validating: bool, signal: int
+    ) -> int:
         """Every process helps to gather the state. The others then wait on their hosts while process 0 hands it on.
 
         Returns `signal`, or one that any process has received meanwhile. The step is then being saved.
         """
-        config, job, recorder = self.task.config, self.job, self.recorder
+        job, recorder = self.job, self.recorder
         if recorder and signal:
             recorder.validator.abandon()
         job.doing("gathering the state", number, long=True)
@@ -299,8 +322,8 @@ class _Loop:
         if recorder and (saving or signal):
             recorder.save(number, host)
         job.doing("validating", number, long=True)
-        if recorder and due(config, number, config.train.validate_every):
-            recorder.validator.start(number, host)
+        if recorder and validating:
+            recorder.validate(number, host)
         signal = max(job.exchange(signal or job.signal))
         if recorder and signal:
             recorder.validator.abandon()

@@ -19,6 +19,7 @@ from codec.errors import CodecError
 from parallel.pipeline.packing import bytes_of
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_LARGE_STATE_BYTES = 1 << 29
 
 
 class Need(NamedTuple):
@@ -114,6 +115,11 @@ def _places(needs: Sequence[Need], accelerator: Accelerator | None) -> list[tupl
         ("this machine", [need.host for need in needs], host_bytes()),
         (f"each {accelerator.kind}", [need.device for need in needs], accelerator.limit),
     ]
+
+
+def is_tight(shapes: Any) -> bool:
+    """Whether a large state lies in the host's memory. Steps, saves and validations then take turns in it."""
+    return local_accelerator() is None and bytes_of(shapes) > _LARGE_STATE_BYTES
 
 
 def return_freed() -> None:

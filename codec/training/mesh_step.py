@@ -25,6 +25,11 @@ _SIGNS_OF_NO_MEMORY = ("RESOURCE_EXHAUSTED", "No valid config found")
 """The second comes from a GPU's autotuner, which needs memory to time its candidates."""
 
 
+def without_moments(state: State) -> State:
+    """All that validating and exporting read. The moments are about half of a state's memory."""
+    return state._replace(**{name: () for name in state._fields if name.endswith("optimizer")})
+
+
 class DoesNotFit(CodecError):
     """The compiler found that the step needs more memory than a device has."""
 

@@ -23,15 +23,21 @@ _FROZEN = {"nothing": (), "quantizer": ("quantizer",), "encoder": ("encoder", "q
 
 
 def for_generator(config: Config, norm: Array | None = None) -> optax.GradientTransformation:
-    """The codec's optimiser, with clipping, weight decay and freezing.
+    """The optimiser of the codec's `trained` weights, with clipping, weight decay and the encoder's share of the rate.
 
     `norm` is that of the whole gradient, for a caller that updates only a part of the weights.
     """
-    settings, frozen = config.optimizer, _FROZEN[config.train.freeze]
-    # Zero gradients would not be enough: a run may have had moments before it was frozen, and weights decay.
-    freeze = optax.freeze(lambda params: {network: network in frozen for network in params})  # type: ignore[arg-type]
     optimizer = chosen(config, partial(_input_axes_in, config.model))
-    return _between([_clipping(settings.clip_norm, norm)], optimizer, [_decay(config), freeze])
+    slower = optax.masked(
+        optax.scale(config.optimizer.encoder_rate_share),
+        lambda params: {network: network in _FROZEN["encoder"] for network in params},  # type: ignore[union-attr]
+    )
+    return _between([_clipping(config.optimizer.clip_norm, norm)], optimizer, [_decay(config), slower])
+
+
+def trained(config: Config, networks: Variables) -> Variables:
+    """The networks that `train.freeze` leaves to learn. Only they have moments."""
+    return {name: own for name, own in networks.items() if name not in _FROZEN[config.train.freeze]}
 
 
 def for_discriminator(config: Config, norm: Array | None = None) -> optax.GradientTransformation:

@@ -203,10 +203,11 @@ def _of_blocks(config: Config, shapes: TrainState, names: set[str]) -> TrainStat
     weights = weights_by_block(shapes, adversarial=True)
     generator = chain.by_network({name: weights[name] for name in names})
     discriminator = generator.pop("discriminator", {})
+    trained = optimizers.trained(config, generator)
     part = shapes._replace(
         generator=generator,
         discriminator=discriminator,
-        generator_optimizer=jax.eval_shape(optimizers.for_generator(config).init, generator),
+        generator_optimizer=jax.eval_shape(optimizers.for_generator(config).init, trained),
         discriminator_optimizer=jax.eval_shape(optimizers.for_discriminator(config).init, discriminator),
         average=shapes.average._replace(generator=generator),
     )

@@ -1,15 +1,19 @@
 """What is kept of a run: its history, metrics, validation scores, checkpoints and models."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from codec import files
 from codec.config import differences
 from codec.config.run import RunConfig
 from codec.runs import history, recordings
 from codec.runs.checkpoints import Checkpoints
-from codec.runs.folder import CHECKPOINTS, METRICS
+from codec.runs.folder import CHECKPOINTS, METRICS, VALIDATION
+from codec.training import memory
 from codec.training.background import Background
+from codec.training.display import Display
 from codec.training.logs import Logs
 from codec.training.mesh_step import State
 from codec.training.startup import Beginning
@@ -18,7 +22,7 @@ from codec.training.validator import Validator
 from parallel.runtime.job import Job
 
 OnLog = Callable[[int, dict[str, float]], object]
-"""Takes a step and the metrics that were just logged for it."""
+"""Takes a step and the metrics that were just logged for it, with its validation scores if it has any."""
 
 
 def due(config: RunConfig, number: int, every: int) -> bool:
@@ -33,7 +37,13 @@ class Recorder:
     """
 
     def __init__(
-        self, task: Task, beginning: Beginning, job: Job, first_step_seconds: float, on_log: OnLog | None
+        self,
+        task: Task,
+        beginning: Beginning,
+        job: Job,
+        display: Display,
+        first_step_seconds: float,
+        on_log: OnLog | None,
     ) -> None:
         run, done, config = beginning.run, beginning.done, task.config
         self._task = task
@@ -45,44 +55,66 @@ class Recorder:
         self._write_history(beginning)
 
         self._logs = Logs(run.path, done)
-        self.validator = Validator(task, beginning, self._logs, job)
+        self.validator = Validator(task, beginning, self._logs, job, display)
         self._saving = Background("saving")
         self._saved_step = done
+        self._takes_turns = memory.is_tight(task.shapes())
         if done:
             self._saving.start(task.export, beginning.state, done, run)
+        else:
+            task.keep_start(beginning.state, run)
+        self._make_room()
         self.validator.make_up(beginning)
+        self._make_room()
 
         self._logged_step = done
         self._logged_at = time.monotonic() - first_step_seconds
         self._seconds_waited = 0.0
+        self._metrics: dict[str, float] = {}
+        """Those of the latest step."""
 
     def step(self, number: int, values: Mapping[str, float], seconds_waited: float) -> None:
         """Take a step's metrics and its wait for data, and log them if that is due. Raises a background job's error."""
         self._saving.check()
         self.validator.check()
         self._seconds_waited += seconds_waited
-        if not due(self._config, number, self._config.train.log_every):
-            return
+        self._metrics = dict(values)
+        if due(self._config, number, self._config.train.log_every):
+            self._log(number)
+            if self._on_log and not due(self._config, number, self._config.train.validate_every):
+                self._on_log(number, self._metrics)
+
+    def validate(self, number: int, state: State) -> None:
+        """Start validating the latest step. `on_log` gets the scores with that step's metrics, so it waits for them."""
+        if number > self._logged_step:
+            self._log(number)
+        self.validator.start(number, state)
+        self._make_room()
+        if self._on_log:
+            self.validator.wait()
+            row = next((row for row in files.read_rows(self._run / VALIDATION) if row["step"] == number), {})
+            scores = {key: math.nan if value is None else value for key, value in row.items() if key != "step"}
+            self._on_log(number, self._metrics | scores)
+
+    def _log(self, number: int) -> None:
         now = time.monotonic()
         seconds = now - self._logged_at
-        metrics = {
-            **values,
+        self._metrics |= {
             "train/steps_per_second": (number - self._logged_step) / seconds,
             "train/data_wait": self._seconds_waited / seconds,
             "train/unreadable_files": float(len(self._inputs.sampler.unreadable)),
         }
-        self._logs.scalars(METRICS, number, metrics)
+        self._logs.scalars(METRICS, number, self._metrics)
         self._logged_step = number
         self._logged_at = now
         self._seconds_waited = 0.0
-        if self._on_log is not None:
-            self._on_log(number, metrics)
 
     def save(self, number: int, state: State) -> None:
         """Start writing a step's checkpoint and model in the background, once, after waiting for the save before."""
         if number > self._saved_step:
             self._saved_step = number
             self._saving.start(self._save, number, state)
+            self._make_room()
 
     def wait(self) -> bool:
         """Returns whether the last validation ran to its end."""
@@ -93,6 +125,11 @@ class Recorder:
         self.validator.close()
         self._saving.close()
         self._logs.close()
+
+    def _make_room(self) -> None:
+        if self._takes_turns:
+            self.wait()
+            memory.return_freed()
 
     def _write_history(self, beginning: Beginning) -> None:
         """Log what this command changes in the run, and store its config and its recordings."""

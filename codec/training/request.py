@@ -10,7 +10,7 @@ import jax
 
 from codec import loading
 from codec.config import Config, preset_names, resolve
-from codec.config.resolve import flatten, parse_override, read_values
+from codec.config.resolve import flatten, is_for_fine_tuning, parse_override, read_values
 from codec.data.arrays import Pairs
 from codec.errors import CodecError
 from codec.losses.objective import OwnLosses
@@ -87,6 +87,8 @@ class Request:
             if isinstance(began, Init):
                 # It was stopped before its first checkpoint, so it starts from the same model again.
                 return replace(self, init=began.source, preset=began.preset)._configured_task(run)
+        if is_for_fine_tuning(self.recipe):
+            raise CodecError(f"{self.recipe} is a recipe for fine-tuning. Give the model to start from with --init.")
         return CodecTask(self._config(run)), Command(None, given)
 
     def _config(self, run: Run) -> Config:
@@ -110,6 +112,7 @@ class Request:
             source=_absolute(model) if is_local else model,
             preset=_absolute(self.preset) if self.preset and Path(self.preset).is_file() else self.preset,
             fingerprint=start.fingerprint,
+            credit=start.credit,
         )
         command = Command(init, given, init_is_a_run=in_run is not None)
         return CodecTask(history.with_absolute_sources(config), start), command

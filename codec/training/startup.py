@@ -23,6 +23,7 @@ from codec.runs.folder import CHECKPOINTS, Run
 from codec.runs.history import Command
 from codec.runs.recordings import EarlierData
 from codec.training.display import Display
+from codec.training.forecast import describe_work
 from codec.training.inputs import Inputs
 from codec.training.mesh_step import State
 from codec.training.task import Task
@@ -53,7 +54,7 @@ def setup_facts(config: RunConfig) -> dict[str, Any]:
     }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Beginning:
     """The point from which a command trains a run: a new state, or the newest checkpoint."""
 
@@ -67,7 +68,7 @@ class Beginning:
     done: int
     """The number of steps that the run has taken already."""
     state: State
-    """The state after step `done`, on the host."""
+    """The state after step `done`, on the host. The loop lets go of it as soon as it can, since it is large."""
 
 
 def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lock: Callable[[], None]) -> Beginning:
@@ -88,6 +89,7 @@ def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lo
     earlier_data = EarlierData.of(run, earlier.data) if earlier else None
     inputs = Inputs(config, display, earlier_data, job.progress, command.arrays)
     job.agree({"the training data": inputs.fingerprint()})
+    display.say(describe_work(config, sum(recording.seconds for recording in inputs.training)))
 
     # Process 0 reads or makes the state, and the others get a copy.
     job.doing("preparing the first state", long=True)

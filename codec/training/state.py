@@ -13,6 +13,7 @@ from codec.config.schema import DiscriminatorConfig
 from codec.data.clips import ClipSampler
 from codec.discriminators.ensemble import Ensemble
 from codec.families.module import Encoder, initial_variables, normalise, quantizer_variables, with_quantizer_variables
+from codec.formats.credit import Credit
 from codec.inference.model import Model
 from codec.inference.network import Network
 from codec.losses import balancer
@@ -43,6 +44,7 @@ class Start(NamedTuple):
     variables: Variables
     discriminator: Variables | None
     fingerprint: str
+    credit: Credit
 
 
 class TrainState(NamedTuple):
@@ -70,7 +72,7 @@ def assemble(config: Config, variables: Variables, discriminator: Variables, own
         params,
         quantizer,
         discriminator,
-        optimizers.for_generator(config).init(params),
+        optimizers.for_generator(config).init(optimizers.trained(config, params)),
         optimizers.for_discriminator(config).init(discriminator),
         balancer.empty([*objective_of(config).weights, *own_losses]),
         Average(params, quantizer.get("codebook", {}), jnp.zeros((), jnp.float32)),
@@ -111,11 +113,21 @@ def initial(config: Config, sampler: ClipSampler, start: Start | None = None, ow
         keys, model = _first_keys(config), config.model
         variables = start.variables if start else jax.jit(initial_variables, static_argnums=0)(model, keys[0])
         discriminator = (start and start.discriminator) or _drawn_discriminator(config)
-        if config.quantizer.kmeans_frames and model.build_quantizer().starts_from_data:
+        if fits_quantizer(config):
             latents = _first_latents(config, variables, sampler)
             own = _start_quantizer(model, start is not None, quantizer_variables(variables), keys[2], latents)
             variables = with_quantizer_variables(variables, own)
-        return to_host(jax.jit(partial(assemble, config, own_losses=own_losses))(variables, discriminator))
+        first = to_host(jax.jit(partial(assemble, config, own_losses=own_losses))(variables, discriminator))
+    if start:  # Its arrays stay in memory anyway, so they also serve in place of two copies.
+        weights = first.generator | jax.tree.map(partial(np.asarray, dtype=float_dtype(config)), variables["params"])
+        first = first._replace(generator=weights, average=first.average._replace(generator=weights))
+    return first
+
+
+def fits_quantizer(config: Config) -> bool:
+    """Whether the quantizer is shown some of the data before the first step. A frozen one has no use for it."""
+    learns = config.train.freeze == "nothing"
+    return learns and config.quantizer.kmeans_frames > 0 and config.model.build_quantizer().starts_from_data
 
 
 def with_first_discriminator(config: Config, state: TrainState) -> TrainState:

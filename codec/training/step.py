@@ -11,6 +11,7 @@ from jaxtyping import Array
 from codec.config import Config
 from codec.losses import balancer
 from codec.losses.objective import ADVERSARIAL, OwnLosses, objective_of
+from codec.quantizers import usage
 from codec.training import chain, distillation
 from codec.training.chain import Batch, Shared
 from codec.training.mesh_step import MeshStep, Metrics, State
@@ -116,6 +117,7 @@ class Step(MeshStep):
             jax.random.uniform(keys[3], (), jnp.float32) < config.discriminator.update_probability,
             multipliers,
             span=self._span(state, step),
+            head_is_new=jnp.asarray(step <= config.distillation.warmup_steps),
         )
 
     def _span(self, state: State, step: Array | int) -> Array | None:
@@ -151,4 +153,6 @@ class Step(MeshStep):
         _, grads, reports = self.pipeline(self.placement.weights(state), batch, shared)
         statistics = reports["quantizer"]["statistics"]
         measured = Measured(grads, chain.total_losses(reports), reports["balancer"]["norms"], statistics)
-        return *update(self.config, self.placement, state, measured, shared, step, settle), statistics
+        state, metrics = update(self.config, self.placement, state, measured, shared, step, settle)
+        of_the_batch = usage.batch_metrics(reports["quantizer"]["counts"] * len(batch.audio))
+        return state, {f"codebook/{name}": value for name, value in of_the_batch.items()} | metrics, statistics

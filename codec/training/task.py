@@ -57,17 +57,20 @@ class Task(Protocol):
     def step(self, mesh: Mesh, number: int) -> MeshStep:
         """The program for the phase that step `number` is in."""
 
-    def health(self, skipped: int, warn: Callable[[str], None]) -> Health:
+    def health(self, run: Run, skipped: int, warn: Callable[[str], None]) -> Health:
         """The checks of each step's metrics. `skipped` counts the steps skipped before this command."""
 
     def validate(self, state: State, occasion: Occasion) -> Callable[[], None]:
         """Run the networks over the clips on the default device, and leave nothing in its memory.
 
-        Returns the rest of the work, which needs only the host: scoring, and logging the scores.
+        `state` has no moments. Returns the rest of the work, which needs only the host: scoring, and logging.
         """
 
     def keeps(self, number: int) -> bool:
         """Whether this step must be saved, whatever `train.checkpoint_every` says."""
+
+    def keep_start(self, state: State, run: Run) -> None:
+        """Write what later steps are compared with, given the state before step 1."""
 
     def export(self, state: State, number: int, run: Run) -> None:
         """Write what users load, after a checkpoint."""

@@ -140,9 +140,10 @@ def _squared_norm(tree: Any) -> Array:
 def _update_generator(config: Config, state: TrainState, grads: Variables, given: _Given) -> tuple[TrainState, Array]:
     """Apply the codec's optimiser. Also returns the squared norm of the change."""
     optimizer = optimizers.for_generator(config, given.generator_norm)
-    direction, moments = optimizer.update(grads, state.generator_optimizer, state.generator)
+    trained = optimizers.trained(config, state.generator)
+    direction, moments = optimizer.update(optimizers.trained(config, grads), state.generator_optimizer, trained)
     change = optax.tree.scale(given.rate, direction)
-    weights: Any = optax.apply_updates(state.generator, change)
+    weights: Any = state.generator | optax.apply_updates(trained, change)  # type: ignore[operator]
     squared_change = jnp.asarray(_squared_norm(change), given.generator_norm.dtype)
     return state._replace(generator=weights, generator_optimizer=moments), squared_change
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,29 @@ from codec.files import read_rows
 from codec.inference.model import Model
 from codec.runs import models
 from codec.runs.folder import BEST, VALIDATION, Run
+from codec.training import comparison
+from codec.training.comparison import Results
 from codec.training.display import Display
 from codec.training.logs import Logs
 
 SAMPLES = 2
 MAX_BANDWIDTHS = 8
 
-Decoded = dict[float, list[np.ndarray]]
-"""Each bandwidth's reconstructions, in the order of the clips."""
+
+class Coded(NamedTuple):
+    """The validation clips after a pass through a model."""
+
+    codes: np.ndarray
+    """[codebooks, frames] of all clips, one after another."""
+    decoded: dict[float, list[np.ndarray]]
+    """Each bandwidth's reconstructions, in the order of the clips."""
+
+
+@dataclass
+class Baseline:
+    """The results of a fine-tune's starting model. A command's first validation finds them for the later ones."""
+
+    results: Results | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +51,7 @@ class Occasion:
     logs: Logs
     go_on: Callable[[], None]
     """Call it between short pieces of work, until the first write. It raises if the validation is abandoned."""
+    say: Callable[[str], None] = print
 
 
 def bandwidths_of(model: ModelConfig) -> list[float]:
@@ -45,30 +62,48 @@ def bandwidths_of(model: ModelConfig) -> list[float]:
     return [offered[2**power - 1] for power in range((len(offered) - 1).bit_length())] + offered[-1:]
 
 
-def validate(model: Model, occasion: Occasion) -> Callable[[], None]:
-    """Run the model over the clips. Returns the host's part, which scores, logs, and keeps the best model."""
-    run, step = occasion.run, occasion.step
-    decoded = _reconstruct(model, occasion)
+def validate(model: Model, occasion: Occasion, baseline: Baseline, limit: float | None = None) -> Callable[[], None]:
+    """Run the model over the clips. Returns the host's part, which scores, logs, and keeps the best model.
+
+    That part raises if a fine-tune's mel distance is over `limit` times its start's.
+    """
+    run, step, config = occasion.run, occasion.step, model.config
+    coded = _reconstruct(model, occasion)
+    start = None
+    if baseline.results is None and step and (first := models.start_of(run)):
+        start = _reconstruct(Model(config, first.variables), occasion)
     best = models.saved_in(run / BEST)
     clips = _digest(occasion.clips)
     rival = None
-    if step and best and (best.score is None or best.score.clips != clips):
+    if best and best.step and (best.score is None or best.score.clips != clips):
         rival_model = models.load(run, BEST)
         rival = rival_model, _reconstruct(rival_model, occasion)
 
     def finish() -> None:
-        scores = _scores(decoded, model.sample_rate, occasion)
+        results = _scores(coded, model.sample_rate, occasion)
+        if start:
+            baseline.results = _scores(start, model.sample_rate, occasion)
+        elif not step and run.init():
+            baseline.results = results
         to_beat = best.score.value if best and best.score else math.inf
         if best and rival:
-            to_beat = models.overall_score(_scores(rival[1], model.sample_rate, occasion))
+            to_beat = _overall_score(_scores(rival[1], model.sample_rate, occasion))
             _relabel(run, best, rival[0], models.Score(to_beat, clips))
-        _log_samples(decoded, model.sample_rate, occasion)
+        if baseline.results and (at_the_start := _overall_score(baseline.results)) <= to_beat:
+            to_beat = at_the_start
+            if best and best.step and (first := models.start_of(run)):  # It is the better one on today's clips.
+                models.keep_start(run, first)
+        _log_samples(coded.decoded, model.sample_rate, occasion)
         # The scores come after the best model, since a command that finds them does not validate this step again.
-        if step and (score := models.overall_score(scores)) < to_beat:
+        if step and (score := _overall_score(results)) < to_beat:
             models.save(model, step, run / BEST, models.Score(score, clips))
-        occasion.logs.scalars(VALIDATION, step, scores)
-        if step:
+        row = _row(config, results, baseline.results)
+        occasion.logs.scalars(VALIDATION, step, row)
+        if step or baseline.results:
             models.write_cards(run, model, step)
+        if step and baseline.results:
+            occasion.say(f"Step {step} against the start: {comparison.describe(row)}.")
+            comparison.stop_if_collapsed(results, baseline.results, limit, run, step)
 
     return finish
 
@@ -87,32 +122,45 @@ def encode_in_batches(model: Model, occasion: Occasion) -> Iterator[tuple[Model,
         yield coder, dict(zip(batch, coder.encode([clips[i] for i in batch], model.bandwidths[-1]), strict=True))
 
 
-def _reconstruct(model: Model, occasion: Occasion) -> Decoded:
+def _reconstruct(model: Model, occasion: Occasion) -> Coded:
+    codes = []
     decoded: dict[float, dict[int, np.ndarray]] = {bandwidth: {} for bandwidth in bandwidths_of(model.config)}
     for coder, batch in encode_in_batches(model, occasion):
+        codes += [encoded.codes for encoded in batch.values()]
         for bandwidth, done in decoded.items():
             occasion.go_on()
             codebooks = model.config.codebooks_at(bandwidth)
             audio = coder.decode([replace(encoded, codes=encoded.codes[:codebooks]) for encoded in batch.values()])
             done.update(zip(batch, audio, strict=True))
-    return {bandwidth: [done[index] for index in sorted(done)] for bandwidth, done in decoded.items()}
+    in_order = {bandwidth: [done[index] for index in sorted(done)] for bandwidth, done in decoded.items()}
+    return Coded(np.concatenate(codes, 1), in_order)
 
 
-def _scores(decoded: Decoded, sample_rate: int, occasion: Occasion) -> dict[str, float]:
-    """Each score's mean over all of the clips."""
-    scores = {}
-    for bandwidth, versions in decoded.items():
-        ratios, distances = [], []
-        for clip, version in zip(occasion.clips, versions, strict=True):
+def _scores(coded: Coded, sample_rate: int, occasion: Occasion) -> Results:
+    ratios, distances = np.zeros((2, len(coded.decoded), len(occasion.clips)))
+    for row, versions in enumerate(coded.decoded.values()):
+        for column, (clip, version) in enumerate(zip(occasion.clips, versions, strict=True)):
             occasion.go_on()
-            ratios.append(metrics.si_snr(clip, version))
-            distances.append(metrics.mel_distance(clip, version, sample_rate))
-        scores[key("si_snr", bandwidth)] = float(np.mean(ratios))
-        scores[key("mel_distance", bandwidth)] = float(np.mean(distances))
-    return scores
+            ratios[row, column] = metrics.si_snr(clip, version)
+            distances[row, column] = metrics.mel_distance(clip, version, sample_rate)
+    return Results(coded.codes, {"si_snr": ratios, "mel_distance": distances})
 
 
-def _log_samples(decoded: Decoded, sample_rate: int, occasion: Occasion) -> None:
+def _overall_score(results: Results) -> float:
+    """What `models.overall_score` makes of the logged row."""
+    return float(results.scores["mel_distance"].mean(1).mean())
+
+
+def _row(model: ModelConfig, results: Results, start: Results | None) -> dict[str, float]:
+    """The line of validation.jsonl: each score's mean over the clips, and in a fine-tune its change."""
+    bandwidths = bandwidths_of(model)
+    means = {name: values.mean(1) for name, values in results.scores.items()}
+    means |= comparison.by_bandwidth(results, start, model, bandwidths) if start else {}
+    row = {key(name, kbps): float(values[i]) for i, kbps in enumerate(bandwidths) for name, values in means.items()}
+    return row | (comparison.overall(results, start) if start else {})
+
+
+def _log_samples(decoded: Mapping[float, Sequence[np.ndarray]], sample_rate: int, occasion: Occasion) -> None:
     versions = {"original": occasion.clips} | {f"{bandwidth:g}kbps": audio for bandwidth, audio in decoded.items()}
     heard = np.unique(np.linspace(0, len(occasion.clips) - 1, SAMPLES).astype(int))
     for name, audio in versions.items():

@@ -17,8 +17,9 @@ from codec.inference.engine import is_accelerated
 from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import CHECKPOINTS, VALIDATION, Run
 from codec.training.background import Background
+from codec.training.display import Display
 from codec.training.logs import Logs
-from codec.training.mesh_step import State
+from codec.training.mesh_step import State, without_moments
 from codec.training.startup import Beginning
 from codec.training.task import Task
 from codec.training.validation import Occasion
@@ -42,8 +43,9 @@ def missed_step(run: Run, config: RunConfig, done: int) -> int | None:
 class Validator:
     """Runs process 0's validations, one at a time."""
 
-    def __init__(self, task: Task, beginning: Beginning, logs: Logs, job: Job) -> None:
+    def __init__(self, task: Task, beginning: Beginning, logs: Logs, job: Job, display: Display) -> None:
         self._task, self._run, self._logs, self._job = task, beginning.run, logs, job
+        self._say = display.say
         self._clips = beginning.inputs.validation_clips() if task.config.train.validate_every else []
         self._background = Background("validating")
         self._abandoning = threading.Event()
@@ -53,9 +55,10 @@ class Validator:
         """Validate a state that is on the host, after waiting for the validation before."""
         if not self._clips:
             return
+        state = without_moments(state)
         self._background.wait()
         self._complete = False
-        occasion = Occasion(number, self._clips, self._run, self._logs, self._go_on)
+        occasion = Occasion(number, self._clips, self._run, self._logs, self._go_on, self._say)
 
         def run_networks() -> Callable[[], None]:
             self._go_on()

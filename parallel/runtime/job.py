@@ -15,7 +15,7 @@ from parallel.runtime import devices, host
 from parallel.runtime.cluster import Cluster, join, own_address
 from parallel.runtime.lifeline import held_open
 from parallel.runtime.signals import StopRequest
-from parallel.runtime.watchdog import Watchdog
+from parallel.runtime.watchdog import Status, Watchdog
 
 _FOLDER_SECONDS = 10
 _FRESH_MOUNTS = (
@@ -35,6 +35,11 @@ class Job:
     def doing(self, phase: str, step: int | None = None, long: bool = False) -> None:
         """Start a phase and its deadline. A `long` phase, such as compiling, gets `long_seconds`."""
         self._watchdog.enter(phase, step, self._long if long else self._timeout)
+
+    @property
+    def status(self) -> Status:
+        """The present phase. Any thread may read it."""
+        return self._watchdog.status
 
     def progress(self) -> None:
         """Say, from any thread, that the present phase has got further. Its deadline then starts again."""

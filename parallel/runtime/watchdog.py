@@ -102,6 +102,11 @@ class Watchdog:
         self._progress, self._progressed_at = self._progress + 1, self._clock
 
     @property
+    def status(self) -> Status:
+        """The phase that this process is in."""
+        return self._current
+
+    @property
     def signal(self) -> int:
         """The signal that has asked this process or a watched one to stop, or 0."""
         return self.stop_request.signal or self._heard_signal

@@ -71,7 +71,7 @@ class LanguageTask:
     def step(self, mesh: Mesh, number: int) -> LanguageStep:
         return LanguageStep(self.config, mesh, self.codec.variables)
 
-    def health(self, skipped: int, warn: Callable[[str], None]) -> Health:
+    def health(self, run: Run, skipped: int, warn: Callable[[str], None]) -> Health:
         return Health(skipped, warn)
 
     def validate(self, state: LanguageState, occasion: validation.Occasion) -> Callable[[], None]:
@@ -89,6 +89,9 @@ class LanguageTask:
 
     def keeps(self, number: int) -> bool:
         return False
+
+    def keep_start(self, state: LanguageState, run: Run) -> None:
+        pass
 
     def export(self, state: LanguageState, number: int, run: Run) -> None:
         """Store the language model if it is finished. The folder keeps every one that may have written a file."""

@@ -1,0 +1,21 @@
+# What `--init` takes for a Mimi. docs/fine-tuning.md has the trials behind it.
+#   codec train --init kyutai/mimi --data /path/to/audio
+# It is sized for one accelerator. On a CPU, add train.batch_size=2 data.clip_seconds=2.
+extends: finetune_encodec
+model:
+  family: mimi
+data:
+  clip_seconds: 4
+  valid_clips: 32
+quantizer:
+  decay: 0.9999  # A batch has few frames for each of the 2,048 codes.
+  kmeans_frames: 0
+  dropout_to: any_count
+loss:
+  waveform: 0
+  mel_windows: [64, 128, 256, 512, 1024, 2048]
+  extra:
+    - {kind: correlation, weight: 2.4}
+  commitment: 200
+train:
+  batch_size: 16
