@@ -14,8 +14,9 @@ quantizer:
 loss:
   waveform: 0
   mel_windows: [64, 128, 256, 512, 1024, 2048]
+  mel_excess: 4
   extra:
-    - {kind: correlation, weight: 2.4}
-  commitment: 200
+    - {kind: correlation, weight: 1.2}
+  commitment: 200  # At 1, its gradient is too small to hold the encoder to its codebooks.
 train:
   batch_size: 16

@@ -11,6 +11,7 @@ from codec.config import resolve
 from codec.data import augmentation, sources
 from codec.data.clips import ClipSampler
 from codec.losses.correlation import CorrelationLoss
+from codec.losses.objective import objective_of
 from codec.training import layout, memory, optimizers, state, validation
 from codec.training.phases import Phase
 from codec.training.step import Step
@@ -144,3 +145,12 @@ def test_the_correlation_loss_sees_the_waveform_and_not_its_level():
     values = [loss(decoded, original) for decoded in (original, 0.1 * original, other, -original, 0 * original)]
     assert values == pytest.approx([0, 0, 1, 2, 1], abs=0.06)
     assert np.isfinite(jax.grad(loss)(0 * original, 0 * original)).all()
+
+
+def test_mel_excess_weighs_only_what_is_too_loud():
+    original = 0.01 * np.random.default_rng(0).normal(size=(1, 800, 1)).astype(np.float32)
+    plain, strict = (objective_of(resolve("tiny", [f"loss.mel_excess={n}"])).reconstruction["mel"] for n in (1, 4))
+    assert strict(original / 2, original) == plain(original / 2, original)
+    assert strict(original * 2, original) == pytest.approx(4 * plain(original * 2, original), rel=0.01)
+    with pytest.raises(CodecError, match="does not use mel_excess"):
+        resolve("dac_tiny", ["loss.mel_excess=4"])

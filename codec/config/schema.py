@@ -93,6 +93,9 @@ class LossConfig(Section):
     mel_form: Literal["power", "log_magnitude", "compressed_spectrum"] = "power"
     """The form of the mel loss. `power` is EnCodec's, on mel power and its logarithm. `log_magnitude` is DAC's, on log
     magnitudes. `compressed_spectrum` adds distances between compressed spectra to a mel distance."""
+    mel_excess: PositiveFloat = 1.0
+    """The factor on the mel loss's logarithmic part where the decoded audio has more power than the original. Above 1,
+    added noise costs more than missing detail. It needs `loss.mel_form=power`."""
     adversarial_form: Literal["hinge", "least_squares"] = "hinge"
     """The form of the discriminators' loss and of the codec's adversarial loss. EnCodec uses `hinge`, and DAC uses
     `least_squares`."""
@@ -114,6 +117,12 @@ class LossConfig(Section):
     reference_batch: PositiveCount = 8
     """The balancer's gradient has the size that AudioCraft's has with this many clips on each device. That size
     therefore does not depend on the layout."""
+
+    @model_validator(mode="after")
+    def _check_excess(self) -> Self:
+        if self.mel_excess != 1 and self.mel_form != "power":
+            raise ValueError(f"mel_form={self.mel_form} does not use mel_excess={self.mel_excess:g}. Set that to 1")
+        return self
 
     @property
     def adversarial_only(self) -> bool:

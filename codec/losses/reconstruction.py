@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jaxtyping import Array
+from pydantic import PositiveFloat
 
 from codec.config.registry import LOSSES
 from codec.config.schema import Window
@@ -23,9 +24,11 @@ class WaveformLoss(Loss):
 @LOSSES.register("mel")
 class MelLoss(Loss):
     windows: tuple[Window, ...] = (64, 128, 256, 512, 1024)
+    excess: PositiveFloat = 1.0
+    """The factor on the logarithm's squared error wherever the decoded audio has more power than the original."""
 
     def __call__(self, decoded: Audio, original: Audio) -> Scalar:
-        return mel(decoded, original, self.sample_rate, self.windows)
+        return mel(decoded, original, self.sample_rate, self.windows, self.excess)
 
 
 def l1(a: Array, b: Array) -> Scalar:
@@ -34,12 +37,13 @@ def l1(a: Array, b: Array) -> Scalar:
     return jnp.mean(difference * jnp.sign(difference))
 
 
-def mel(decoded: Audio, original: Audio, sample_rate: int, windows: Sequence[int]) -> Scalar:
+def mel(decoded: Audio, original: Audio, sample_rate: int, windows: Sequence[int], excess: float = 1.0) -> Scalar:
     """L1 on mel power plus the squared error of its logarithm, averaged over both and over window sizes."""
     total = jnp.zeros((), decoded.dtype)
     for window in windows:
         a, b = (_mel_power(audio, sample_rate, window) for audio in (decoded, original))
-        total += l1(a, b) + jnp.mean(jnp.square(jnp.log10(MEL_FLOOR + a) - jnp.log10(MEL_FLOOR + b)))
+        error = jnp.log10(MEL_FLOOR + a) - jnp.log10(MEL_FLOOR + b)
+        total += l1(a, b) + jnp.mean(jnp.where(error > 0, excess, 1) * jnp.square(error))
     return total / (2 * len(windows))
 
 
