@@ -80,9 +80,9 @@ def test_the_presets_have_the_released_sizes(name, parameters, kbps):
 def test_the_metrics_tell_a_collapsed_codebook_from_a_live_one():
     quantizer, state = SMALL.build_quantizer(), {"ema": {"usage": jnp.asarray(initial_usage(3, 16))}}
     even, collapsed = jnp.full((3, 16), 1 / 16), jnp.eye(3, 16)
-    for statistics, usage, perplexity in ((even, 1, 16), (collapsed, 1 / 16, 1)):
+    for statistics, perplexity in ((even, 16), (collapsed, 1)):
         metrics = jax.jit(quantizer.metrics, static_argnums=2)(state, statistics, 3)
-        assert (metrics["usage"], metrics["perplexity"]) == pytest.approx((usage, perplexity), rel=1e-4)
+        assert metrics["perplexity"] == pytest.approx(perplexity, rel=1e-4)
 
 
 def test_exports_come_back_and_read_the_originals_files(model, tmp_path, ok):

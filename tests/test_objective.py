@@ -64,10 +64,11 @@ def test_fixed_weights_and_further_losses_and_discriminators_give_the_plain_grad
 
 
 @pytest.mark.parametrize(("freeze", "moving"), [("nothing", 3), ("quantizer", 2), ("encoder", 1)])
-def test_clipping_and_decay_are_adamws_and_a_frozen_part_does_not_decay(freeze, moving):
+def test_clipping_and_decay_are_adamws_on_the_parts_that_learn(freeze, moving):
     config = resolve("tiny", ["optimizer.clip_norm=2", "optimizer.weight_decay=0.1", f"train.freeze={freeze}"])
     names = ["decoder", "encoder", "quantizer"]
-    params = {name: {"kernel": np.float32([1, -2, index])} for index, name in enumerate(names)}
+    params = optimizers.trained(config, {name: {"kernel": np.float32([1, -2, i])} for i, name in enumerate(names)})
+    assert list(params) == names[:moving]
     ours = optimizers.for_generator(config)
     plain = optax.chain(optax.clip_by_global_norm(2), optax.adamw(1.0, 0.5, 0.9, weight_decay=0.1))
     our_state, plain_state = ours.init(params), plain.init(params)
@@ -78,7 +79,7 @@ def test_clipping_and_decay_are_adamws_and_a_frozen_part_does_not_decay(freeze, 
             ours.update(grads, our_state, params),
             plain.update(grads, plain_state, params),
         )
-    assert_close(change, expected | {name: {"kernel": np.zeros(3)} for name in names[moving:]}, 1e-6)
+    assert_close(change, expected, 1e-6)
 
 
 def test_an_example_that_drops_a_stage_does_not_count_for_it():

@@ -1,6 +1,7 @@
 """The keys that DAC's and Mimi's recipes add: dropout, decay, adversarial-only training, and the clips' level."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -140,17 +141,17 @@ def test_the_encoder_and_the_quantizer_learn_at_their_share_of_the_rate():
 
 
 def test_the_correlation_loss_sees_the_waveform_and_not_its_level():
-    loss, audio = CorrelationLoss(sample_rate=8000, window=64), np.random.default_rng(0).normal(size=(2, 2, 999, 1))
-    original, other = audio.astype(np.float32)
-    values = [loss(decoded, original) for decoded in (original, 0.1 * original, other, -original, 0 * original)]
-    assert values == pytest.approx([0, 0, 1, 2, 1], abs=0.06)
+    loss, audio = CorrelationLoss(sample_rate=8000, window=64), np.random.default_rng(0).normal(size=(2, 2, 9999, 1))
+    original, other = jnp.float32(audio)
+    values = [float(loss(decoded, original)) for decoded in (original, 0.1 * original, other, -original, 0 * original)]
+    assert values == pytest.approx([0, 0, 1, 2, 1], abs=0.03)
     assert np.isfinite(jax.grad(loss)(0 * original, 0 * original)).all()
 
 
 def test_mel_excess_weighs_only_what_is_too_loud():
-    original = 0.01 * np.random.default_rng(0).normal(size=(1, 800, 1)).astype(np.float32)
+    original = 0.01 * jax.random.normal(jax.random.key(0), (1, 800, 1))
     plain, strict = (objective_of(resolve("tiny", [f"loss.mel_excess={n}"])).reconstruction["mel"] for n in (1, 4))
     assert strict(original / 2, original) == plain(original / 2, original)
-    assert strict(original * 2, original) == pytest.approx(4 * plain(original * 2, original), rel=0.01)
+    assert float(strict(original * 2, original) / plain(original * 2, original)) == pytest.approx(4, rel=0.01)
     with pytest.raises(CodecError, match="does not use mel_excess"):
         resolve("dac_tiny", ["loss.mel_excess=4"])

@@ -124,7 +124,7 @@ def test_fine_tuning_that_died_before_a_checkpoint_starts_from_its_model_again(r
     with monkeypatch.context() as patch, pytest.raises(Killed):
         after_step(patch, 1, kill)
         ok("train", recipe, "--init", "x", "--out", RUN)
-    assert "none yet" in ok("info", RUN) and "Fine-tuning" in ok("train", RUN)
+    assert f"{RUN}@0  best" in ok("info", RUN) and "Fine-tuning" in ok("train", RUN)
 
 
 def test_a_run_of_a_later_version_asks_for_an_upgrade(recipe, ok, refused):

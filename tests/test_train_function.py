@@ -9,6 +9,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -128,7 +129,8 @@ def process_state():
 @pytest.mark.parametrize("main_thread", [True, False])
 def test_the_function_changes_nothing_in_the_process(recipe, monkeypatch, main_thread):
     jax.jit(lambda: 0)()  # JAX sets an option of its own when it first compiles.
-    monkeypatch.setattr(runtime.ctypes, "CDLL", lambda *_: pytest.fail("mallopt"))
+    libc = SimpleNamespace(mallopt=lambda *_: pytest.fail("mallopt"), malloc_trim=lambda _: 0)
+    monkeypatch.setattr(runtime.ctypes, "CDLL", lambda *_: libc)
     monkeypatch.setattr(jax.config, "update", lambda *given: pytest.fail(f"jax.config.update{given}"))
     monkeypatch.setattr(logging.root, "handlers", [])
     monkeypatch.setenv("XLA_FLAGS", "")  # An earlier test's command may have added its flags already.

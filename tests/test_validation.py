@@ -39,9 +39,9 @@ def terminate_in_validation(monkeypatch, step, only_after=lambda: True):
     """That step's validation sends SIGTERM, and ends only by being abandoned."""
     validate = validation.validate
 
-    def endless(model, occasion):
+    def endless(model, occasion, *rest):
         if occasion.step != step:
-            return validate(model, occasion)
+            return validate(model, occasion, *rest)
         while not only_after():
             time.sleep(0.01)
         time.sleep(0.2)  # After the last step, the main thread is asleep by now.
