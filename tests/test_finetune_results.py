@@ -152,6 +152,19 @@ def test_the_plan_counts_passes_and_a_forecast_of_months_says_what_to_change():
         assert len(said) == 1 and all(words in said[0] for words in expected) and ("lower" in said[0]) == (pace > 1)
 
 
+def test_a_slower_program_is_announced_and_timed_without_its_compilation():
+    said, now, phases = [], 0, [1, 51]
+    forecast = Forecast(resolve("tiny", ["train.steps=100"]), True, said.append, lambda: now)
+    for step in range(1, 101):
+        if step in phases:
+            now += 500
+            forecast.begin(step, phases)
+        now += 1 if step < 51 else 4
+        forecast.after(step - 1)  # The loop reads a step's metrics during the next one.
+    assert said[0].startswith("At 1 s a step") and "from step 51 on" in said[0]
+    assert said[1:] == ["At 4 s a step, the other 44 steps will take about 3 minutes."]
+
+
 def test_a_long_phase_is_named_while_it_lasts(monkeypatch):
     monkeypatch.setattr(waiting, "_LINE_SECONDS", 0.02)
     said, deadline = [], time.monotonic() + 60

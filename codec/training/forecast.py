@@ -1,7 +1,7 @@
 """Saying how much work a run is, and how long it will take."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from codec.config.run import RunConfig
 
@@ -22,17 +22,25 @@ def describe_work(config: RunConfig, corpus_seconds: float) -> str:
 
 
 class Forecast:
-    """Times a command's first steps, and says once how long the rest will take."""
+    """Times the first steps of each of a run's programs, and says how long the rest will take."""
 
     def __init__(
         self, config: RunConfig, on_a_cpu: bool, say: Callable[[str], None], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._config, self._on_a_cpu, self._say, self._clock = config, on_a_cpu, say, clock
+        self.begin(1, ())
+
+    def begin(self, step: int, phases: Iterable[int]) -> None:
+        """Call it when a program has been compiled for `step`. `phases` are the first steps of all programs."""
+        self._begin = step
+        self._next_phase = min((first for first in phases if first > step), default=None)
         self._first: tuple[int, float] | None = None
         self._said = False
 
     def after(self, step: int) -> None:
         """Call it when `step` is done."""
+        if step < self._begin:
+            return
         self._first = self._first or (step, self._clock())
         steps, seconds = step - self._first[0], self._clock() - self._first[1]
         left = self._config.train.steps - step
@@ -41,7 +49,10 @@ class Forecast:
         self._said = True
         pace = seconds / steps
         advice = self._advice(pace) if left * pace > _LONG_SECONDS else ""
-        self._say(f"At {pace:.3g} s a step, the other {left:,} steps will take about {_in_words(left * pace)}.{advice}")
+        forecast = f"At {pace:.3g} s a step, the other {left:,} steps will take about {_in_words(left * pace)}."
+        if self._next_phase:
+            forecast += f" Expect more: from step {self._next_phase:,} on, a step does more work."
+        self._say(forecast + advice)
 
     def _advice(self, pace: float) -> str:
         steps = int(float(f"{max(1, _DAY / pace):.1g}"))

@@ -201,6 +201,7 @@ class _Loop:
                 if number == steps.start or number in phases:
                     state = self._prime(step, state, audio, number)
                     memory.return_freed()
+                    self.forecast.begin(number, phases)
 
                 job.doing("computing", number)
                 started_at = time.monotonic()
