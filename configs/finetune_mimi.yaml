@@ -11,12 +11,13 @@ quantizer:
   decay: 0.9999  # A batch has few frames for each of the 2,048 codes.
   kmeans_frames: 0
   dropout_to: any_count
+  semantic_commitment: 0  # Its errors are many times the acoustic codebooks', and their pull would collapse it.
 loss:
   waveform: 0
   mel_windows: [64, 128, 256, 512, 1024, 2048]
   mel_excess: 4
   extra:
     - {kind: correlation, weight: 1.2}
-  commitment: 200  # At 1, its gradient is too small to hold the encoder to its codebooks.
+  commitment: 300  # Much less lets the latents grow away from the codebooks, and much more shrinks them.
 train:
   batch_size: 16

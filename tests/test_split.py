@@ -31,8 +31,9 @@ def fitted():
 
 
 @partial(jax.jit, static_argnames="skip_share")
-def quantize(variables, latents, active, first=0, skip_share=0.0):
-    step = TrainingStep(jax.random.split(KEY), first + jnp.arange(len(latents)), BATCH, active.max(), skip_share)
+def quantize(variables, latents, active, first=0, skip_share=0.0, semantic_commitment=1.0):
+    positions = first + jnp.arange(len(latents))
+    step = TrainingStep(jax.random.split(KEY), positions, BATCH, active.max(), skip_share, semantic_commitment)
     return QUANTIZER.apply(variables, latents, active, step, method="quantize")
 
 
@@ -60,6 +61,8 @@ def test_both_parts_code_the_same_latents_and_each_example_has_its_own_count():
     errors = np.concatenate([np.square(first - semantic), np.square(rest - acoustic)]).mean((2, 3))
     commitment = np.mean([errors[:count, row].mean() for row, count in enumerate(MIXED)])
     assert result.losses["commitment"] == pytest.approx(commitment, rel=1e-5)
+    weaker = quantize(fitted(), LATENTS, MIXED, semantic_commitment=0.25).losses["commitment"]
+    assert weaker == pytest.approx(commitment - 0.75 * np.mean(errors[0] / MIXED), rel=1e-5)
 
 
 def test_gradients_pass_straight_through_the_parts_in_use():

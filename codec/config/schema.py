@@ -35,6 +35,9 @@ class QuantizerConfig(Section):
     skip_share: float = Field(default=0.0, ge=0, lt=1)
     """The chance that a training clip reaches the decoder without being quantized. The codebooks still learn from that
     clip. Of the built-in quantizers, only `rvq` and `split` allow this."""
+    semantic_commitment: NonNegativeFloat = 1.0
+    """The factor on the first codebook's part of the `split` quantizer's commitment loss. Without a teacher, a strong
+    pull draws that codebook's inputs onto a few codes."""
 
 
 class DiscriminatorChoice(Choice):

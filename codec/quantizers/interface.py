@@ -42,6 +42,8 @@ class TrainingStep(NamedTuple):
     """The highest number of codebooks that any example of the global batch uses."""
     skip_share: float = 0.0
     """The chance that an example passes a quantizer unchanged. It is 0 unless the quantizer has `can_skip`."""
+    semantic_commitment: float = 1.0
+    """The factor on a semantic codebook's part of the commitment loss."""
 
     def example_keys(self) -> Array:
         """A random key for each example, which does not depend on how the batch is divided."""

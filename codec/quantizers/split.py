@@ -55,10 +55,13 @@ class SplitQuantizer(Quantizer):
             codes.append(result.codes)
             errors.append(result.summed_errors)
             statistics[part] = result.statistics
+        semantic_errors, acoustic_errors = errors
+        if step is not None:
+            semantic_errors *= step.semantic_commitment
         return Quantization(
             jnp.add(*values).astype(latents.dtype),
             jnp.concatenate(codes, -1),
-            {"commitment": jnp.mean(jnp.add(*errors) / active)},
+            {"commitment": jnp.mean((semantic_errors + acoustic_errors) / active)},
             statistics if step else None,
         )
 

@@ -157,7 +157,14 @@ def _quantize(config: Config, params: Any, latents: Array, context: Context) -> 
     if config.train.freeze != "nothing":
         params = jax.lax.stop_gradient(params)
     keys = jax.random.wrap_key_data(shared.quantizer_keys)
-    step = TrainingStep(keys, positions, config.train.batch_size, shared.active.max(), config.quantizer.skip_share)
+    step = TrainingStep(
+        keys,
+        positions,
+        config.train.batch_size,
+        shared.active.max(),
+        config.quantizer.skip_share,
+        config.quantizer.semantic_commitment,
+    )
     variables = {"params": params or {}, **shared.quantizer}
     quantize: Any = partial(config.model.build_quantizer().apply, variables, widen(latents), method="quantize")
     active = shared.active[positions]
