@@ -19,7 +19,7 @@ from codec.runs.folder import Run
 from codec.training import comparison, finetune, waiting
 from codec.training.forecast import Forecast, describe_work
 from codec.training.health import FineTuneHealth
-from tests.cases import random_model
+from tests.cases import assert_identical, random_model
 
 RUIN = ["optimizer.learning_rate=1", "optimizer.warmup_steps=0", "optimizer.average_decay=0"]
 TINY = {
@@ -81,6 +81,7 @@ def test_a_collapse_stops_the_run_and_the_start_stays_best_with_its_licence(reci
     for folder in ("run/model", "run/best", "exported"):
         card = ModelCard.load(f"{folder}/README.md")
         assert (card.data.license, card.data.base_model) == ("cc-by-4.0", "anna/codec") and "anna/codec" in card.text
+    assert "that model unchanged" in Path("run/best/README.md").read_text()
     assert finetune.configure("run", None, None, [], {})[1].credit["license"] == "cc-by-4.0"
 
 
@@ -100,6 +101,22 @@ def test_a_frozen_part_has_no_moments_and_a_resumed_run_still_compares_with_its_
     ratio = last["valid/mel_distance/8kbps"] / rows[0]["valid/mel_distance/8kbps"]
     assert last[comparison.RATIO] == pytest.approx(ratio) and "Step 6 against the start" in output
     assert rows[4][comparison.SAME_TOKENS] == 1 > last[comparison.SAME_TOKENS]
+
+
+def test_a_freeze_that_begins_on_resuming_keeps_the_tokens_of_that_step(recipe, source, ok):
+    ok("train", recipe, "--init", source, "--out", "run")
+    before = codec.load("run").variables
+    ok("train", "run", "train.steps=6", "train.freeze=encoder")
+    after = codec.load("run").variables
+    assert_identical(after["params"]["encoder"], before["params"]["encoder"])
+    assert_identical(after["codebook"], before["codebook"])
+
+
+def test_the_closing_table_needs_no_row_of_the_start_and_rounds_no_changed_token_away():
+    row = {"step": 9, "valid/si_snr/6kbps": 5, "valid/si_snr_change/6kbps": 2, "valid/same_tokens/6kbps": 0.999}
+    start, end = comparison.start_and_end(row)
+    assert start == {"step": 0, "valid/si_snr/6kbps": 3, "valid/same_tokens/6kbps": 1}
+    assert end == row | {"valid/same_tokens/6kbps": 0.99}
 
 
 @pytest.mark.parametrize(
@@ -159,7 +176,7 @@ def test_a_slower_program_is_announced_and_timed_without_its_compilation():
         if step in phases:
             now += 500
             forecast.begin(step, phases)
-        now += 1 if step < 51 else 4
+        now += 9 if step == 5 else 1 if step < 51 else 4
         forecast.after(step - 1)  # The loop reads a step's metrics during the next one.
     assert said[0].startswith("At 1 s a step") and "from step 51 on" in said[0]
     assert said[1:] == ["At 4 s a step, the other 44 steps will take about 3 minutes."]
@@ -180,3 +197,7 @@ def test_a_file_of_a_few_keys_changes_only_those_of_the_recipe(tmp_path):
     config, _ = finetune.configure(str(folder), None, str(tmp_path / "mine.yaml"), [], {})
     assert config.optimizer == resolve("finetune_mimi").optimizer and config.train.steps == 50
     assert config.distillation.warmup_steps == 5
+    with pytest.raises(codec.CodecError, match="finetune_dac is for another family"):
+        finetune.configure(str(folder), None, "finetune_dac", [], {})
+    with pytest.raises(codec.CodecError, match=r"Did you mean train\.freeze"):
+        finetune.configure(str(folder), None, None, ["freeze=encoder"], {})

@@ -126,8 +126,13 @@ def _describe(schema: type[BaseModel], values: Any, problem: Mapping[str, Any]) 
     """One of Pydantic's errors as a sentence that names the dotted key."""
     key = ".".join(map(str, problem["loc"]))
     if problem["type"] == "extra_forbidden":
-        choices = list(_section_at(schema, values, problem["loc"][:-1]).model_fields)
-        close = difflib.get_close_matches(str(problem["loc"][-1]), choices, n=1)
+        choices, name = _section_at(schema, values, problem["loc"][:-1]).model_fields, str(problem["loc"][-1])
+        inside = [
+            f"{section}.{name}"
+            for section, field in choices.items()
+            if name in getattr(field.annotation, "model_fields", ())
+        ]
+        close = inside or difflib.get_close_matches(name, choices, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         return f"Unknown key {key}.{hint} The keys there are {', '.join(choices)}."
     if problem["type"] == "value_error":

@@ -12,6 +12,9 @@ from codec.runs.folder import HISTORY, VALIDATION, Init, Run
 def training(run: Run, step: int | None) -> dict[str, str]:
     record = run.record()
     data, train = record.config.get("data", {}), record.config.get("train", {})
+    began = record.began_from
+    if step == 0 and isinstance(began, Init):
+        return {"began from": shortened(began.source), "steps": "0, so this is that model unchanged"}
     sources = [
         "arrays from a program" if source.startswith(arrays.PREFIX) else shortened(source)
         for source in data.get("sources") or ()
@@ -20,7 +23,6 @@ def training(run: Run, step: int | None) -> dict[str, str]:
     rows = [row for row in files.read_rows(run / HISTORY, ["step"]) if step is None or row["step"] < max(step, 1)]
     if counts := [row["data"] for row in rows if "training" in row.get("data", {})]:
         facts["recordings"] = f"{counts[-1]['training']:,} for training and {counts[-1]['validation']:,} for validation"
-    began = record.began_from
     facts["began from"] = shortened(began.source) if isinstance(began, Init) else began
     facts["steps"] = "not recorded" if step is None else f"{step:,}"
     facts["batch"] = f"{train.get('batch_size')} clips of {data.get('clip_seconds')} s"

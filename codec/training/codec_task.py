@@ -138,6 +138,7 @@ class CodecTask:
         return state._replace(discriminator={}, discriminator_optimizer=()) if unused else state
 
     def from_checkpoint(self, state: TrainState) -> TrainState:
+        state = states.frozen_at_the_average(self.config, state)
         left_out = not any(leaf.any() for leaf in jax.tree.leaves(state.discriminator))
         if left_out and self.config.discriminator.start_step is not None:
             return states.with_first_discriminator(self.config, state)

@@ -54,6 +54,18 @@ def describe(row: Mapping[str, Any]) -> str:
     return f"mel distance {ratio - 1:+.1%}{interval}, SI-SNR {decibels:+.2f} dB, {tokens} unchanged"
 
 
+def start_and_end(row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The start's scores, which follow from a later row's changes, and that row, for a table with two decimals."""
+    start, end = {"step": 0}, dict(row)
+    for key, value in row.items():
+        if key.startswith("valid/same_tokens/"):
+            start[key], end[key] = 1, 1 if value == 1 else min(value, 0.99)
+        elif "_change/" in key and value is not None:
+            score = key.replace("_change/", "/")
+            start[score] = row[score] - value
+    return start, end
+
+
 def stop_if_collapsed(now: Results, start: Results, limit: float | None, run: Run, step: int) -> None:
     ratio = overall(now, start)[RATIO]
     if limit is None or ratio <= limit:
@@ -63,8 +75,8 @@ def stop_if_collapsed(now: Results, start: Results, limit: float | None, run: Ru
     raise CodecError(
         f"The fine-tune has collapsed, so it was stopped. At step {step} its validation mel distance is {ratio:.1f} "
         f"times the starting model's{fewer if codes < codes_before / 2 else ''}. {run}@best is {_best_in_words(run)}. "
-        "The usual cause is too high a rate: try a lower optimizer.learning_rate, with a new --out. To go on "
-        "regardless, add train.stop_if_worse_by=null."
+        "The usual cause is too high a rate: try a lower optimizer.learning_rate, with a new --out. To train "
+        "without this stop, add train.stop_if_worse_by=null."
     )
 
 
@@ -77,8 +89,11 @@ def verdict(run: Run) -> str | None:
     if best not in rows:
         return f"Verdict: not better. {run}@best is {_best_in_words(run)}. Step {last} has {describe(rows[last])}."
     high = rows[best].get(HIGH)
-    finding = "too few validation clips to tell" if high is None else "better" if high < 1 else "no clear change"
-    return f"Verdict: {finding}. Against the starting model, step {best} has {describe(rows[best])}."
+    changes = f"Against the starting model, step {best} has {describe(rows[best])}."
+    if high is None:
+        remedy = f"That takes {intervals.FEWEST_CLIPS} clips: give more audio with --valid, or use `codec eval`."
+        return f"Verdict: too few validation clips to tell. {remedy} {changes}"
+    return f"Verdict: {'better' if high < 1 else 'no clear change'}. {changes}"
 
 
 def _best_in_words(run: Run) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from codec import loading
 from codec.config import Config, ModelConfig, resolve, validate
-from codec.config.resolve import layered, parse_override, read_values
+from codec.config.resolve import is_for_fine_tuning, layered, parse_override, read_values
 from codec.config.schema import DiscriminatorConfig
 from codec.errors import CodecError
 from codec.formats import encodec_tensors
@@ -31,6 +31,8 @@ def configure(
     imported, place = loading.read(source, preset), loading.locate(source)
     model = imported.model.config
     _refuse_another_architecture(source, model, overrides)
+    if is_for_fine_tuning(name) and name != model.fine_tuning_recipe:
+        raise CodecError(f"{name} is for another family. Leave it out, and {source} takes {model.fine_tuning_recipe}.")
     layers = [read_values(name or model.fine_tuning_recipe, default_base=model.fine_tuning_recipe)]
     if place and not name:
         layers.append(_recipe_of(place.run))

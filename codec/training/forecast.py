@@ -3,10 +3,14 @@
 import time
 from collections.abc import Callable, Iterable
 
+import numpy as np
+
 from codec.config.run import RunConfig
 
 _TIMED_STEPS, _TIMED_SECONDS = 30, 20
 """The pace is known after this many steps or seconds, whichever comes first."""
+_FEWEST_STEPS = 3
+"""Their median leaves out a wait for a save or a validation."""
 _DAY = 86400
 _LONG_SECONDS = 3 * _DAY
 _UNITS = {"years": 365.25 * _DAY, "months": 30.44 * _DAY, "days": _DAY, "hours": 3600, "minutes": 60}
@@ -34,20 +38,21 @@ class Forecast:
         """Call it when a program has been compiled for `step`. `phases` are the first steps of all programs."""
         self._begin = step
         self._next_phase = min((first for first in phases if first > step), default=None)
-        self._first: tuple[int, float] | None = None
+        self._times: list[float] = []
         self._said = False
 
     def after(self, step: int) -> None:
         """Call it when `step` is done."""
-        if step < self._begin:
+        if step < self._begin or self._said:
             return
-        self._first = self._first or (step, self._clock())
-        steps, seconds = step - self._first[0], self._clock() - self._first[1]
-        left = self._config.train.steps - step
-        if self._said or not (steps and left) or (steps < _TIMED_STEPS and seconds < _TIMED_SECONDS):
+        self._times.append(self._clock())
+        seconds = np.diff(self._times)
+        if len(seconds) < _FEWEST_STEPS or (len(seconds) < _TIMED_STEPS and seconds.sum() < _TIMED_SECONDS):
             return
         self._said = True
-        pace = seconds / steps
+        pace, left = float(np.median(seconds)), self._config.train.steps - step
+        if left * pace < _TIMED_SECONDS:
+            return
         advice = self._advice(pace) if left * pace > _LONG_SECONDS else ""
         forecast = f"At {pace:.3g} s a step, the other {left:,} steps will take about {_in_words(left * pace)}."
         if self._next_phase:

@@ -130,7 +130,10 @@ class Request:
                 raise CodecError(f"{run / CONFIG} is missing or empty. Restore it from `config` in {run / RECORD}.")
             return run
         if path.is_dir():
-            raise CodecError(f"{path} is a folder, and not a run. To train on the audio in it, give it with --data.")
+            raise CodecError(
+                f"{path} is a folder, and not a run. To train on the audio in it, give it with --data. To fine-tune "
+                "a model in it, give it with --init."
+            )
         if place := loading.locate(self.recipe):
             raise CodecError(
                 f"A run resumes from its newest checkpoint: codec train {place.run}. To go on from another step, "

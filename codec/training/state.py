@@ -169,6 +169,15 @@ def _start_quantizer(config: ModelConfig, trained: bool, own: Variables, key: Ar
     return config.build_quantizer().start(own, key, latents, trained)
 
 
+def frozen_at_the_average(config: Config, state: TrainState) -> TrainState:
+    """Give the frozen parts the values of the run's model, whose tokens a freeze that begins on resuming must keep."""
+    if config.train.freeze == "nothing":
+        return state
+    codebook = {"codebook": state.average.codebook} if state.average.codebook else {}
+    generator = state.average.generator | optimizers.trained(config, state.generator)
+    return state._replace(generator=generator, quantizer=state.quantizer | codebook)
+
+
 def averaged_model(config: Config, state: TrainState) -> Model:
     """The model of a state that is on the host."""
     return models.averaged(config.model, state.average.generator, state.average.codebook, state.quantizer)

@@ -190,11 +190,12 @@ def key(score: str, bandwidth: float) -> str:
 def show(run: Run, model: ModelConfig, headings: Mapping[str, str], display: Display) -> bool:
     """The first and the last value of each score, if there are any."""
     if rows := read_rows(run / VALIDATION):
+        first, last = comparison.start_and_end(rows[-1]) if comparison.RATIO in rows[-1] else (rows[0], rows[-1])
 
         def change(key: str) -> str:
-            return " -> ".join("NaN" if row.get(key) is None else f"{row[key]:.2f}" for row in (rows[0], rows[-1]))
+            return " -> ".join("NaN" if row.get(key) is None else f"{row[key]:.2f}" for row in (first, last))
 
-        display.say(f"Validation scores, step {rows[0]['step']} -> step {rows[-1]['step']}:")
+        display.say(f"Validation scores, step {first['step']} -> step {last['step']}:")
         cells = (
             [model.describe_bandwidth(bandwidth), *(change(key(score, bandwidth)) for score in headings)]
             for bandwidth in bandwidths_of(model)
