@@ -140,6 +140,7 @@ def test_sigterm_to_one_process_makes_all_save_one_step(tmp_path, unbroken):
 def test_two_processes_fine_tune_a_run(tmp_path):
     finish(tmp_path)
     tuning = ["healthy", "--init", tmp_path / "run", "--out", tmp_path / "tuned", "discriminator.start_step=null"]
+    tuning.append("train.steps=12")
     with started(tmp_path, [tuning] * 2) as processes:
         assert [process.finish() for process in processes] == [0, 0], processes[0].output + processes[1].output
     assert "Fine-tuning" in processes[0].output and steps_in(tmp_path / "tuned" / "checkpoints")[-1] == 12

@@ -47,7 +47,7 @@ def test_a_run_without_checkpoints_does_not_start_afresh(recipe, ok, refused, ma
     assert "codec train --init runs/a --out" in refused("train", recipe)
     assert "part of the run" in refused("train", recipe, "--out", RUN / "model" / "new")
     assert contents(RUN / "model") == before
-    ok("train", "--init", RUN, "--out", "new")
+    ok("train", "--init", RUN, "--out", "new", "train.steps=4")
 
 
 def test_a_run_resumes_by_any_name_with_its_own_sources(recipe, ok, refused, tmp_path, monkeypatch):
