@@ -2,8 +2,8 @@
 
     python -m benchmarks.recipes {ours,audiocraft,audiocraft_helped} SPEECH OUT.json [key=value]...
 
-It runs in the reference environment. Both trainers get the same clips, and draw their own first weights.
-`audiocraft_helped` is AudioCraft with two things of ours: the first weights, and dead codes that stay replaced.
+It runs in the reference environment. Both trainers get the same clips. `audiocraft_helped` is AudioCraft with two
+things of ours: the first weights of our run with the same seed, and dead codes that stay replaced.
 """
 
 import json

@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-import jax
 import numpy as np
 import torch
+from flax.traverse_util import flatten_dict
 
 from codec.config import Config
 from codec.evaluation import metrics
-from codec.families.module import initial_variables
-from codec.formats.encodec_tensors import to_torch
-from codec.training import validation
+from codec.formats.encodec_tensors import discriminator_slots, to_torch
+from codec.training import state, validation
 from codec.training.display import Display
 from codec.training.inputs import Inputs
 from tests.reference import peers
@@ -21,7 +20,7 @@ def train(config: Config, on_log: Callable[[int, Mapping[str, float]], None], he
     inputs = Inputs(config, Display(quiet=True))
     model, adversary = peers.audiocraft_model(config.model).train(), peers.adversary(config)
     if helped:
-        _start_as_ours(config, model, adversary.adversary)
+        _start_as(state.initial(config, inputs.sampler), config, model, adversary.adversary)
         for layer in model.quantizer.vq.layers:
             _keep_replacements(layer._codebook)
     mel, balancer = peers.mel_loss(config.model.sample_rate), peers.balancer()
@@ -51,14 +50,14 @@ def train(config: Config, on_log: Callable[[int, Mapping[str, float]], None], he
         on_log(step, row)
 
 
-@torch.no_grad()
-def _start_as_ours(config: Config, model: torch.nn.Module, discriminator: torch.nn.Module) -> None:
-    """Kernels with three times the variance of PyTorch's, and no biases."""
-    ours = to_torch(config.model, initial_variables(config.model, jax.random.key(config.train.seed)))
-    networks = {name: torch.tensor(np.asarray(value)) for name, value in ours.items() if "quantizer" not in name}
-    model.load_state_dict(model.state_dict() | networks)
-    for name, parameter in discriminator.named_parameters():
-        parameter.mul_(0 if name.endswith("bias") else 3**0.5)
+def _start_as(first: state.TrainState, config: Config, model: torch.nn.Module, discriminator: torch.nn.Module) -> None:
+    """Take the very weights that our run of this seed starts from, since they decide much of a short run."""
+    variables = {"params": first.generator} | {name: {"quantizer": part} for name, part in first.quantizer.items()}
+    networks = {name: value for name, value in to_torch(config.model, variables).items() if "quantizer" not in name}
+    params = flatten_dict(first.discriminator)
+    judges = {slot.name: slot.to_torch(params[slot.path]) for slot in discriminator_slots(first.discriminator)}
+    for module, weights in ((model, networks), (discriminator, judges)):
+        module.load_state_dict(module.state_dict() | {name: torch.tensor(value) for name, value in weights.items()})
 
 
 def _keep_replacements(codebook: torch.nn.Module) -> None:
