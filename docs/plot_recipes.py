@@ -41,6 +41,6 @@ for colour, (name, runs) in enumerate(recipes.items()):
         axes.set_title(title, fontsize=10)
         ends = [values[-1] for _, values in curves]
         print(f"  {title}: {np.mean(ends):.2f} ({min(ends):.2f} to {max(ends):.2f})")
-grid[0].legend(fontsize=8, frameon=False)
+figure.legend(loc="outside upper center", ncols=len(recipes), fontsize=9, frameon=False)
 figure.supxlabel("Step", fontsize=10)
 figure.savefig(Path(__file__).with_name("recipes.png"), dpi=90)
