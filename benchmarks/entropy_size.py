@@ -16,10 +16,10 @@ from codec.config.language import LanguageRun
 from codec.config.resolve import read_values
 from codec.data import sources
 from codec.runs.checkpoints import Checkpoints
-from codec.training.display import Display
 from codec.training.inputs import Inputs
 from codec.training.language import state
 from codec.training.language.scores import bits_a_code
+from codec.training.report.display import Display
 
 CLIPS = 2000
 

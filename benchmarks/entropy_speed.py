@@ -16,10 +16,10 @@ from benchmarks.whole_process import measure
 from codec.bitstream import language, predictor
 from codec.config import resolve
 from codec.config.language import resolve_language
-from codec.families.module import apply_quantizer
 from codec.formats import native
+from codec.module import apply_quantizer
 from codec.training.language import state
-from tests.cases import random_model, real_audio
+from tests.support.cases import random_model, real_audio
 
 
 def main(folder: Path) -> None:

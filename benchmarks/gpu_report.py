@@ -26,9 +26,10 @@ from benchmarks.versus.cases import ON_A_CPU, prepare_pytorchs_encodec
 from codec.cli import runtime
 from codec.files import read_rows
 from codec.runs.folder import METRICS
-from codec.training import fitting, state
-from codec.training.display import Display
+from codec.training.codec import state
 from codec.training.inputs import Inputs
+from codec.training.layout import compiling
+from codec.training.report.display import Display
 from codec.training.request import Request
 from parallel.mesh import global_batch
 
@@ -49,7 +50,7 @@ def our_steps(folder: Path) -> Steps:
     """The program that `codec train` compiles, which the real run then finds in the cache."""
     request = Request(RECIPE, OVERRIDES, {})
     task, _ = request.task(request.run(str(folder / "run")))
-    step = fitting.compiled_step(task, task.mesh(), 1, print)
+    step = compiling.compiled_step(task, task.mesh(), 1, print)
     sampler = Inputs(task.config, Display(quiet=True)).sampler
     current, clips = step.place(state.initial(task.config, sampler)), sampler.batch(1, range(BATCH))
     numbers = itertools.count(1001)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from codec.files import DRAFTS
 from codec.runs.folder import steps_in
-from tests.processes import Process, started
+from tests.support.processes import Process, started
 
 
 def survives(folder: Path, kills: int, settings: Sequence[str]) -> bool:

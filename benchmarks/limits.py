@@ -16,10 +16,10 @@ import codec
 from benchmarks.whole_process import measure
 from codec import files
 from codec.formats import native
-from tests.cases import LIKE_24KHZ, random_model
-from tests.shard_files import BOMBS
-from tests.test_config import BOMB
-from tests.test_packets import skipping
+from tests.bitstream.test_packets import skipping
+from tests.config.test_config import BOMB
+from tests.support.cases import LIKE_24KHZ, random_model
+from tests.support.shard_files import BOMBS
 
 with tempfile.TemporaryDirectory() as scratch:
     folder = Path(scratch)

@@ -14,7 +14,7 @@ import soundfile
 from benchmarks import whole_process
 from codec.config import resolve
 from codec.formats import native
-from tests.cases import random_model, real_audio
+from tests.support.cases import random_model, real_audio
 
 
 def measure(*arguments: object) -> tuple[float, float]:

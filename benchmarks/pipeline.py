@@ -6,9 +6,9 @@ JAX_NUM_CPU_DEVICES=8 python -m benchmarks.pipeline
 from collections.abc import Callable
 
 from codec.config import resolve
-from codec.training import layout
-from codec.training.phases import Phase
-from codec.training.step import Step
+from codec.training.codec.phases import Phase
+from codec.training.codec.step import Step
+from codec.training.layout import meshes
 from examples import gpt_pipeline
 
 CLIPS = 8
@@ -18,7 +18,7 @@ CLIPS = 8
 def codec_step(stages: int, microbatches: int, schedule: str = "1f1b") -> Step:
     mesh = [f"mesh.stages={stages}", f"mesh.microbatches={microbatches}", f"mesh.schedule={schedule}", "mesh.data=1"]
     config = resolve("encodec_24khz", [f"train.batch_size={CLIPS * microbatches}", *mesh])
-    return Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)
+    return Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL)
 
 
 def codec_bytes(microbatches: int, schedule: str) -> int:

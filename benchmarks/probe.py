@@ -16,8 +16,8 @@ import numpy as np
 import optax
 
 import codec
+from codec.audio.reading import conform, cut, resample
 from codec.data import sources
-from codec.data.audio import conform, cut, resample
 from codec.wav2vec2 import loading
 from codec.wav2vec2.architecture import SAMPLE_RATE
 from codec.wav2vec2.network import Wav2Vec2

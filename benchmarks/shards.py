@@ -22,9 +22,9 @@ from typing import Any
 import numpy as np
 import soundfile
 
+from codec.audio.reading import read_audio
 from codec.config import resolve
 from codec.data import SAMPLE, members, sources
-from codec.data.audio import read_audio
 from codec.data.clips import ClipSampler
 
 UTTERANCES, UTTERANCE_SECONDS, RATE, SHARDS = 4000, 6, 16000, 4

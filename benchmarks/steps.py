@@ -12,11 +12,12 @@ import time
 import jax
 
 from codec.config import resolve
-from codec.training import layout, state
-from codec.training.display import Display
+from codec.training.codec import state
+from codec.training.codec.phases import Phase
+from codec.training.codec.step import Step
 from codec.training.inputs import Inputs
-from codec.training.phases import Phase
-from codec.training.step import Step
+from codec.training.layout import meshes
+from codec.training.report.display import Display
 from parallel.mesh import global_batch
 
 ROUNDS = 3
@@ -32,7 +33,7 @@ def main(arguments: list[str]) -> None:
     for choice in layouts:
         config = resolve(name, [*overrides, *choice.split(",")])
         started = time.perf_counter()
-        step = Step(config, layout.mesh_for(config), Phase.at(config, config.train.steps))
+        step = Step(config, meshes.mesh_for(config), Phase.at(config, config.train.steps))
         current, audio = step.place(first), global_batch(step.mesh, rows, len(rows))
         assert step.compiled
         figures[choice] = {"compile s": [time.perf_counter() - started], "wall s": [], "CPU s": []}

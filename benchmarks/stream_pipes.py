@@ -22,9 +22,9 @@ from pathlib import Path
 import numpy as np
 
 import codec
+from codec.audio import pcm
 from codec.config import resolve
-from codec.data import pcm
-from tests.cases import random_model, real_audio
+from tests.support.cases import random_model, real_audio
 
 
 @contextmanager

@@ -17,7 +17,7 @@ import soundfile
 import codec
 from benchmarks import whole_process
 from codec.config import resolve
-from tests.cases import random_model
+from tests.support.cases import random_model
 
 _WARM_UP, _LEAST, _FEW, _MANY = 100, 200, 5000, 50_000
 

@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from codec.audio.reading import read_audio
     from codec.bitstream.encoded import Encoded
     from codec.compression import compress, decompress
-    from codec.data.audio import read_audio
     from codec.errors import CodecError, CodecWarning
     from codec.inference.model import Model
-    from codec.inference.streams import Stream
-    from codec.inference.tokens.reading import Tokens
+    from codec.inference.streaming.streams import Stream
     from codec.loading import load
     from codec.quantizers.residual import ResidualQuantizer
+    from codec.tokens.reading import Tokens
     from codec.training.api import train
 
 __version__ = "0.2.0"

@@ -11,13 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from codec import files, outputs
+from codec import files, identity, outputs
+from codec.audio import limiter, writing
+from codec.audio.decoders import Decoder, open_decoder
+from codec.audio.reading import conform
 from codec.bitstream import ecdc
-from codec.data import limiter, writing
-from codec.data.audio import conform
-from codec.data.decoders import Decoder, open_decoder
 from codec.errors import CodecError, CodecWarning
-from codec.families import identity
 from codec.inference.model import Model
 from codec.loading import load
 

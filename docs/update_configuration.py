@@ -16,7 +16,7 @@ from pydantic_core import to_jsonable_python
 from codec.config import Config, ModelConfig
 from codec.config.language import resolve_language
 from codec.config.run import RunConfig
-from codec.families.encodec import EncodecConfig
+from codec.families.encodec.model import EncodecConfig
 
 HEADER = "| key | default | meaning |"
 FIRST_HEADING = "### The ten keys to know first"

@@ -30,7 +30,7 @@ traces.keep_in = lambda folder: None
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.cases", "tests.layouts")
+pytest.register_assert_rewrite("tests.support.cases", "tests.support.layouts")
 
 
 @pytest.fixture
@@ -76,8 +76,8 @@ _steps = {}
 @pytest.fixture
 def recipe(tmp_path, monkeypatch):
     """A config file in a working folder of the test's own. Commands share the traced step, as it takes seconds."""
-    from codec.training.codec_task import CodecTask
-    from tests.runs import RECIPE
+    from codec.training.codec.task import CodecTask
+    from tests.support.runs import RECIPE
 
     make = CodecTask.step
 

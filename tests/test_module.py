@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import codec
-from tests.cases import ARCHITECTURES, LIKE_48KHZ, assert_close, random_model, real_audio, relative_error
+from tests.support.cases import ARCHITECTURES, LIKE_48KHZ, assert_close, random_model, real_audio, relative_error
 
 CONFIG = ARCHITECTURES["causal"]
 

@@ -5,7 +5,7 @@ import nbformat
 import pytest
 
 from codec.formats import native
-from tests.cases import LIKE_24KHZ, random_model
+from tests.support.cases import LIKE_24KHZ, random_model
 
 
 def test_nnx_works_beside_the_jax_that_is_installed():

@@ -10,7 +10,7 @@ import pytest
 
 from codec import files, outputs
 from codec.formats import native
-from tests.cases import LIKE_24KHZ, SPEECH, contents, disk_full_at, random_model
+from tests.support.cases import LIKE_24KHZ, SPEECH, contents, disk_full_at, random_model
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,6 @@ test_dac.py `dac-1`, test_mimi.py `mimi-1`, test_packets.py `packets-*`, test_sp
 
 import shutil
 import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,10 +18,11 @@ from codec.config import resolve
 from codec.data import sources
 from codec.files import read_rows
 from codec.runs.checkpoints import Checkpoints
-from codec.training import state
-from tests.cases import assert_identical, contents
+from codec.training.codec import state
+from tests.support.cases import assert_identical, contents
+from tests.support.paths import STORED
 
-ARCHIVES = sorted((Path(__file__).parent / "stored").glob("version-*.tar.gz"))
+ARCHIVES = sorted((STORED).glob("version-*.tar.gz"))
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.name)
@@ -50,7 +50,7 @@ def test_the_checkpoint_holds_the_runs_model(stored):
 
 
 def test_a_checkpoint_of_version_2_holds_its_runs_model_and_resumes(tmp_path, ok):
-    with tarfile.open(Path(__file__).parent / "stored" / "checkpoint-2.tar.gz") as archive:
+    with tarfile.open(STORED / "checkpoint-2.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     config = resolve(tmp_path / "run" / "config.yaml")
     step, restored = Checkpoints(tmp_path / "run" / "checkpoints").read_newest(state.shapes(config))
@@ -60,7 +60,7 @@ def test_a_checkpoint_of_version_2_holds_its_runs_model_and_resumes(tmp_path, ok
 
 
 def test_info_does_not_offer_a_damaged_checkpoint(tmp_path, ok):
-    with tarfile.open(Path(__file__).parent / "stored" / "checkpoint-2.tar.gz") as archive:
+    with tarfile.open(STORED / "checkpoint-2.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     checkpoints = tmp_path / "run" / "checkpoints"
     (shutil.copytree(checkpoints / "2", checkpoints / "3") / "part-00.safetensors").write_bytes(b"")

@@ -12,9 +12,9 @@ import pytest
 import codec
 from codec import terminal
 from codec.cli.progress import progress_bar
-from codec.training.display import Display
-from tests.cases import random_model, write_corpus
-from tests.test_tokenize import CONFIG
+from codec.training.report.display import Display
+from tests.support.cases import random_model, write_corpus
+from tests.tokens.test_tokenize import CONFIG
 
 NAME, SHOWN = "a\x1b[2J\x9b\r\u202e\nb", r"a\x1b[2J\x9b\r\u202e\nb"
 

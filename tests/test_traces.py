@@ -6,9 +6,9 @@ import pytest
 
 from codec import traces
 from codec.config import resolve_model
-from codec.families.encodec import EncodecConfig
+from codec.families.encodec.model import EncodecConfig
 from codec.nn.kernels import platforms
-from tests.cases import random_model, real_audio, variant
+from tests.support.cases import random_model, real_audio, variant
 
 TINY = resolve_model("tiny")
 traced = []

@@ -8,10 +8,11 @@ from flax.traverse_util import flatten_dict
 
 from codec.config import Config
 from codec.evaluation import metrics
-from codec.formats.encodec_tensors import discriminator_slots, to_torch
-from codec.training import state, validation
-from codec.training.display import Display
+from codec.families.encodec.tensors import discriminator_slots, to_torch
+from codec.training import validation
+from codec.training.codec import state
 from codec.training.inputs import Inputs
+from codec.training.report.display import Display
 from tests.reference import peers
 
 

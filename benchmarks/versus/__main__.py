@@ -27,7 +27,7 @@ import jax
 
 from benchmarks.versus.cases import ENCODEC, ON_A_CPU, SUITES, Suite, shape_in
 from benchmarks.whole_process import measure
-from tests.cases import relative_error
+from tests.support.cases import relative_error
 
 WORKERS = os.environ | {
     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

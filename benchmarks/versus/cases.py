@@ -14,12 +14,12 @@ import soundfile
 import codec
 from codec.config import resolve, resolve_model
 from codec.formats import native, transformers
-from codec.training import layout
-from codec.training.phases import Phase
-from codec.training.step import Step
+from codec.training.codec.phases import Phase
+from codec.training.codec.step import Step
+from codec.training.layout import meshes
 from parallel.pipeline import flops
 from parallel.runtime import gpus
-from tests.cases import random_model, real_audio
+from tests.support.cases import random_model, real_audio
 
 ON_A_CPU = gpus.only_cpu_expected()
 BATCH, PRECISIONS = (4, ["float32"]) if ON_A_CPU else (32, ["float32", "bfloat16"])
@@ -94,7 +94,7 @@ def _prepare_encodec(folder: Path, python: str) -> Work:
     _export(model := codec.load(folder / "weights.safetensors", "encodec_24khz"), folder)
     if "onnxruntime" in _CODING_PEERS:
         _export_to_onnx(model, config.model.codebooks, folder)
-    step = flops.count(Step(config, layout.mesh_for(config), Phase.ADVERSARIAL).traced.jaxpr)
+    step = flops.count(Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL).traced.jaxpr)
     work = {f"train {BATCH}x1 {precision}": step for precision in PRECISIONS}
     for shape in CODED:
         np.save(folder / f"codes-{shape}.npy", model.encode(clips[shape], 6).codes)

@@ -49,17 +49,18 @@ def train(folder: Path, shape: str, precision: str) -> Call:
     from safetensors.numpy import load_file
 
     from codec.config import resolve
-    from codec.formats import encodec_tensors
-    from codec.training import layout, state
-    from codec.training.phases import Phase
-    from codec.training.step import Step
+    from codec.families.encodec import tensors
+    from codec.training.codec import state
+    from codec.training.codec.phases import Phase
+    from codec.training.codec.step import Step
+    from codec.training.layout import meshes
     from parallel.mesh import global_batch
 
     audio = np.load(folder / f"audio-{shape}.npy").mT
     settings = [f"train.batch_size={len(audio)}", "mesh.data=1", "quantizer.bandwidth_dropout=false"]
     config = resolve("encodec_24khz", [*settings, "model.bandwidths=[6]", f"train.precision={precision}"])
-    judge = encodec_tensors.discriminator_from_torch(state.shapes(config).discriminator, load_file(folder / "judge"))
-    step = Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)
+    judge = tensors.discriminator_from_torch(state.shapes(config).discriminator, load_file(folder / "judge"))
+    step = Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL)
     current = step.place(
         jax.jit(state.assemble, static_argnums=0)(config, codec.load(folder / "native").variables, judge)
     )

@@ -14,14 +14,14 @@ from typing import IO, Any, Protocol
 
 import numpy as np
 
+from codec import identity
+from codec.audio.reading import Counted
 from codec.bitstream import payloads
 from codec.bitstream.encoded import Segment, segment_frames
 from codec.bitstream.entropy import SCHEME
 from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig
-from codec.data.audio import Counted
 from codec.errors import CodecError, CodecWarning, LaterVersion
-from codec.families import identity
 from codec.files import Draft
 
 VERSION = 1

@@ -16,7 +16,7 @@ import numpy as np
 
 from codec.config import ModelConfig
 from codec.errors import CodecError, LaterVersion
-from codec.families.identity import Fingerprint
+from codec.identity import Fingerprint
 
 VERSION = 2
 _CODEBOOK_DIGITS = {1: 8, 2: 4}

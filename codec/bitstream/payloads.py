@@ -9,11 +9,11 @@ from typing import IO
 import numpy as np
 
 from codec import optional
+from codec.audio.reading import cut
 from codec.bitstream.encoded import Encoded, Segment, segment_frames, split_codes
 from codec.bitstream.entropy import Coder
 from codec.bitstream.language import LanguageModel
 from codec.config import ModelConfig
-from codec.data.audio import cut
 from codec.errors import CodecError
 
 BLOCK_FRAMES = 4096

@@ -12,6 +12,7 @@ import typer
 
 import codec
 from codec import terminal
+from codec.audio import damage
 from codec.cli import (
     compress,
     convert,
@@ -26,7 +27,6 @@ from codec.cli import (
     train,
     train_lm,
 )
-from codec.data import damage
 from codec.errors import CodecError, CodecWarning
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

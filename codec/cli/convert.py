@@ -42,7 +42,10 @@ def convert(
 ) -> None:
     """Convert a model from or to another tool."""
     from codec import loading, optional, outputs
-    from codec.formats import card, descript, meta, moshi, native, onnx, transformers
+    from codec.families.dac import descript
+    from codec.families.encodec import meta
+    from codec.families.mimi import moshi
+    from codec.formats import card, native, onnx, transformers
 
     writers = {
         Target.native: native.save,

@@ -17,10 +17,10 @@ def detokenize(
     """Turn tokens back into audio."""
     from codec.cli import runtime
     from codec.cli.progress import progress_bar
-    from codec.inference.tokens import decoding
-    from codec.inference.tokens.reading import Tokens
     from codec.loading import load, locate
     from codec.runs import models
+    from codec.tokens import decoding
+    from codec.tokens.reading import Tokens
 
     runtime.cache_compilations()
     runtime.unwind_on_sigterm()

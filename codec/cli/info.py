@@ -26,7 +26,7 @@ def info(
 
 def _facts(path: str, preset: str | None) -> Mapping[str, str | list[str]]:
     from codec import loading
-    from codec.data import token_folders
+    from codec.data.sources import token_folders
     from codec.formats.presets import NeedsPreset
     from codec.inference import description
     from codec.runs import models
@@ -103,9 +103,9 @@ def _damage(run: "Run", step: int) -> str | None:
 
 
 def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
+    from codec import identity
     from codec.bitstream import ecdc
     from codec.config import resolve_model
-    from codec.families import identity
 
     reader = ecdc.Reader(file, name)
     header = reader.header
@@ -126,13 +126,13 @@ def _file_facts(file: IO[bytes], name: str) -> dict[str, str]:
 def _token_facts(path: Path) -> dict[str, str]:
     import math
 
-    from codec.inference.tokens import folder
-    from codec.inference.tokens.reading import Tokens
+    from codec.tokens import header
+    from codec.tokens.reading import Tokens
 
     tokens, samples, frames, transcribed = Tokens(path), 0, 0, 0
     for row in tokens.rows():
         samples, frames, transcribed = samples + row["length"], frames + row["frames"], transcribed + ("text" in row)
-    seconds, failed = samples / tokens.sample_rate, sum(1 for _ in folder.failures(path))
+    seconds, failed = samples / tokens.sample_rate, sum(1 for _ in header.failures(path))
     duration = f"{seconds / 3600:,.2f} h" if seconds >= 600 else f"{seconds:.2f} s"
     kbps = tokens.codebooks * math.log2(tokens.codebook_size) * tokens.frame_rate / 1000
     return {
@@ -141,4 +141,4 @@ def _token_facts(path: Path) -> dict[str, str]:
         "recordings": f"{len(tokens):,}, of which {transcribed:,} have a transcript",
         "length": f"{frames:,} frames ({duration} at {tokens.sample_rate} Hz)",
         "codebooks": f"{tokens.codebooks} of {tokens.codebook_size} at {tokens.frame_rate:g} Hz ({kbps:.3g} kbps)",
-    } | ({"left out": f"{failed:,}, listed in {path / folder.FAILED}"} if failed else {})
+    } | ({"left out": f"{failed:,}, listed in {path / header.FAILED}"} if failed else {})

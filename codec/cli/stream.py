@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from codec.cli.pipes import Pipes
     from codec.inference.model import Model
-    from codec.inference.packet_streams import Counts, PacketDecoder
+    from codec.inference.streaming.packet_streams import Counts, PacketDecoder
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Code live audio, from pipe to pipe.")
 
@@ -43,8 +43,8 @@ def encode(
     pipes = Pipes(reads="audio", writes="packets")
     loaded = _load(model)
 
+    from codec.audio import pcm
     from codec.bitstream import packets
-    from codec.data import pcm
 
     config, encoder = loaded.config, loaded.packet_encoder(bandwidth, frames=frames)
     parser, layout = pcm.Parser(config.sample_rate, config.channels), (config.sample_rate, config.channels)
@@ -83,8 +83,8 @@ def decode(
     pipes = Pipes(reads="packets", writes="samples")
     loaded = _load(model)
 
-    from codec.data import limiter, pcm
-    from codec.inference.packet_streams import LIVE_GAP
+    from codec.audio import limiter, pcm
+    from codec.inference.streaming.packet_streams import LIVE_GAP
 
     live, layout = live and not pipes.is_file, (loaded.sample_rate, loaded.channels)
     decoder = loaded.packet_decoder(longest_gap=LIVE_GAP) if live else loaded.packet_decoder()

@@ -9,7 +9,7 @@ from codec.cli.options import Bandwidth, Coordinator, NumProcesses, ProcessId, S
 from codec.errors import CodecError
 
 if TYPE_CHECKING:
-    from codec.inference.tokens.tokenizing import Summary
+    from codec.tokens.tokenizing import Summary
     from parallel.runtime.job import Job
 
 _FAILURES_SHOWN = 10
@@ -35,11 +35,11 @@ def tokenize(
 ) -> None:
     """Turn a corpus into tokens, on every device of every process. The same command again resumes."""
     from codec.cli import launch, runtime
-    from codec.inference.tokens import folder
+    from codec.tokens import header
 
-    if layout not in (None, folder.NPY, folder.PARQUET):
-        raise CodecError(f"--format is {folder.NPY} or {folder.PARQUET}, not {layout}.")
-    layout = folder.layout_for(outdir, layout)
+    if layout not in (None, header.NPY, header.PARQUET):
+        raise CodecError(f"--format is {header.NPY} or {header.PARQUET}, not {layout}.")
+    layout = header.layout_for(outdir, layout)
     # The processes run no program together, so each has its own cache and compiles when it needs to.
     runtime.cache_compilations()
     runtime.compile_independently()
@@ -58,12 +58,12 @@ def tokenize(
 def _run(job: "Job", source: str, outdir: Path, model: str, bandwidth: float | None, layout: str) -> "Summary | None":
     from codec.cli.progress import progress_bar
     from codec.data import sources
-    from codec.inference.tokens import folder
-    from codec.inference.tokens.tokenizing import Tokenizing
     from codec.loading import load
+    from codec.tokens import header
+    from codec.tokens.tokenizing import Tokenizing
 
     named = load(model)
-    if (writer := folder.model_for(outdir, named, bandwidth)) is not named and job.leads:
+    if (writer := header.model_for(outdir, named, bandwidth)) is not named and job.leads:
         print(f"{outdir} was begun with an earlier model of {model}, and goes on with it: {model}@{writer.fingerprint}")
     job.doing("reading the source", long=True)
     corpus = sources.index(source, lambda done, total: job.progress())
@@ -75,7 +75,7 @@ def _run(job: "Job", source: str, outdir: Path, model: str, bandwidth: float | N
 
 
 def _report(summary: "Summary", source: str, outdir: Path, layout: str) -> None:
-    from codec.data.token_folders import FAILED, INDEX, NPY, REMOVED, REMOVED_SHARDS, SHARDS
+    from codec.data.sources.token_folders import FAILED, INDEX, NPY, REMOVED, REMOVED_SHARDS, SHARDS
 
     listed, removed = (INDEX, REMOVED) if layout == NPY else (SHARDS, REMOVED_SHARDS)
     print(f"{summary.coded} recordings coded and {summary.there_already} there already, listed in {outdir / listed}.")

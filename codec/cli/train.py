@@ -54,8 +54,8 @@ def train(
 
     from codec.cli import launch, runtime
     from codec.training import api, loop
-    from codec.training import dry_run as plans
-    from codec.training.display import Display
+    from codec.training.layout import dry_run as plans
+    from codec.training.report.display import Display
     from codec.training.request import Request
     from parallel.runtime import topology
 

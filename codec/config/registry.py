@@ -21,7 +21,7 @@ def is_built_in(entry: type) -> bool:
 
 
 class Registry(Generic[Entry]):
-    """Classes by name. The built-in ones are in the modules of `package`, which are imported when first needed."""
+    """Classes by name. A built-in one is a file in `package`, or a folder's `model.py`, imported when first needed."""
 
     def __init__(self, noun: str, package: str) -> None:
         self.noun, self._package = noun, package
@@ -44,7 +44,7 @@ class Registry(Generic[Entry]):
     def names(self) -> list[str]:
         if not self._imported:
             for module in pkgutil.iter_modules(import_module(self._package).__path__):
-                import_module(f"{self._package}.{module.name}")
+                import_module(f"{self._package}.{module.name}" + (".model" if module.ispkg else ""))
             self._imported = True
         return sorted(self._classes)
 

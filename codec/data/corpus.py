@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 
-from codec.data.decoders import BLOCK, open_decoder
+from codec.audio.decoders import BLOCK, open_decoder
 from codec.errors import CodecError
 
 _REASONS_SHOWN = 5

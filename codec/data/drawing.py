@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from codec.audio.reading import conform, fit
 from codec.config.run import DataConfig
 from codec.data import augmentation
-from codec.data.audio import conform, fit
 from codec.data.corpus import Recording
 from codec.errors import CodecError
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from codec import files
-from codec.data import damage
+from codec.audio import damage
 from codec.errors import CodecError
 
 Progress = Callable[[int, int], None]

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple, cast
 
 import numpy as np
 
+from codec.audio.decoders import BLOCK, open_content
 from codec.data import unpacking
 from codec.data.corpus import Recording, content_identity
-from codec.data.decoders import BLOCK, open_content
 from codec.errors import CodecError
 
 _READ_AT_ONCE_BYTES = 1 << 20

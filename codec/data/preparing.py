@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from codec import files, optional, outputs
-from codec.data.audio import conform, cut
+from codec.audio.limiter import limited
+from codec.audio.reading import conform, cut
 from codec.data.corpus import Corpus, Recording
-from codec.data.limiter import limited
-from codec.data.sources.tfds import PREPARED_NAME, PREPARED_VERSION
+from codec.data.sources.shards.tfds import PREPARED_NAME, PREPARED_VERSION
 from codec.errors import CodecError
 
 RECORD_SECONDS = 10

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from codec.audio.decoders import open_decoder
 from codec.data import index_cache
 from codec.data.corpus import Corpus, file_identity
-from codec.data.decoders import open_decoder
 from codec.data.packed_files import PackedFiles
 from codec.errors import CodecError
 

@@ -10,8 +10,8 @@ from typing import ClassVar
 
 import numpy as np
 
+from codec.audio.decoders import BLOCK
 from codec.data.corpus import Recording
-from codec.data.decoders import BLOCK
 from codec.errors import CodecError
 
 TOLERANCE_SECONDS = 0.5

@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codec.data import damage, recording_table
+from codec.audio import damage
+from codec.data import recording_table
 from codec.data.corpus import Recording
 from codec.data.drawing import ClipSettings, Drawer
 from codec.data.unreadable import Unreadable

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from codec.config.registry import DISCRIMINATORS
 from codec.discriminators.interface import Discriminator, DiscriminatorOutput
-from codec.nn.gated import Linear
+from codec.families.spectral.gated import Linear
 from codec.nn.kernels.activation import leaky_relu
 from codec.nn.spectrum import power_of, stft
 

@@ -15,7 +15,8 @@ from codec import files
 from codec.errors import CodecError
 from codec.nn.kernels import platforms
 from codec.runs import file_system
-from codec.training import layout, startup
+from codec.training import startup
+from codec.training.layout import meshes
 from parallel.mesh import DATA, by_example, put
 from parallel.runtime import host
 from parallel.runtime.job import Job
@@ -33,7 +34,7 @@ def versions(job: Job) -> str:
 
 
 def devices() -> str:
-    if advice := layout.idle_gpu_advice():
+    if advice := meshes.idle_gpu_advice():
         raise CodecError(advice)
     local = jax.local_devices()
     limit = (local[0].memory_stats() or {}).get("bytes_limit")

@@ -20,10 +20,10 @@ from codec.errors import CodecError
 from codec.inference.model import Model
 from codec.nn.kernels import platforms
 from codec.runs.checkpoints import Checkpoints, named_leaves
-from codec.training import state as states
-from codec.training.phases import Phase
-from codec.training.state import TrainState
-from codec.training.step import Step
+from codec.training.codec import state as states
+from codec.training.codec.phases import Phase
+from codec.training.codec.state import TrainState
+from codec.training.codec.step import Step
 from parallel import make_mesh
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.runtime.job import Job

@@ -10,11 +10,11 @@ from typing import IO, Self
 
 import numpy as np
 
+from codec.audio.decoders import AUDIO_SUFFIXES
 from codec.data.clips import Excerpt, spread
 from codec.data.corpus import Recording
-from codec.data.decoders import AUDIO_SUFFIXES
 from codec.errors import CodecError
-from codec.inference.tokens.names import hashed_path, path_for
+from codec.tokens.names import hashed_path, path_for
 
 SECONDS = 10
 MAX_WHOLE_SECONDS = 3600

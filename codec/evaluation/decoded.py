@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codec.data.audio import fit, resample
+from codec.audio.decoders import is_audio_name
+from codec.audio.reading import fit, resample
 from codec.data.clips import Excerpt, read_clip
 from codec.data.corpus import Recording
-from codec.data.decoders import is_audio_name
 from codec.data.probing import probe_files
 from codec.data.segments import Segment
 from codec.data.sources.walking import files_in

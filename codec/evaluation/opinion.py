@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 
 import numpy as np
 
-from codec.data.audio import resample
+from codec.audio.reading import resample
 from codec.errors import CodecError
 from codec.evaluation.perceptual import Metric
 

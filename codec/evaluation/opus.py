@@ -7,7 +7,7 @@ from typing import Any
 import av
 import numpy as np
 
-from codec.data.audio import fit, resample
+from codec.audio.reading import fit, resample
 
 NAME = "Opus"
 FRAME_MS = 60

@@ -13,7 +13,7 @@ import numpy as np
 import soundfile
 from PIL import Image
 
-from codec.data.limiter import limited
+from codec.audio.limiter import limited
 from codec.evaluation import opus, tables
 from codec.evaluation.pictures import spectrogram_image
 from codec.evaluation.results import Evaluation

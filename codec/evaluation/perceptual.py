@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from codec.data.audio import resample
+from codec.audio.reading import resample
 from codec.errors import CodecError
 
 Metric = Callable[[np.ndarray, np.ndarray, int], float | None]

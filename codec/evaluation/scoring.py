@@ -10,8 +10,8 @@ from typing import IO, Any
 
 import numpy as np
 
+from codec.audio.reading import fit, resample
 from codec.bitstream import payloads
-from codec.data.audio import fit, resample
 from codec.data.clips import Excerpt
 from codec.errors import CodecError
 from codec.evaluation import clips, metrics, opinion, opus, words

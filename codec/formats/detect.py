@@ -7,7 +7,10 @@ from typing import Any
 
 from codec.config import preset_names
 from codec.errors import CodecError
-from codec.formats import audiocraft, credit, descript, folders, meta, moshi, native, transformers
+from codec.families.dac import descript
+from codec.families.encodec import audiocraft, meta
+from codec.families.mimi import moshi
+from codec.formats import credit, folders, native, transformers
 from codec.formats.imported import Imported
 from codec.formats.presets import preset_config
 from codec.formats.torch_file import TorchFile

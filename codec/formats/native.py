@@ -11,12 +11,12 @@ from codec import files
 from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig, validate
 from codec.errors import CodecError, LaterVersion
-from codec.families.identity import OWN_NAME
-from codec.families.module import variable_shapes
 from codec.formats import tensors
 from codec.formats.folders import Folder
 from codec.formats.weights import SafetensorsFile, WeightsFile, open_weights, state_dict, write_safetensors
+from codec.identity import OWN_NAME
 from codec.inference.model import Model
+from codec.module import variable_shapes
 
 FORMAT, VERSION = "encodec-jax", 1
 

@@ -7,7 +7,7 @@ from typing import Any
 from codec.config import ModelConfig, preset_names, resolve_model
 from codec.config.resolve import is_for_fine_tuning
 from codec.errors import CodecError
-from codec.families.encodec import EncodecConfig
+from codec.families.encodec.model import EncodecConfig
 from codec.formats import tensors
 
 Shapes = dict[str, tuple[int, ...]]

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from codec.audio.decoders import check_level
 from codec.bitstream.encoded import Encoded, segment_frames
 from codec.config import ModelConfig
-from codec.data.decoders import check_level
 from codec.errors import CodecError, CodecWarning
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.families.module import CodecModule, variable_shapes
 from codec.inference.model import Model
-from codec.inference.streams import delays
+from codec.inference.streaming.streams import delays
+from codec.module import CodecModule, variable_shapes
 from parallel.pipeline import flops
 
 _COUNTED_SECONDS = 10

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from codec.audio.reading import fit
 from codec.config import ModelConfig
 from codec.config.registry import is_built_in
-from codec.data.audio import fit
 from codec.errors import CodecError
-from codec.families.module import apply_quantizer, for_coding
-from codec.inference import streams
 from codec.inference.network import Network
 from codec.inference.passes import ROWS, InnerLayers, OuterLayers, Pass, SplitPass
+from codec.inference.streaming import streams
 from codec.inference.whole_pass import WholePass, rows_for
+from codec.module import apply_quantizer, for_coding
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 

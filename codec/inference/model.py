@@ -11,18 +11,17 @@ from typing import Any, Protocol, overload
 import jax
 import numpy as np
 
-from codec import outputs
+from codec import identity, outputs
 from codec.bitstream import ecdc
 from codec.bitstream.encoded import Encoded, Segment, overlap_add, segment_frames, segments
 from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.families import identity
-from codec.families.module import CodecModule
-from codec.inference import checks, recordings
+from codec.inference import checks, offline
 from codec.inference.engine import Engine
-from codec.inference.packet_streams import LONGEST_GAP, PacketDecoder, PacketEncoder
-from codec.inference.streams import DecoderStream, EncoderStream
+from codec.inference.streaming.packet_streams import LONGEST_GAP, PacketDecoder, PacketEncoder
+from codec.inference.streaming.streams import DecoderStream, EncoderStream
+from codec.module import CodecModule
 from codec.nn import loudness
 from codec.nn.interface import Variables
 
@@ -198,11 +197,11 @@ class Model:
 
     def encode_blocks(self, blocks: Iterable[np.ndarray], codebooks: int) -> Iterator[Segment]:
         """Encode one recording that arrives in [samples, channels] blocks, in constant memory."""
-        return recordings.encode(self.engine, blocks, codebooks)
+        return offline.encode(self.engine, blocks, codebooks)
 
     def decode_segments(self, segments: Iterable[Segment], length: int) -> Iterator[np.ndarray]:
         """Decode one recording of `length` samples into [samples, channels] blocks, in constant memory."""
-        return recordings.decode(self.engine, segments, length)
+        return offline.decode(self.engine, segments, length)
 
     def keep_in_run(self) -> None:
         """Called before anything is published that only this model can decode."""

@@ -17,11 +17,11 @@ import jax
 import numpy as np
 
 from codec import traces
+from codec.audio.reading import fit
 from codec.config import ModelConfig
-from codec.data.audio import fit
-from codec.families.module import apply_quantizer
 from codec.inference.network import Network, output_length
 from codec.inference.windows import Window, Windows
+from codec.module import apply_quantizer
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 

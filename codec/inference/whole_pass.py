@@ -14,11 +14,11 @@ import jax
 import numpy as np
 
 from codec import traces
+from codec.audio.reading import fit
 from codec.config import ModelConfig
-from codec.data.audio import fit
-from codec.families.module import apply_quantizer
 from codec.inference.network import Network
 from codec.inference.windows import Window, Windows, scaled_frames
+from codec.module import apply_quantizer
 from codec.nn.interface import Variables
 
 _FRAMES = 256

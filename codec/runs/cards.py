@@ -4,7 +4,7 @@ from typing import Any
 
 from codec import files
 from codec.config import ModelConfig
-from codec.data import arrays
+from codec.data.sources import arrays
 from codec.formats.card import shortened
 from codec.runs.folder import HISTORY, VALIDATION, Init, Run
 

@@ -10,7 +10,7 @@ from codec import files
 from codec.config import differences, dump, validate
 from codec.config.run import RunConfig
 from codec.data import sources
-from codec.data.arrays import Pairs
+from codec.data.sources.arrays import Pairs
 from codec.errors import CodecError
 from codec.runs import models
 from codec.runs.folder import CHECKPOINTS, CONFIG, HISTORY, MODEL, SAMPLES, Init, Record, Run

@@ -19,12 +19,12 @@ from codec import files, outputs
 from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig, validate
 from codec.errors import CodecError, CodecWarning
-from codec.families.identity import Fingerprint
-from codec.families.module import with_quantizer_variables
 from codec.formats import card, detect, folders, native
 from codec.formats.credit import Credit
 from codec.formats.weights import SafetensorsFile
+from codec.identity import Fingerprint
 from codec.inference.model import Model
+from codec.module import with_quantizer_variables
 from codec.nn.interface import Variables
 from codec.runs import cards
 from codec.runs.checkpoints import Checkpoints, Damaged

@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from codec import loading
-from codec.data import damage
+from codec.audio import damage
 from codec.errors import CodecError, CodecWarning
 from codec.inference.model import Model
 from codec.losses.objective import OwnLosses
 from codec.runs.folder import Run
-from codec.training import arguments, loop, side_effects, waiting
+from codec.training import arguments, loop, side_effects
 from codec.training.arguments import Audio, Place
-from codec.training.display import Display
 from codec.training.interruption import Interruption
 from codec.training.recorder import OnLog
+from codec.training.report import waiting
+from codec.training.report.display import Display
 from codec.training.request import Request
 from parallel import ParallelError
 from parallel.runtime import cluster, host

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from codec.data import arrays
-from codec.data.arrays import Pairs
+from codec.data.sources import arrays
+from codec.data.sources.arrays import Pairs
 from codec.errors import CodecError
 from codec.losses.objective import OwnLosses
 from codec.training.overrides import as_overrides

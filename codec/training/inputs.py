@@ -9,16 +9,18 @@ from contextlib import suppress
 import numpy as np
 
 from codec.config.run import RunConfig
-from codec.data import SAMPLE, arrays, corpus, members, sources, split
-from codec.data.arrays import Pairs
+from codec.data import SAMPLE, corpus, members, sources, split
 from codec.data.clips import ClipSampler, spread
 from codec.data.corpus import Recording
+from codec.data.sources import arrays
+from codec.data.sources.arrays import Pairs
 from codec.data.twins import Twins
 from codec.errors import CodecError
 from codec.runs.folder import RECORDINGS
-from codec.runs.recordings import EarlierData
-from codec.training import cores, memory
-from codec.training.display import Display
+from codec.runs.used_recordings import EarlierData
+from codec.training import cores
+from codec.training.layout import memory
+from codec.training.report.display import Display
 
 _LINE_SECONDS = 30
 

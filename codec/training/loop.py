@@ -17,14 +17,16 @@ from codec.config import differences
 from codec.errors import CodecError
 from codec.runs.folder import TENSORBOARD, Run
 from codec.runs.history import Command, describe_loss_change
-from codec.training import fitting, layout, layout_notes, memory, startup, waiting
-from codec.training.display import Display
-from codec.training.forecast import Forecast
-from codec.training.health import DataHealth, Health, PaceHealth
-from codec.training.logs import Logs
-from codec.training.mesh_step import MeshStep, Metrics, State, without_moments
-from codec.training.profiling import Profiler
+from codec.training import startup
+from codec.training.layout import compiling, memory, meshes, notes
+from codec.training.layout.mesh_step import MeshStep, Metrics, State, without_moments
 from codec.training.recorder import OnLog, Recorder, due
+from codec.training.report import waiting
+from codec.training.report.display import Display
+from codec.training.report.forecast import Forecast
+from codec.training.report.health import DataHealth, Health, PaceHealth
+from codec.training.report.logs import Logs
+from codec.training.report.profiling import Profiler
 from codec.training.startup import Beginning
 from codec.training.task import Task
 from codec.training.validator import Validator, missed_step
@@ -67,8 +69,8 @@ def train(job: Job, task: Task, run: Run, command: Command, options: Options) ->
         task.introduce(display)
         memory.check([*task.needs(), memory.of_activations(config)])
         mesh = task.mesh()
-        layout_notes.show(config, mesh, display)
-        if advice := layout.idle_gpu_advice():
+        notes.show(config, mesh, display)
+        if advice := meshes.idle_gpu_advice():
             display.warn(advice)
 
         beginning = startup.begin(job, task, run, command, display, lock)
@@ -268,7 +270,7 @@ class _Loop:
 
     def _compile(self, number: int) -> MeshStep:
         self.job.doing("compiling", number, long=True)
-        step = fitting.compiled_step(self.task, self.mesh, number, self.display.say)
+        step = compiling.compiled_step(self.task, self.mesh, number, self.display.say)
         self.job.agree({f"the number of microbatches from step {number} on": step.microbatches})
         self.job.meet(number)
         return step

@@ -15,7 +15,7 @@ from codec.config import Config, ModelConfig
 from codec.config.run import RunConfig
 from codec.errors import CodecError
 from codec.nn.interface import Variables, leading_input_axes
-from codec.training import chain
+from codec.training.codec import chain
 
 InputAxes = Callable[[Sequence[str], int], int]
 """From a parameter's path and its number of axes to how many of those are a matrix's inputs."""

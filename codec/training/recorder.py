@@ -8,14 +8,14 @@ from typing import Any
 from codec import files
 from codec.config import differences
 from codec.config.run import RunConfig
-from codec.runs import history, recordings
+from codec.runs import history, used_recordings
 from codec.runs.checkpoints import Checkpoints
 from codec.runs.folder import CHECKPOINTS, METRICS, VALIDATION
-from codec.training import memory
 from codec.training.background import Background
-from codec.training.display import Display
-from codec.training.logs import Logs
-from codec.training.mesh_step import State
+from codec.training.layout import memory
+from codec.training.layout.mesh_step import State
+from codec.training.report.display import Display
+from codec.training.report.logs import Logs
 from codec.training.startup import Beginning
 from codec.training.task import Task
 from codec.training.validator import Validator
@@ -144,7 +144,7 @@ class Recorder:
             "damaged_checkpoints": self._checkpoints.set_aside_after(done),
         }
         history.log(run, record, done, {key: value for key, value in changes.items() if value})
-        recordings.write(run, inputs.training, inputs.held_out, inputs.earlier)
+        used_recordings.write(run, inputs.training, inputs.held_out, inputs.earlier)
         history.commit(run, record, self._config)
 
     def _save(self, number: int, state: State) -> None:

@@ -11,14 +11,15 @@ import jax
 from codec import loading
 from codec.config import Config, preset_names, resolve
 from codec.config.resolve import flatten, is_for_fine_tuning, parse_override, read_values
-from codec.data.arrays import Pairs
+from codec.data.sources.arrays import Pairs
 from codec.errors import CodecError
 from codec.losses.objective import OwnLosses
 from codec.runs import folder, history
 from codec.runs.folder import CONFIG, RECORD, Init, Run
 from codec.runs.history import Command
-from codec.training import finetune, precision
-from codec.training.codec_task import CodecTask
+from codec.training import precision
+from codec.training.codec import finetune
+from codec.training.codec.task import CodecTask
 
 _DATA_KEYS = ("sources", "valid")
 

@@ -21,11 +21,11 @@ from codec.runs import file_system, history
 from codec.runs.checkpoints import Checkpoints
 from codec.runs.folder import CHECKPOINTS, Run
 from codec.runs.history import Command
-from codec.runs.recordings import EarlierData
-from codec.training.display import Display
-from codec.training.forecast import describe_work
+from codec.runs.used_recordings import EarlierData
 from codec.training.inputs import Inputs
-from codec.training.mesh_step import State
+from codec.training.layout.mesh_step import State
+from codec.training.report.display import Display
+from codec.training.report.forecast import describe_work
 from codec.training.task import Task
 from parallel.runtime.job import Job
 

@@ -7,11 +7,11 @@ from jax.sharding import Mesh
 
 from codec.config.run import RunConfig
 from codec.runs.folder import Run
-from codec.training.display import Display
-from codec.training.health import Health
 from codec.training.inputs import Inputs
-from codec.training.memory import Need
-from codec.training.mesh_step import MeshStep, State
+from codec.training.layout.memory import Need
+from codec.training.layout.mesh_step import MeshStep, State
+from codec.training.report.display import Display
+from codec.training.report.health import Health
 from codec.training.validation import Occasion
 
 

@@ -15,10 +15,10 @@ from codec.files import read_rows
 from codec.inference.model import Model
 from codec.runs import models
 from codec.runs.folder import BEST, VALIDATION, Run
-from codec.training import comparison
-from codec.training.comparison import Results
-from codec.training.display import Display
-from codec.training.logs import Logs
+from codec.training.report import comparison
+from codec.training.report.comparison import Results
+from codec.training.report.display import Display
+from codec.training.report.logs import Logs
 
 SAMPLES = 2
 MAX_BANDWIDTHS = 8

@@ -17,9 +17,9 @@ from codec.inference.engine import is_accelerated
 from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import CHECKPOINTS, VALIDATION, Run
 from codec.training.background import Background
-from codec.training.display import Display
-from codec.training.logs import Logs
-from codec.training.mesh_step import State, without_moments
+from codec.training.layout.mesh_step import State, without_moments
+from codec.training.report.display import Display
+from codec.training.report.logs import Logs
 from codec.training.startup import Beginning
 from codec.training.task import Task
 from codec.training.validation import Occasion

@@ -7,7 +7,7 @@ from itertools import groupby
 import jax
 import numpy as np
 
-from codec.data.audio import fit, resample
+from codec.audio.reading import fit, resample
 from codec.errors import CodecError
 from codec.wav2vec2 import loading
 from codec.wav2vec2.architecture import SAMPLE_RATE

@@ -10,7 +10,7 @@ from codec.config import resolve
 from codec.data import SAMPLE
 from codec.files import read_rows
 from codec.nn.kernels import platforms
-from tests.cases import LIKE_48KHZ, SPEECH, random_model, real_audio, relative_error
+from tests.support.cases import LIKE_48KHZ, SPEECH, random_model, real_audio, relative_error
 
 pytestmark = pytest.mark.accelerator
 FULL_SIZE = resolve("encodec_24khz").model

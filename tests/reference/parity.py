@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import torch
 
-from tests.cases import relative_error
+from tests.support.cases import relative_error
 
 # The PyTorch packages warn about their own deprecations and empty mel bands.
 PEER_WARNINGS = "ignore:::(torch|encodec|audiocraft|transformers|omegaconf).*"

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from safetensors.numpy import save_file
 
-from tests.cases import ARCHITECTURES, JUDGED, RECORDED, real_audio
 from tests.reference import peers
+from tests.support.cases import ARCHITECTURES, JUDGED, RECORDED, real_audio
 
 
 def save(name, weights, **outputs):

@@ -15,13 +15,13 @@ from omegaconf import OmegaConf
 import codec
 from codec.config import resolve
 from codec.discriminators.ensemble import Ensemble
-from codec.families.encodec import EncodecConfig
-from codec.formats import encodec_tensors
+from codec.families.encodec import tensors
+from codec.families.encodec.model import EncodecConfig
 from codec.formats.transformers import write as write_transformers
-from codec.training import finetune
-from tests.cases import ARCHITECTURES, assert_identical, random_model, real_audio, relative_error
+from codec.training.codec import finetune
 from tests.reference import peers
 from tests.reference.parity import PEER_WARNINGS, assert_parity, assert_same_codes
+from tests.support.cases import ARCHITECTURES, assert_identical, random_model, real_audio, relative_error
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(PEER_WARNINGS)]
 
@@ -179,8 +179,7 @@ def assert_same_discriminator(config, begin, peer):
 def test_half_precision_views_of_one_storage(tmp_path, dtype):
     config = ARCHITECTURES["causal"]
     weights = {
-        k: torch.from_numpy(v).to(dtype)
-        for k, v in encodec_tensors.to_torch(config, random_model(config).variables).items()
+        k: torch.from_numpy(v).to(dtype) for k, v in tensors.to_torch(config, random_model(config).variables).items()
     }
     storage = torch.zeros(2 * sum(value.numel() for value in weights.values()), dtype=dtype)
     places = storage[1::2].split([value.numel() for value in weights.values()])
@@ -189,7 +188,7 @@ def test_half_precision_views_of_one_storage(tmp_path, dtype):
     }
     torch.save(views, tmp_path / "views.th")
     (tmp_path / "preset.yaml").write_text(yaml.safe_dump({"model": config.model_dump(mode="json")}))
-    expected = encodec_tensors.from_torch(config, {key: value.float().numpy() for key, value in weights.items()})
+    expected = tensors.from_torch(config, {key: value.float().numpy() for key, value in weights.items()})
     assert_identical(codec.load(tmp_path / "views.th", str(tmp_path / "preset.yaml")).variables, expected)
 
 

@@ -11,13 +11,13 @@ import transformers
 
 import codec
 from codec.config import resolve_model
-from codec.families.dac import DacConfig
-from codec.families.module import initial_variables
-from codec.formats import dac_tensors
-from tests.cases import assert_identical, real_audio, relative_error
-from tests.dac_models import SMALL, random_dac
+from codec.families.dac import tensors
+from codec.families.dac.model import DacConfig
+from codec.module import initial_variables
 from tests.reference.dac_peers import DAC, DAC_WARNINGS, Discriminator
 from tests.reference.parity import PEER_WARNINGS
+from tests.support.cases import assert_identical, real_audio, relative_error
+from tests.support.dac_models import SMALL, random_dac
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(PEER_WARNINGS, DAC_WARNINGS)]
 
@@ -170,7 +170,7 @@ def test_descripts_other_files_are_named(tmp_path, refused):
 def test_the_quantizers_losses_and_gradients_under_dropout_are_descripts(monkeypatch):
     model, peer, draw = random_dac(SMALL), new_descript(SMALL), np.random.default_rng(0)
     params = model.variables["params"]
-    peer.load_state_dict({k: torch.tensor(v) for k, v in dac_tensors.to_torch(SMALL, params, "descript").items()})
+    peer.load_state_dict({k: torch.tensor(v) for k, v in tensors.to_torch(SMALL, params, "descript").items()})
     latents, cotangent = draw.standard_normal((2, 4, 30, SMALL.latent_dim), np.float32)
     peer.quantizer.quantizer_dropout = 0.5
     monkeypatch.setattr(torch, "randint", lambda *_: torch.tensor([2, 1, 1, 1]))  # Only the first half drops.
@@ -184,7 +184,7 @@ def test_the_quantizers_losses_and_gradients_under_dropout_are_descripts(monkeyp
         return (result.values * cotangent).mean() + own_losses, result
 
     (by_weight, by_latent), result = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(params["quantizer"], latents)
-    ours = dac_tensors.to_torch(SMALL, params | {"quantizer": by_weight}, "descript")
+    ours = tensors.to_torch(SMALL, params | {"quantizer": by_weight}, "descript")
     pairs = [(ours[f"quantizer.{name}"], value.grad) for name, value in peer.quantizer.named_parameters()]
     pairs += [(by_latent.mT, given.grad), (result.values.mT, values)]
     pairs += [(result.losses["commitment"], commitment), (result.losses["codebook"], codebook)]
@@ -194,7 +194,7 @@ def test_the_quantizers_losses_and_gradients_under_dropout_are_descripts(monkeyp
 def test_new_weights_are_drawn_as_descripts():
     config = DacConfig(filters=32, strides=(4,), decoder_width=256, latent_dim=128, codebooks=1)
     drawn = jax.jit(initial_variables, static_argnums=0)(config, jax.random.key(0, impl="rbg"))
-    ours = dac_tensors.to_torch(config, drawn["params"], "descript")
+    ours = tensors.to_torch(config, drawn["params"], "descript")
     for name, theirs in new_descript(config).state_dict().items():
         sizes = [np.sqrt(np.mean(np.square(value))) for value in (ours[name], theirs.numpy())]
         assert sizes[0] == pytest.approx(sizes[1], rel=0.15), name

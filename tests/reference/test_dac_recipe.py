@@ -10,17 +10,18 @@ import torch
 from codec.config import resolve
 from codec.data import augmentation
 from codec.discriminators.ensemble import Ensemble
-from codec.formats import dac_tensors
+from codec.families.dac import tensors as dac_tensors
 from codec.losses import adversarial
 from codec.losses.log_mel import LogMelLoss
-from codec.training import layout, state
-from codec.training.phases import Phase
-from codec.training.step import Step
+from codec.training.codec import state
+from codec.training.codec.phases import Phase
+from codec.training.codec.step import Step
+from codec.training.layout import meshes
 from parallel.mesh import to_host
-from tests.cases import assert_close, real_audio, relative_error
-from tests.layouts import take
 from tests.reference import dac_peers
 from tests.reference.dac_peers import AudioSignal
+from tests.support.cases import assert_close, real_audio, relative_error
+from tests.support.layouts import take
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(dac_peers.DAC_WARNINGS)]
 
@@ -190,7 +191,7 @@ def test_the_gradients_of_a_step_and_the_weights_after_three_are_descripts(float
     # The clips end before the samples that descript's decoder loses. The rate falls fast enough to be seen.
     keys = ["data.clip_seconds=0.09875", "train.batch_size=6", "optimizer.rate_decay=0.9", "train.precision=float64"]
     config = resolve("dac_tiny", [*keys, "mesh.data=1"])
-    peer, step = TheirTrainer(config), Step(config, layout.mesh_for(config), Phase.ADVERSARIAL)
+    peer, step = TheirTrainer(config), Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL)
     first = peer.as_ours(lambda weight: weight)
     usage = np.ones((config.model.codebooks, config.model.codebook_size))
     variables = {"params": first[0], "ema": {"quantizer": {"usage": usage}}}

@@ -8,12 +8,12 @@ import torch
 
 import codec
 from codec.config import resolve
-from codec.inference.recordings import Segment
-from tests.cases import real_audio, relative_error
+from codec.inference.offline import Segment
+from tests.bitstream.test_ecdc import packed, split
+from tests.bitstream.test_entropy import saved
 from tests.reference import peers
 from tests.reference.parity import PEER_WARNINGS
-from tests.test_ecdc import packed, split
-from tests.test_entropy import saved
+from tests.support.cases import real_audio, relative_error
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(PEER_WARNINGS)]
 meta = importlib.import_module("encodec.compress")

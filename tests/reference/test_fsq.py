@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from codec.quantizers.fsq import FiniteScalarQuantizer
-from tests.cases import relative_error
+from tests.support.cases import relative_error
 
 with warnings.catch_warnings(action="ignore"):
     from vector_quantize_pytorch import FSQ

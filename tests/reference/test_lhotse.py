@@ -7,7 +7,7 @@ from lhotse.kaldi import export_to_kaldi
 
 from codec import CodecError
 from codec.data import sources
-from tests.corpora import TEXTS, write_audio
+from tests.support.corpora import TEXTS, write_audio
 
 pytestmark = pytest.mark.reference
 

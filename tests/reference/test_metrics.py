@@ -7,8 +7,8 @@ import torchaudio
 from torchmetrics.functional.audio import scale_invariant_signal_noise_ratio
 
 from codec.evaluation import metrics, opus
-from tests.cases import LIKE_48KHZ, real_audio
 from tests.reference.parity import PEER_WARNINGS
+from tests.support.cases import LIKE_48KHZ, real_audio
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(PEER_WARNINGS)]
 

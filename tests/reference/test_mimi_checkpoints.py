@@ -13,11 +13,11 @@ import yaml
 
 import codec
 from codec.data import SAMPLE
-from codec.families.mimi import MimiConfig
-from codec.formats import moshi
-from tests.cases import assert_identical, real_audio, relative_error
+from codec.families.mimi import moshi
+from codec.families.mimi.model import MimiConfig
 from tests.reference import mimi_peers
 from tests.reference.mimi_peers import Moshi, Transformers
+from tests.support.cases import assert_identical, real_audio, relative_error
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(mimi_peers.MIMI_WARNINGS)]
 

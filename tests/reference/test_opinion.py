@@ -12,8 +12,8 @@ from speechmos import dnsmos
 import codec
 from codec.evaluation import opinion
 from codec.evaluation.pieces import ClipScorer
-from tests.cases import SPEECH
 from tests.reference.parity import PEER_WARNINGS
+from tests.support.cases import SPEECH
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(PEER_WARNINGS)]
 

@@ -6,7 +6,7 @@ import transformers
 
 import codec
 from codec.wav2vec2.recogniser import Recogniser
-from tests.cases import SPEECH
+from tests.support.cases import SPEECH
 
 pytestmark = [pytest.mark.reference, pytest.mark.full_size]
 

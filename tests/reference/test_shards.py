@@ -7,7 +7,7 @@ import pytest
 
 from codec.data import sources
 from codec.errors import CodecWarning
-from tests.shard_files import RATE, encoded, heard, samples
+from tests.support.shard_files import RATE, encoded, heard, samples
 
 with warnings.catch_warnings(action="ignore"):
     import datasets

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import codec
-from codec.inference.tokens import parquet
-from tests.cases import random_model
-from tests.test_tokenize import CONFIG
-from tests.test_tokens import write_manifest
+from codec.tokens import parquet
+from tests.support.cases import random_model
+from tests.tokens.test_tokenize import CONFIG
+from tests.tokens.test_tokens import write_manifest
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore")]
 

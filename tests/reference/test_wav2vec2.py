@@ -8,7 +8,7 @@ import transformers
 
 import codec
 from codec.wav2vec2 import loading
-from tests.cases import SPEECH, relative_error
+from tests.support.cases import SPEECH, relative_error
 
 pytestmark = pytest.mark.reference
 

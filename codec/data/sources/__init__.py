@@ -5,24 +5,13 @@ import re
 from pathlib import Path
 from typing import Protocol
 
-from codec.data import arrays, token_folders
+from codec.audio.decoders import AUDIO_SUFFIXES
 from codec.data.corpus import Corpus
-from codec.data.decoders import AUDIO_SUFFIXES
 from codec.data.index_cache import Progress
-from codec.data.sources import (
-    audio_file,
-    common_voice,
-    file_list,
-    folder,
-    id_list,
-    json_list,
-    kaldi,
-    lhotse,
-    manifest_folder,
-    shards,
-    tfds,
-)
+from codec.data.sources import arrays, audio_file, folder, manifest_folder, token_folders
+from codec.data.sources.lists import common_voice, file_list, id_list, json_list, kaldi, lhotse
 from codec.data.sources.request import Request
+from codec.data.sources.shards import dataset, tfds
 from codec.errors import CodecError
 
 
@@ -38,7 +27,7 @@ class Kind(Protocol):
 
 KINDS: list[Kind] = [
     kaldi,
-    shards,
+    dataset,
     tfds,
     lhotse,
     json_list,

@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from codec.audio.decoders import is_audio_name
 from codec.data.corpus import Corpus, Recording
-from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
-from codec.data.lists import headings, pairing
-from codec.data.lists.entries import Entry, warn
-from codec.data.lists.pairing import Pairing
-from codec.data.lists.paths import locate_all, roots_of
-from codec.data.lists.text import first_lines, is_json, lines_of
 from codec.data.probing import probe_files
-from codec.data.sources import file_list, json_list, shards
+from codec.data.sources.lists import file_list, headings, json_list, pairing
+from codec.data.sources.lists.entries import Entry, warn
+from codec.data.sources.lists.pairing import Pairing
+from codec.data.sources.lists.paths import locate_all, roots_of
+from codec.data.sources.lists.text import first_lines, is_json, lines_of
 from codec.data.sources.request import Request
+from codec.data.sources.shards import dataset
 from codec.data.sources.walking import files_in
 from codec.errors import CodecError
 
@@ -36,8 +36,8 @@ def index(path: Path, request: Request) -> Corpus:
     texts = [] if request.audio_only else [name for name in paths if name.lower().endswith(pairing.SUFFIXES)]
     if texts and recordings:
         recordings = _with_transcripts(path, recordings, texts, request.progress)
-    if packed := list(filter(shards.is_shard_name, paths)):
-        joined = shards.joined_with(recordings, path, packed, request)
+    if packed := list(filter(dataset.is_shard_name, paths)):
+        joined = dataset.joined_with(recordings, path, packed, request)
         recordings, left_out = joined.recordings, left_out + joined.left_out
     return Corpus(recordings, left_out + found.left_out)
 

@@ -5,8 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from codec.data.corpus import Corpus
-from codec.data.lists.entries import warn
-from codec.data.sources import folder, json_list, lhotse, walking
+from codec.data.sources import folder, walking
+from codec.data.sources.lists import json_list, lhotse
+from codec.data.sources.lists.entries import warn
 from codec.data.sources.request import Request
 from codec.errors import CodecError
 

@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from codec.data import token_folders
+from codec.audio.decoders import is_audio_name
 from codec.data.corpus import Corpus
-from codec.data.decoders import is_audio_name
 from codec.data.index_cache import Progress
+from codec.data.sources import token_folders
 
 
 def audio_missed_by(found: Corpus, path: Path, progress: Progress) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from codec import files
 from codec.errors import CodecError
-from codec.formats.onnx import recordings, streams
+from codec.formats.onnx import offline, streams
 from codec.formats.onnx.graph import Graph
 from codec.formats.onnx.networks import Networks
 from codec.inference.model import Model
@@ -17,7 +17,7 @@ DESCRIPTION = "codec.json"
 
 def write(model: Model, folder: Path) -> None:
     networks = Networks(model)
-    graphs = [recordings.encoder(networks), recordings.decoder(networks)]
+    graphs = [offline.encoder(networks), offline.decoder(networks)]
     stream_graphs, stream_description = _streams(model, networks)
     description = _description(model, networks.codebooks) | {"streams": stream_description}
     with files.new_folder(folder) as draft:

@@ -6,7 +6,7 @@ import numpy as np
 
 from codec.errors import CodecError
 from codec.formats.onnx.graph import Value
-from codec.formats.onnx.state import Scope
+from codec.formats.onnx.stream_state import Scope
 from codec.nn.frames import WholeFrames
 from codec.nn.layers import Conv, Residual, Upsample, fold_gain
 from codec.nn.rate_change import DepthwiseUpsample, Downsample

@@ -9,18 +9,20 @@ import numpy as np
 
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.families.module import quantizer_variables
-from codec.formats.onnx import convolutions, recurrent, spectral
-from codec.formats.onnx import source_filter as source_filter_forms
+from codec.families.spectral import frames, gated, onnx_frames, source_filter
+from codec.families.spectral import onnx_source_filter as source_filter_forms
+from codec.formats.onnx import convolutions, recurrent
 from codec.formats.onnx.graph import Value
 from codec.formats.onnx.quantizers import CODERS
-from codec.formats.onnx.state import Scope, State
+from codec.formats.onnx.stream_state import Scope, State
 from codec.inference.model import Model
 from codec.inference.network import Network
-from codec.nn import attention, frames, gated, layers, lstm, rate_change, snake, source_filter, spectral_frames
+from codec.module import quantizer_variables
+from codec.nn import attention, layers, lstm, rate_change, snake
+from codec.nn.frames import WholeFrames
 
 _LAYERS: dict[type, Callable[[Any, Scope, Value], Value]] = {
-    frames.WholeFrames: convolutions.whole_frames,
+    WholeFrames: convolutions.whole_frames,
     layers.Conv: convolutions.conv,
     layers.Upsample: convolutions.upsample,
     layers.Residual: convolutions.residual,
@@ -31,10 +33,10 @@ _LAYERS: dict[type, Callable[[Any, Scope, Value], Value]] = {
     rate_change.DepthwiseUpsample: convolutions.depthwise_upsample,
     lstm.LSTM: recurrent.lstm,
     attention.TransformerLayer: recurrent.transformer,
-    gated.Linear: spectral.linear,
-    gated.GatedBlock: spectral.gated_block,
-    spectral_frames.Analysis: spectral.analysis,
-    spectral_frames.Synthesis: spectral.synthesis,
+    gated.Linear: onnx_frames.linear,
+    gated.GatedBlock: onnx_frames.gated_block,
+    frames.Analysis: onnx_frames.analysis,
+    frames.Synthesis: onnx_frames.synthesis,
     source_filter.SourceFilterAnalysis: source_filter_forms.analysis,
     source_filter.SourceFilterSynthesis: source_filter_forms.synthesis,
 }

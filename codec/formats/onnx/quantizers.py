@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from codec.families.spectral.onnx_frames import affine
 from codec.formats.onnx.graph import Value
-from codec.formats.onnx.spectral import affine
 from codec.nn.interface import Variables
 from codec.quantizers.factorized import FactorizedQuantizer
 from codec.quantizers.fsq import FiniteScalarQuantizer

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from codec.formats.onnx.graph import Value
-from codec.formats.onnx.state import Scope
+from codec.formats.onnx.stream_state import Scope
 from codec.nn.attention import TransformerLayer
 from codec.nn.lstm import LSTM
 

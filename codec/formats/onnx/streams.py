@@ -5,7 +5,7 @@ import numpy as np
 from codec.formats.onnx import inputs
 from codec.formats.onnx.graph import Graph, Value
 from codec.formats.onnx.networks import Networks
-from codec.formats.onnx.state import State
+from codec.formats.onnx.stream_state import State
 
 
 def encoder(networks: Networks, first_samples: int) -> State:

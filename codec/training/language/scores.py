@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from codec.audio.reading import fit
 from codec.bitstream import predictor
 from codec.config.language import LanguageRun
-from codec.data.audio import fit
 from codec.training.language import state as states
 from codec.training.language.step import bits
 

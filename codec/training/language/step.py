@@ -10,11 +10,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array
 
 from codec.config.language import LanguageRun
-from codec.families.module import CodecModule, for_coding
+from codec.module import CodecModule, for_coding
 from codec.nn.interface import Variables
 from codec.training import optimizers
 from codec.training.language.state import LanguageState, networks, shapes
-from codec.training.mesh_step import MeshStep, Metrics
+from codec.training.layout.mesh_step import MeshStep, Metrics
 from parallel import Block, Context, Output, Pipeline, block
 
 

@@ -14,18 +14,19 @@ from codec.bitstream import language, predictor
 from codec.bitstream.encoded import split_codes
 from codec.config.language import LanguageRun
 from codec.errors import CodecError
-from codec.families.module import apply_quantizer
 from codec.formats import folders, native
 from codec.inference.model import Model
+from codec.module import apply_quantizer
 from codec.runs.folder import VALIDATION, Run
-from codec.training import layout, memory, validation
-from codec.training.display import Display
-from codec.training.health import Health
+from codec.training import validation
 from codec.training.inputs import Inputs
 from codec.training.language import state as states
 from codec.training.language.scores import bits_a_code
 from codec.training.language.state import LanguageState
 from codec.training.language.step import LanguageStep, chain
+from codec.training.layout import memory, meshes
+from codec.training.report.display import Display
+from codec.training.report.health import Health
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class LanguageTask:
         return memory.of_state_and_batch(self.config, self.shapes())
 
     def mesh(self) -> Mesh:
-        return layout.checked_mesh(self.config, [([block.name for block in chain(self.config)], self.config.mesh.cuts)])
+        return meshes.checked_mesh(self.config, [([block.name for block in chain(self.config)], self.config.mesh.cuts)])
 
     def shapes(self) -> LanguageState:
         return states.shapes(self.config)

@@ -1,0 +1,1 @@
+"""One recording in or out: decoding, resampling and writing."""

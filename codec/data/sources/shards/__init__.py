@@ -1,0 +1,1 @@
+"""Corpora packed into a few large files: WebDataset, parquet, Arrow and TFDS."""

@@ -1,0 +1,1 @@
+"""EnCodec, and its checkpoints in Meta's packages and in transformers."""

@@ -1,0 +1,1 @@
+"""Mimi, and its checkpoints in the moshi package and in transformers."""

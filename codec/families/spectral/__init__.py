@@ -1,0 +1,1 @@
+"""The spectral family, with its layers and their ONNX forms."""

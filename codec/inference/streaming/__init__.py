@@ -1,0 +1,1 @@
+"""Coding as the audio or the codes arrive."""

@@ -1,0 +1,66 @@
+"""The interface of a layout, which is how a token folder stores rows and codes: as arrays, or in parquet shards."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from codec.tokens.header import NPY, Row
+from codec.tokens.table import Table
+
+Coded = tuple[Row, np.ndarray]
+"""A recording's row, and its codes as [codebooks, frames]."""
+
+
+class Store(Protocol):
+    """The writing side of a layout. All processes call `save`, and only the first calls the other methods."""
+
+    def load(self, table: Table) -> None:
+        """Put the folder's rows into the table, those that a killed job has saved included."""
+
+    def parts(self, seconds: Sequence[float], corpus_seconds: float, corpus_size: int) -> Iterator[int]:
+        """Yield the sizes of the consecutive parts that recordings of these lengths make. No part is shared."""
+
+    def place(self, table: Table, name: str, earlier: Row | None, part: int) -> Row:
+        """Return the keys that say where a recording's codes go. `earlier` is its row, if it had one."""
+
+    def save(self, coded: Iterable[Coded], workspace: Path, process: int) -> None:
+        """Store the recordings as they come. Unfinished files go in `workspace`."""
+
+    def load_saved(self, table: Table) -> None:
+        """Put the rows that the processes of this job have saved into the table."""
+
+    def write(self, table: Table) -> None:
+        """Make the folder list what the table lists, in an order that loses no row if the process is killed."""
+
+
+class Reader(Protocol):
+    """The reading side of a layout. It can be pickled, and used from several threads."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, number: int) -> Coded:
+        """Return one recording. Its codes may be a memory map."""
+
+    def rows(self) -> Iterator[Row]:
+        """Yield every row in order, without reading any codes."""
+
+
+def store_for(folder: Path, layout: str) -> Store:
+    return _module(layout).Store(folder)
+
+
+def reader_for(folder: Path, layout: str) -> Reader:
+    return _module(layout).Reader(folder)
+
+
+def _module(layout: str) -> Any:
+    # Importing pyarrow takes time and memory that a folder of arrays need not pay.
+    if layout == NPY:
+        from codec.tokens import npy
+
+        return npy
+    from codec.tokens import parquet
+
+    return parquet

@@ -1,0 +1,1 @@
+"""Training a codec. One step is `step.py`, `chain.py` and `update.py`."""

@@ -1,0 +1,190 @@
+"""From what a global batch measured to the next state. Every layout does this alike, outside the pipeline.
+
+The functions that take a `TrainState` work on any subset of the blocks, so that each stage can update its own.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array
+
+from codec.config import Config
+from codec.losses import balancer
+from codec.losses.objective import ADVERSARIAL
+from codec.nn.interface import Variables
+from codec.nn.kernels import platforms
+from codec.training import optimizers
+from codec.training.codec.chain import Shared
+from codec.training.codec.placement import Placement
+from codec.training.codec.state import TrainState
+from codec.training.layout.mesh_step import Metrics, State
+from parallel.pipeline.averaging import SMALL_ARRAY
+
+
+class Measured(NamedTuple):
+    """Means over the global batch."""
+
+    grads: Any
+    """Placed as the weights are."""
+    losses: dict[str, Array]
+    norms: dict[str, Array]
+    """The size of each loss's gradient at the decoder's output."""
+    statistics: Any
+    """The quantizer's own."""
+
+
+class _Given(NamedTuple):
+    """What the update of any block needs to know about the whole step."""
+
+    step: Array
+    rate: Array
+    generator_norm: Array
+    discriminator_norm: Array
+    update_discriminator: Array
+
+
+def update(
+    config: Config, placement: Placement, state: State, measured: Measured, shared: Shared, step: Array, settle: bool
+) -> tuple[State, Metrics]:
+    """Without `settle`, no code is replaced and the averaged weights stay. Local steps leave both to a meeting."""
+    dtype, adversarial = state.average.weight.dtype, "discriminator" in measured.losses
+    generator_norm, discriminator_norm = jnp.sqrt(placement.add_up(partial(_squared_norms, dtype), measured.grads))
+    finite = jnp.isfinite(generator_norm + discriminator_norm + optax.tree.norm(measured._replace(grads={})))
+    # An update from an empty norm would wreck Adam's moments for hundreds of steps, so that step only measures.
+    known = jnp.array([state.balancer[name].known for name in shared.multipliers], bool)
+    primed = known.all() | (not config.loss.balancer)
+    rate = config.optimizer.learning_rate * optimizers.schedule(config, step)
+    norms, logged_norms = _running_norms(config, state.balancer, measured.norms, shared.span)
+    quantizer = config.model.build_quantizer()
+    settings = config.quantizer if settle else config.quantizer.model_copy(update={"replace_below": 0.0})
+    update_quantizer = partial(quantizer.update, state.quantizer, measured.statistics, settings)
+    # With adversarial losses only, the codec has nothing to learn from while the discriminator warms up.
+    learns = bool(shared.multipliers)
+
+    def update_blocks(own: TrainState, grads: Variables, given: _Given) -> tuple[TrainState, Array]:
+        grads, squared_change = dict(grads), jnp.zeros((), dtype)
+        discriminator = grads.pop("discriminator", {})
+        if learns:
+            own, squared_change = _update_generator(config, own, grads, given)
+        if adversarial:
+            own = _update_discriminator(config, own, discriminator, given)
+        return (average_weights(config, own) if settle else own), squared_change
+
+    def apply() -> tuple[State, Metrics]:
+        given = _Given(step, rate, generator_norm, discriminator_norm, shared.update_discriminator)
+        new, squared_change = placement.change(update_blocks, state._replace(balancer=norms), measured.grads, given)
+        updated = update_quantizer()
+        events = {f"codebook/{name}": value for name, value in updated.metrics.items()}
+        if learns and config.train.freeze == "nothing":
+            new, restarted = new._replace(quantizer=updated.state), updated.restarted
+        else:
+            events, restarted = jax.tree.map(jnp.zeros_like, events), None
+        if settle:
+            new = average_codebook(config, new, restarted)
+        return new, events | {"train/update_norm": jnp.sqrt(squared_change)}
+
+    def discard() -> tuple[State, Metrics]:
+        first = {name: _choose(finite & ~old.known, norms[name], old) for name, old in state.balancer.items()}
+        events = jax.eval_shape(lambda: dict(update_quantizer().metrics))
+        zeros = {f"codebook/{name}": jnp.zeros_like(value) for name, value in events.items()}
+        kept = state._replace(balancer=first, skipped=state.skipped + ~finite)
+        return kept, zeros | {"train/update_norm": jnp.zeros((), dtype)}
+
+    new, events = platforms.cond(primed & finite, apply, discard)
+    used = config.model.codebooks_at(config.model.bandwidths[-1])
+    usage = quantizer.metrics(new.quantizer, measured.statistics, used)
+    return new, {
+        **{f"loss/{name}": value for name, value in measured.losses.items()},
+        **{f"balancer/{name}_norm": value for name, value in logged_norms.items()},
+        **{f"codebook/{name}": value for name, value in usage.items()},
+        **events,
+        "codebook/active": shared.active.mean(dtype=jnp.float32),
+        "train/learning_rate": rate,
+        "train/gradient_norm": generator_norm,
+        "train/discriminator_updated": shared.update_discriminator & adversarial,
+        "train/skipped": new.skipped,
+    }
+
+
+def _running_norms(
+    config: Config, before: balancer.Balancer, norms: dict[str, Array], span: Array | None
+) -> tuple[balancer.Balancer, dict[str, Array]]:
+    """The balancer's next state, and the norms to log. A norm that the step did not measure is logged as its mean."""
+    decay = config.loss.balancer_decay
+    after = balancer.update(before, norms, decay)
+    if span is None:
+        return after, norms
+    seldom = balancer.update(before, norms, decay, span)
+    means = {name: jnp.where(span > 0, norms[name], before[name].mean) for name in ADVERSARIAL}
+    return after | {name: seldom[name] for name in ADVERSARIAL}, norms | means
+
+
+def _squared_norms(dtype: Any, grads: Variables) -> Array:
+    """Of the codec's gradients, and of the discriminator's."""
+    generator = dict(grads)
+    discriminator = generator.pop("discriminator", {})
+    return jnp.array([_squared_norm(generator), _squared_norm(discriminator)], dtype)
+
+
+def _squared_norm(tree: Any) -> Array:
+    """The small arrays are summed together, since a sum over each would be a kernel for each."""
+    leaves = jax.tree.leaves(tree)
+    small = ravel_pytree([leaf for leaf in leaves if leaf.size < SMALL_ARRAY])[0]
+    return optax.tree.norm([small, *(leaf for leaf in leaves if leaf.size >= SMALL_ARRAY)], squared=True)
+
+
+def _update_generator(config: Config, state: TrainState, grads: Variables, given: _Given) -> tuple[TrainState, Array]:
+    """Apply the codec's optimiser. Also returns the squared norm of the change."""
+    optimizer = optimizers.for_generator(config, given.generator_norm)
+    trained = optimizers.trained(config, state.generator)
+    direction, moments = optimizer.update(optimizers.trained(config, grads), state.generator_optimizer, trained)
+    change = optax.tree.scale(given.rate, direction)
+    weights: Any = state.generator | optax.apply_updates(trained, change)  # type: ignore[operator]
+    squared_change = jnp.asarray(_squared_norm(change), given.generator_norm.dtype)
+    return state._replace(generator=weights, generator_optimizer=moments), squared_change
+
+
+def _update_discriminator(config: Config, state: TrainState, grads: Variables, given: _Given) -> TrainState:
+    optimizer = optimizers.for_discriminator(config, given.discriminator_norm)
+    share = optimizers.schedule(config, given.step, config.discriminator.start_step or 1)
+
+    def learn() -> tuple[Any, Any]:
+        direction, moments = optimizer.update(grads, state.discriminator_optimizer, state.discriminator)
+        change = optax.tree.scale(share * config.optimizer.discriminator_learning_rate, direction)
+        return optax.apply_updates(state.discriminator, change), moments
+
+    before = state.discriminator, state.discriminator_optimizer
+    weights, moments = platforms.cond(given.update_discriminator, learn, lambda: before)
+    return state._replace(discriminator=weights, discriminator_optimizer=moments)
+
+
+def average_weights(config: Config, state: TrainState, steps: Array | int = 1) -> TrainState:
+    """Move the averaged weights, as if the weights had been what they are now for so many steps."""
+    generator = _moved(config, state.average.generator, state.generator, state.average.weight, steps)[0]
+    return state._replace(average=state.average._replace(generator=generator))
+
+
+def average_codebook(config: Config, state: State, restarted: Any, steps: Array | int = 1) -> State:
+    """The same for the codebook. This also counts the steps, so it comes after `average_weights`."""
+    latest = state.quantizer.get("codebook", {})
+    codebook, weight = _moved(config, state.average.codebook, latest, state.average.weight, steps)
+    if restarted is not None:
+        # Halfway between a dead code and its replacement there is no data.
+        codebook = jax.tree.map(jnp.where, restarted, latest, codebook)
+    return state._replace(average=state.average._replace(codebook=codebook, weight=weight))
+
+
+def _moved(config: Config, average: Any, latest: Any, weight: Array, steps: Array | int) -> tuple[Any, Array]:
+    """The new average, and the sum of the decayed weights of all steps in it."""
+    decay = config.optimizer.average_decay
+    added = (1 - decay**steps) / (1 - decay)
+    weight = (decay**steps * weight + added).astype(weight.dtype)
+    return jax.tree.map(lambda old, new: old + (new - old) / (weight / added), average, latest), weight
+
+
+def _choose(condition: Array, new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

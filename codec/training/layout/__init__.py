@@ -1,0 +1,1 @@
+"""Running a step on devices: the mesh, microbatches and memory."""
