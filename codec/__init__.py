@@ -37,12 +37,12 @@ _HOMES = {
     "Encoded": "bitstream.encoded",
     "Model": "inference.model",
     "ResidualQuantizer": "quantizers.residual",
-    "Stream": "inference.streams",
-    "Tokens": "inference.tokens.reading",
+    "Stream": "inference.streaming.streams",
+    "Tokens": "tokens.reading",
     "compress": "compression",
     "decompress": "compression",
     "load": "loading",
-    "read_audio": "data.audio",
+    "read_audio": "audio.reading",
     "train": "training.api",
 }
 

@@ -16,7 +16,7 @@ from codec.config.architecture import ModelConfig
 from codec.nn import loudness
 from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import platforms
-from codec.nn.layers import AnyArray, widen
+from codec.nn.layers import AnyArray, upcast
 from codec.nn.padding import Lengths, Signal
 from codec.nn.sharding import with_automatic_axes
 
@@ -39,7 +39,8 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, latents: Signal, lengths: Lengths = None) -> Signal:
-        return self.config.finish(_in_turn(self.config.decoder_layers(), latents, lengths))
+        decoder = self.config.decoder_config
+        return decoder.finish(_in_turn(decoder.decoder_layers(), latents, lengths))
 
 
 def _in_turn(layers: list[Layer], x: Signal, lengths: Lengths) -> Signal:
@@ -69,7 +70,7 @@ class CodecModule(nn.Module):
             x, scale = normalise(self.config, jnp.asarray(audio))
             active = jnp.full(len(x), self.config.codebooks_at(bandwidth), jnp.int32)
             quantized = self.quantizer.quantize(self.encoder(x), active)
-            return rescale(self.decoder(quantized.values)[:, : audio.shape[1]], scale)
+            return rescale(self.decoder(quantized.values)[:, : self.config.output_samples(audio.shape[1])], scale)
 
     def latents(self, audio: GivenAudio) -> Float[Array, "batch frames latent_dim"]:
         """The encoder's output for the audio at its loudness scale, before quantization. It is differentiable."""
@@ -80,7 +81,7 @@ class CodecModule(nn.Module):
         """The codes, and each example's loudness scale if the model has one."""
         with _as_a_library():
             x, scale = normalise(self.config, jnp.asarray(audio))
-            return self.quantizer.encode(widen(self.encoder(x)), self.config.codebooks_at(bandwidth)), scale
+            return self.quantizer.encode(upcast(self.encoder(x)), self.config.codebooks_at(bandwidth)), scale
 
     def decode(self, codes: Codes, scale: Float[AnyArray, "batch"] | None = None) -> Audio:
         """Gives whole frames: cut the result to the length that was encoded."""

@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, SerializeAsAny, model_serializer, model_validator
+from pydantic import Field, SerializationInfo, SerializeAsAny, field_serializer, model_serializer, model_validator
 
 from codec.config.registry import FAMILIES, QUANTIZERS, Choice
-from codec.config.section import Section
+from codec.config.section import Section, unknown_key
 from codec.errors import CodecError
 
 if TYPE_CHECKING:
     from codec.nn.interface import Layer
-    from codec.quantizers.interface import Quantizer
 
 
 class QuantizerChoice(Choice):
@@ -23,6 +22,11 @@ class QuantizerChoice(Choice):
     supplied = ("codebooks", "codebook_size", "dim")
 
 
+_SHARED_WITH_THE_DECODER = ("family", "sample_rate", "channels", "latent_dim")
+_NO_QUANTIZER = {"codebooks": 1, "bandwidths": (), "quantizer": {"kind": "rvq"}}
+"""A decoder's config is that of a whole model of its family. Its quantizer is never built, so the simplest serves."""
+
+
 class ModelConfig(Section):
     """The keys that all families share. A family is a subclass, which adds its own keys and lists its layers.
 
@@ -30,8 +34,8 @@ class ModelConfig(Section):
     """
 
     family: str = "encodec"
-    """The kind of encoder and decoder: `encodec`, `spectral`, `dac`, `mimi`, or one that you have registered. It
-    decides which other keys `model` has."""
+    """The kind of encoder and decoder, such as `encodec` or `spectral`, or one that you have registered. It decides
+    which other keys `model` has."""
     sample_rate: int = Field(default=24000, ge=1000, le=384000)
     """The sample rate in Hz at which the model works. Audio files are resampled to it."""
     channels: Literal[1, 2] = 1
@@ -56,6 +60,10 @@ class ModelConfig(Section):
     quantizer: SerializeAsAny[QuantizerChoice] = Field(default_factory=lambda: QuantizerChoice.model_validate({}))
     """The quantizer, which turns each frame's vector into codes. It is written `{kind: NAME}` with that kind's own
     keys, and the built-in kinds are `rvq`, `fsq`, `factorized` and `split`."""
+    decoder: "SerializeAsAny[ModelConfig] | None" = None
+    """The keys in which the decoder differs from the encoder, such as `{filters: 64}`. With `family` it is another
+    family's decoder, and takes that family's keys. With `sample_rate` it gives audio at a higher rate. Its frames must
+    last as long as the encoder's. With null, the decoder is the family's own."""
 
     default_quantizer: ClassVar[str] = "rvq"
     """The kind of quantizer that the family has unless a config names another."""
@@ -125,6 +133,33 @@ class ModelConfig(Section):
             return {**values, "quantizer": {"kind": cls.for_values(values).default_quantizer, **quantizer}}
         return values
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_the_decoders_inherited_keys(cls, values: Any) -> Any:
+        if not (isinstance(values, Mapping) and isinstance(given := values.get("decoder"), Mapping)):
+            return values
+        family = cls.for_values(values)
+        inherited = {key: values.get(key, family.model_fields[key].default) for key in _SHARED_WITH_THE_DECODER}
+        if given.get("family", inherited["family"]) == inherited["family"]:
+            inherited |= {key: values[key] for key in family._network_keys() if key in values}
+        allowed = ["family", "sample_rate", *ModelConfig.for_values({**inherited, **given})._network_keys()]
+        if unknown := [key for key in given if key not in allowed]:
+            raise ValueError(unknown_key("decoder", str(unknown[0]), allowed))
+        return {**values, "decoder": {**inherited, **_NO_QUANTIZER, **given}}
+
+    @classmethod
+    def _network_keys(cls) -> list[str]:
+        """The keys that the family adds."""
+        return [key for key in cls.model_fields if key not in ModelConfig.model_fields]
+
+    @field_serializer("decoder")
+    def _without_the_decoders_inherited_keys(self, decoder: Self | None, info: SerializationInfo) -> Any:
+        if decoder is None:
+            return None
+        changed = {key: getattr(decoder, key) for key in ("family", "sample_rate")}
+        changed = {key: value for key, value in changed.items() if value != getattr(self, key)}
+        return changed | decoder.model_dump(mode=info.mode, include=set(decoder._network_keys()))
+
     @model_serializer(mode="wrap")
     def _without_the_usual_choices(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """An EnCodec's files lack these two keys, so that they are the same in all releases."""
@@ -133,7 +168,8 @@ class ModelConfig(Section):
             usual["quantizer"] = {"kind": "rvq"}
         return {key: value for key, value in serialize(self).items() if key not in usual or value != usual[key]}
 
-    def build_quantizer(self) -> "Quantizer":
+    def build_quantizer(self) -> Any:
+        """A new instance of the `Quantizer` that `quantizer` names."""
         return self.quantizer.build(codebooks=self.codebooks, codebook_size=self.codebook_size, dim=self.latent_dim)
 
     @model_validator(mode="after")
@@ -149,6 +185,42 @@ class ModelConfig(Section):
                 f"{self.codebooks}. Use rising multiples of {step:g}, up to {self.kbps(self.codebooks):g}"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_the_decoders_rates(self) -> Self:
+        if self.output_rate < self.sample_rate:
+            raise ValueError(f"decoder.sample_rate={self.output_rate} must be at least sample_rate={self.sample_rate}")
+        if self.output_rate != self.sample_rate and self.segment_seconds:
+            raise ValueError("a model with segment_seconds cannot have a decoder at another sample rate")
+        if self.output_hop * self.sample_rate != self.hop * self.output_rate:
+            raise ValueError(
+                f"the decoder makes {self.output_hop} samples a frame, and at {self.output_rate} Hz the encoder's "
+                f"frames have {self.output_rate / self.frame_rate:g}. Change the decoder's strides to match"
+            )
+        return self
+
+    @property
+    def decoder_config(self) -> "ModelConfig":
+        """The config whose `decoder_layers` and `finish` make this model's audio."""
+        return self.decoder or self
+
+    @property
+    def output_rate(self) -> int:
+        """The sample rate of the decoder's audio. `sample_rate` is the encoder's."""
+        return self.decoder_config.sample_rate
+
+    @property
+    def output_hop(self) -> int:
+        """Samples a frame at `output_rate`."""
+        return self.decoder_config.hop
+
+    def widest_layer(self, encoding: bool) -> int:
+        """The `sample_width` of the encoder or of the chosen decoder, for each sample that is encoded."""
+        return self.sample_width(True) if encoding else self.output_samples(self.decoder_config.sample_width(False))
+
+    def output_samples(self, samples: int) -> int:
+        """The length of the decoded audio, for `samples` that were encoded."""
+        return -(-samples * self.output_hop // self.hop)
 
     def with_codebook_counts(self, counts: Iterable[int]) -> Self:
         """The same model, offering the bandwidths of these numbers of codebooks."""
@@ -213,7 +285,8 @@ class ModelConfig(Section):
 
     def describe_audio(self) -> str:
         layout = "mono" if self.channels == 1 else "stereo"
-        return f"{self.sample_rate} Hz, {layout}, {self.frame_rate:g} frames a second"
+        output = "" if self.output_rate == self.sample_rate else f" in and {self.output_rate} Hz out"
+        return f"{self.sample_rate} Hz{output}, {layout}, {self.frame_rate:g} frames a second"
 
     def _fitting(self, bandwidth: float) -> int:
         # The slack admits a bandwidth that was rounded for printing.

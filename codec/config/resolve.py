@@ -1,6 +1,5 @@
 """From a preset or a YAML file, and overrides, to a checked config."""
 
-import difflib
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from codec.config import yaml_text
 from codec.config.architecture import ModelConfig
 from codec.config.schema import Config
+from codec.config.section import unknown_key
 from codec.errors import CodecError
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -132,9 +132,7 @@ def _describe(schema: type[BaseModel], values: Any, problem: Mapping[str, Any]) 
             for section, field in choices.items()
             if name in getattr(field.annotation, "model_fields", ())
         ]
-        close = inside or difflib.get_close_matches(name, choices, n=1)
-        hint = f" Did you mean {close[0]}?" if close else ""
-        return f"Unknown key {key}.{hint} The keys there are {', '.join(choices)}."
+        return unknown_key(".".join(map(str, problem["loc"][:-1])), name, list(choices), inside) + "."
     if problem["type"] == "value_error":
         return (f"{key}: " if key else "") + f"{problem['ctx']['error']}."
     if problem["type"] == "missing":

@@ -1,5 +1,7 @@
 """What every section of a config has in common, and the kinds of number that sections share."""
 
+import difflib
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Annotated, Any, Self, get_args
@@ -27,6 +29,13 @@ class Section(BaseModel):
         if not _takes_numbers(cls, info.field_name):
             return value
         return [_number(item) for item in value] if isinstance(value, list) else _number(value)
+
+
+def unknown_key(section: str, name: str, choices: Sequence[str], meant: Sequence[str] = ()) -> str:
+    """What to say of a key that its section lacks. `meant` are better guesses than a similar spelling."""
+    close = meant or difflib.get_close_matches(name, choices, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    return f"Unknown key {section + '.' if section else ''}{name}.{hint} The keys there are {', '.join(choices)}"
 
 
 @cache

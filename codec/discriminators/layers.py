@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from codec.nn.kernels.activation import leaky_relu
 from codec.nn.kernels.convolution import activate_and_convolve
 from codec.nn.kernels.geometry import Geometry
-from codec.nn.layers import Norm, declare_bias, declare_kernel, widen
+from codec.nn.layers import Norm, declare_bias, declare_kernel, upcast
 
 DAC_SLOPE = 0.1
 """The negative slope of the leaky ReLUs in DAC's discriminators."""
@@ -54,7 +54,7 @@ def feature_maps(layers: list[ImageConv], x: Array, slope: float) -> list[Array]
     x = layers[0](x)
     for layer in layers[1:]:
         activated, y = layer.after(activation, x)
-        maps.append(activated if activated.size == x.size else widen(activated) * (activated.size / x.size))
+        maps.append(activated if activated.size == x.size else upcast(activated) * (activated.size / x.size))
         x = y
     return [*maps, activation(x)]
 

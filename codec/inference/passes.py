@@ -50,7 +50,7 @@ def _pool(device: Any) -> ThreadPoolExecutor:
 class OuterLayers:
     def __init__(self, network: Network, variables: Variables) -> None:
         config = network.config
-        large = _OUTER_WINDOWS[1] * config.hop * config.sample_width(network.encoding) > _CACHED_VALUES
+        large = _OUTER_WINDOWS[1] * config.hop * config.widest_layer(network.encoding) > _CACHED_VALUES
         frames = _OUTER_WINDOWS[0] if large else _OUTER_WINDOWS[1]
         steps = network.steps_in if network.encoding else network.steps_between
         self._layers = network.outer_layers
@@ -144,7 +144,7 @@ def _outer(config: ModelConfig, encoding: bool, variables: Variables, x: Any, le
     network = Network(config, encoding)
     with platforms.forcing("cpu"):  # Tracing the other platforms' forms would only slow the start.
         y, _ = network.run(network.outer_layers, variables, x, lengths, {}, None)
-    return y if network.encoding else network.config.finish(y)
+    return y if network.encoding else network.config.decoder_config.finish(y)
 
 
 @jax.default_matmul_precision("highest")

@@ -36,7 +36,7 @@ def rows_for(config: ModelConfig, device: jax.Device) -> int:
     if not config.segment_length and any(Network(config, encoding).spans_input for encoding in (True, False)):
         return 1  # A window is then a whole recording.
     samples = config.segment_length or scaled_frames(config, _FRAMES) * config.hop
-    filters = max(config.sample_width(encoding) for encoding in (True, False))
+    filters = max(config.widest_layer(encoding) for encoding in (True, False))
     budget = _MEMORY_SHARE * (device.memory_stats() or {}).get("bytes_limit", _UNKNOWN_MEMORY)
     return max((rows for rows in _ROWS if rows * samples * filters * 4 * _LIVE_ACTIVATIONS <= budget), default=1)
 
@@ -122,5 +122,5 @@ def _whole(
     network = Network(config, encoding)
     y, carry = network.run(network.layers, variables, x, lengths, carry, spans)
     if not encoding:
-        return config.finish(y), carry
+        return config.decoder_config.finish(y), carry
     return y if codebooks is None else apply_quantizer(config, variables, "encode", y, codebooks), carry

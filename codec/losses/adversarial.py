@@ -9,7 +9,7 @@ from codec.config.schema import LossConfig
 from codec.discriminators.interface import DiscriminatorOutput
 from codec.losses.interface import Scalar
 from codec.losses.reconstruction import l1
-from codec.nn.layers import widen
+from codec.nn.layers import upcast
 
 Term = Callable[[DiscriminatorOutput, DiscriminatorOutput], Scalar]
 """A loss, from one discriminator's outputs for the decoded audio and for the original."""
@@ -36,7 +36,7 @@ def loss_at_chance(settings: LossConfig, discriminators: int) -> float:
 
 def generator(decoded_logits: Array) -> Scalar:
     """Falls as the discriminator takes decoded audio for original."""
-    return -jnp.mean(widen(decoded_logits))
+    return -jnp.mean(upcast(decoded_logits))
 
 
 def feature(decoded_maps: Sequence[Array], original_maps: Sequence[Array]) -> Scalar:
@@ -48,14 +48,14 @@ def feature(decoded_maps: Sequence[Array], original_maps: Sequence[Array]) -> Sc
 
 def hinge(decoded_logits: Array, original_logits: Array) -> Scalar:
     """The loss that trains EnCodec's discriminator."""
-    return jnp.mean(jnp.maximum(1 + widen(decoded_logits), 0)) + jnp.mean(jnp.maximum(1 - widen(original_logits), 0))
+    return jnp.mean(jnp.maximum(1 + upcast(decoded_logits), 0)) + jnp.mean(jnp.maximum(1 - upcast(original_logits), 0))
 
 
 def least_squares_generator(decoded_logits: Array) -> Scalar:
     """Falls as the discriminator's score for decoded audio nears 1, which is its target for original audio."""
-    return jnp.mean(jnp.square(1 - widen(decoded_logits)))
+    return jnp.mean(jnp.square(1 - upcast(decoded_logits)))
 
 
 def least_squares(decoded_logits: Array, original_logits: Array) -> Scalar:
     """The loss that trains DAC's discriminators to score decoded audio 0 and original audio 1."""
-    return jnp.mean(jnp.square(widen(decoded_logits))) + jnp.mean(jnp.square(1 - widen(original_logits)))
+    return jnp.mean(jnp.square(upcast(decoded_logits))) + jnp.mean(jnp.square(1 - upcast(original_logits)))

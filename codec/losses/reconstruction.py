@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 from codec.config.registry import LOSSES
 from codec.config.schema import Window
 from codec.losses.interface import Audio, Loss, Scalar
-from codec.nn.layers import widen
+from codec.nn.layers import upcast
 from codec.nn.spectrum import mel_filters, power_of, stft
 
 MEL_BANDS, MEL_LOWEST_HZ, MEL_FLOOR = 64, 64.0, 1e-5
@@ -32,7 +32,7 @@ class MelLoss(Loss):
 
 
 def l1(a: Array, b: Array) -> Scalar:
-    difference = widen(a) - widen(b)
+    difference = upcast(a) - upcast(b)
     # jnp.abs has slope 1 at zero, which would push on silence that is already right.
     return jnp.mean(difference * jnp.sign(difference))
 

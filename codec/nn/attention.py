@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from codec.nn.interface import Layer, Variables
-from codec.nn.layers import declare, declare_bias, widen
+from codec.nn.layers import declare, declare_bias, upcast
 from codec.nn.padding import Lengths, Signal, within
 
 Heads = Float[Array, "batch heads _steps size"]
@@ -71,7 +71,7 @@ class TransformerLayer(Layer):
 
     @nn.nowrap
     def _norm(self, branch: str, x: Signal) -> Signal:
-        width, wide = x.shape[-1], widen(x)
+        width, wide = x.shape[-1], upcast(x)
         scale = declare(self, f"{branch}_norm_scale", (width,), lambda _: jnp.ones(width, jnp.float32))
         centred = wide - wide.mean(-1, keepdims=True)
         normed = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
@@ -128,7 +128,7 @@ def rotate(x: Float[Array, "*batch steps size"], positions: UInt32[Array, "steps
     A float32 product of position and frequency is off by 0.004 radians after an hour at 25 steps a second. Here an
     angle is an integer count of 2 ** -32 turns, whose overflow drops whole turns, so it is as good at any position.
     """
-    half, wide = x.shape[-1] // 2, widen(x)
+    half, wide = x.shape[-1] // 2, upcast(x)
     turns_a_step = base ** (-np.arange(half) / half) / (2 * np.pi)
     phases = positions[:, None] * np.round(turns_a_step * 2**32).astype(np.uint32)
     angles = phases.astype(jnp.int32).astype(wide.dtype) * (2 * math.pi / 2**32)
@@ -160,7 +160,7 @@ def attend(queries: Heads, keys: Heads, values: Heads, window: int, first: Int[A
     starts = block * jnp.arange(blocks)[:, None, None]
     query_steps, key_steps = starts + jnp.arange(block)[:, None], starts + jnp.arange(-history, block)
     seen = (key_steps <= query_steps) & (key_steps > query_steps - window) & (key_steps >= first)
-    scores = widen(in_blocks(queries, 0) @ in_blocks(keys, history).mT) / math.sqrt(size)
+    scores = upcast(in_blocks(queries, 0) @ in_blocks(keys, history).mT) / math.sqrt(size)
     weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(scores.dtype).min))
     attended = weights.astype(values.dtype) @ in_blocks(values, history)
     return attended.reshape(batch, heads, -1, size)[:, :, :steps]

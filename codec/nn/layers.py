@@ -23,7 +23,7 @@ AnyArray = Array | np.ndarray
 Norm = Literal["weight", "group", "none"]
 
 
-def widen(x: AnyArray) -> Array:
+def upcast(x: AnyArray) -> Array:
     """The same values in float32, or in float64 if they are."""
     return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
 
@@ -64,7 +64,7 @@ def _group_norm(module: nn.Module, x: Signal, lengths: Lengths) -> Signal:
     """One group over time and channels."""
     channels = x.shape[-1]
     scale = declare(module, "norm_scale", (channels,), lambda _: jnp.ones(channels, jnp.float32))
-    wide = widen(x)
+    wide = upcast(x)
 
     def mean(values: Array) -> Array:
         if lengths is None:

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import platforms
 from codec.nn.kernels.lstm_cell import recur
-from codec.nn.layers import declare, declare_bias, widen
+from codec.nn.layers import declare, declare_bias, upcast
 from codec.nn.padding import Lengths, Signal
 
 _CACHED_BYTES = 16 << 20
@@ -65,7 +65,7 @@ class LSTM(Layer):
             return x + _wavefront(layers[0], layers[1], y).swapaxes(0, 1)
         for index, weights in enumerate(layers):
             zeros = jnp.zeros_like(y[0])
-            carry = self.get_variable("carry", f"layer_{index}", (zeros, widen(zeros)))
+            carry = self.get_variable("carry", f"layer_{index}", (zeros, upcast(zeros)))
             # The input's share of the gates is one large product outside the scan.
             gates = y @ weights.from_input + weights.bias
             carry, y = recur(weights.from_hidden, carry, gates, self.get_variable("window", "span"))
@@ -101,4 +101,4 @@ def _wavefront(first: Weights, second: Weights, x: Array) -> Array:
     of_second = jnp.where(jnp.arange(steps + 1)[:, None, None] == 0, _SHUT, second.bias)
     gates = side_by_side(of_first, jnp.broadcast_to(of_second, of_first.shape))
     zeros = jnp.zeros_like(x, shape=(batch, 2 * width))
-    return recur(jnp.concatenate(rows), (zeros, widen(zeros)), gates)[1][1:, :, width:]
+    return recur(jnp.concatenate(rows), (zeros, upcast(zeros)), gates)[1][1:, :, width:]

@@ -14,7 +14,7 @@ from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import fourier, platforms
 from codec.nn.kernels.convolution import conv1d
 from codec.nn.kernels.sine import sine_squared
-from codec.nn.layers import as_two_taps, declare, declare_bias, declare_kernel, fold_gain, widen
+from codec.nn.layers import as_two_taps, declare, declare_bias, declare_kernel, fold_gain, upcast
 from codec.nn.padding import Lengths, Signal, within
 
 
@@ -26,7 +26,7 @@ def snake(module: nn.Module, x: Signal) -> Signal:
 
 
 def _snake(alpha: Array, x: Signal) -> Signal:
-    wide = widen(x)
+    wide = upcast(x)
     return (wide + sine_squared(alpha * wide) * (1 / (alpha + 1e-9))).astype(x.dtype)
 
 

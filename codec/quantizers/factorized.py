@@ -15,7 +15,7 @@ from codec.config.registry import QUANTIZERS
 from codec.config.schema import QuantizerConfig
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
-from codec.nn.layers import AnyArray, declare, widen
+from codec.nn.layers import AnyArray, declare, upcast
 from codec.quantizers import codebook
 from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update
 from codec.quantizers.usage import perplexity_metrics
@@ -109,7 +109,7 @@ class FactorizedQuantizer(Quantizer):
             values = weights.project_out(projected + stop_gradient(rows - projected))
             return (residual - values, total + jnp.where(on[:, None, None], values, 0)), (codes, losses)
 
-        frames, on = widen(latents), jnp.arange(self.codebooks)[:, None] < active
+        frames, on = upcast(latents), jnp.arange(self.codebooks)[:, None] < active
         start, stages = (frames, jnp.zeros_like(frames)), self._stages(self.codebooks, frames.dtype)
         (_, values), (codes, losses) = platforms.scan(stage, start, (stages, on), _UNROLL)
         return Quantization(
@@ -124,7 +124,7 @@ class FactorizedQuantizer(Quantizer):
             _, codes = weights.look_up(residual)
             return residual - weights.project_out(weights.table[codes]), codes
 
-        frames = widen(latents)
+        frames = upcast(latents)
         _, codes = platforms.scan(stage, frames, self._stages(codebooks, frames.dtype), _UNROLL)
         return jnp.moveaxis(codes, 0, -1)
 

@@ -14,7 +14,7 @@ from codec.config.registry import QUANTIZERS
 from codec.config.schema import QuantizerConfig
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
-from codec.nn.layers import AnyArray, widen
+from codec.nn.layers import AnyArray, upcast
 from codec.quantizers import codebook
 from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update
 from codec.quantizers.usage import perplexity_metrics
@@ -89,7 +89,7 @@ class ResidualQuantizer(Quantizer):
         """Quantize with the first `active` stages, which may be a traced number."""
         active = self.codebooks if active is None else active
         on = jnp.arange(self.codebooks) < active
-        frames = widen(features).reshape(-1, self.dim)
+        frames = upcast(features).reshape(-1, self.dim)
         fixed = jax.lax.stop_gradient(frames)
         left, (given, errors, codes) = self._stages(fixed, on)
         if self.is_mutable_collection("ema") and not self.is_initializing():
@@ -118,7 +118,7 @@ class ResidualQuantizer(Quantizer):
         """Like `quantize`, for a quantizer of which this one is a part. Here an example may use no stage at all."""
         if step is None and self.is_mutable_collection("ema") and not self.is_initializing():
             self(latents, active.max())  # A caller who makes `ema` mutable expects the update.
-        frames, stages = widen(latents), jnp.arange(self.codebooks)
+        frames, stages = upcast(latents), jnp.arange(self.codebooks)
         fixed = jax.lax.stop_gradient(frames)
         # An example also goes through stages that only others use, since any frame may replace one of their codes.
         _, results = self._stages(fixed.reshape(-1, self.dim), stages < (step.most_active if step else active.max()))
@@ -164,7 +164,7 @@ class ResidualQuantizer(Quantizer):
     def encode(
         self, features: Float[AnyArray, "*frames dim"], codebooks: int | None = None
     ) -> Int[Array, "*frames used"]:
-        frames = widen(features).reshape(-1, self.dim)
+        frames = upcast(features).reshape(-1, self.dim)
         if self.has_variable("search", "stages"):
             codes = _search_in_turn(frames, self.get_variable("search", "stages")[:codebooks])
         else:
@@ -230,7 +230,7 @@ class ResidualQuantizer(Quantizer):
             left, codes = _subtract_nearest(residual, centroids)
             return left, (centroids, codebook.statistics(residual, codes, self.codebook_size)[0])
 
-        frames = widen(features).reshape(-1, self.dim)
+        frames = upcast(features).reshape(-1, self.dim)
         _, (centroids, usage) = jax.lax.scan(stage, frames, jax.random.split(key, self.codebooks))
         return {"codebook": {"centroids": centroids}, "ema": {"usage": usage, "sums": centroids * usage[..., None]}}
 

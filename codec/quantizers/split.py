@@ -11,7 +11,7 @@ from pydantic import Field
 from codec.config.registry import QUANTIZERS
 from codec.config.schema import QuantizerConfig
 from codec.nn.interface import Variables
-from codec.nn.layers import AnyArray, widen
+from codec.nn.layers import AnyArray, upcast
 from codec.quantizers.interface import Quantization, Quantizer, TrainingStep, Update
 from codec.quantizers.residual import ResidualQuantizer, Statistics
 from codec.quantizers.usage import perplexity, perplexity_metrics
@@ -50,7 +50,7 @@ class SplitQuantizer(Quantizer):
             if step is not None:
                 keys = jax.vmap(jax.random.fold_in, (0, None))(step.keys, index)
                 own_step = step._replace(keys=keys, most_active=_share(part, step.most_active))
-            result = getattr(self, part).quantize_examples(self.project_in[part](widen(latents)), own_active, own_step)
+            result = getattr(self, part).quantize_examples(self.project_in[part](upcast(latents)), own_active, own_step)
             values.append(self.project_out[part](result.values))
             codes.append(result.codes)
             errors.append(result.summed_errors)
@@ -68,7 +68,7 @@ class SplitQuantizer(Quantizer):
     def encode(self, latents: Float[AnyArray, "batch frames dim"], codebooks: int) -> Int[Array, "batch frames used"]:
         counts = {"semantic": 1, "acoustic": codebooks - 1}
         codes = [
-            getattr(self, part).encode(self.project_in[part](widen(latents)), n) for part, n in counts.items() if n
+            getattr(self, part).encode(self.project_in[part](upcast(latents)), n) for part, n in counts.items() if n
         ]
         return jnp.concatenate(codes, -1)
 

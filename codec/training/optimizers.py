@@ -74,7 +74,7 @@ def _input_axes_in(model: ModelConfig, path: Sequence[str], ndim: int) -> int:
     """A layer knows its own kernels. All others follow Flax's convention."""
     if path[0] not in ("encoder", "decoder"):
         return leading_input_axes(path[-1], ndim)
-    layers = model.encoder_layers() if path[0] == "encoder" else model.decoder_layers()
+    layers = model.encoder_layers() if path[0] == "encoder" else model.decoder_config.decoder_layers()
     return next(layer for layer in layers if layer.name == path[1]).input_axes(path[-1], ndim)
 
 

@@ -13,7 +13,7 @@ SMALL_ARRAY = 1 << 18
 """Arrays of fewer values travel as one. XLA would join them too, but on a GPU unpacks each with a kernel of its own."""
 
 
-def widen(tree: PyTree) -> PyTree:
+def upcast(tree: PyTree) -> PyTree:
     """Convert floats narrower than 32 bits to float32. A bfloat16 sum of equal terms stops growing at about 256."""
 
     def widen_leaf(leaf: jax.Array) -> jax.Array:

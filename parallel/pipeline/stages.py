@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from parallel.collectives.groups import axis_group
 from parallel.collectives.operations import send_recv
 from parallel.mesh import STAGE
-from parallel.pipeline.averaging import average, widen
+from parallel.pipeline.averaging import average, upcast
 from parallel.pipeline.blocks import Block, Context, PyTree
 from parallel.pipeline.packing import Buffers, Packing
 from parallel.pipeline.schedule import IDLE, Operations, Schedule, Table
@@ -51,9 +51,9 @@ def run_single_stage(
     shapes = jitted.eval_shape(first)
 
     def add(totals: Totals, microbatch: PyTree) -> tuple[Totals, None]:
-        return jax.tree.map(jnp.add, totals, widen(jitted(microbatch))), None
+        return jax.tree.map(jnp.add, totals, upcast(jitted(microbatch))), None
 
-    totals, _ = lax.scan(add, widen(jax.tree.map(jnp.zeros_like, shapes)), microbatches)
+    totals, _ = lax.scan(add, upcast(jax.tree.map(jnp.zeros_like, shapes)), microbatches)
     return average(totals, shapes, count)
 
 
@@ -141,7 +141,7 @@ class Stages:
 
         zeros = Totals(self.weights.zeros(), self.loss_and_reports.zeros())
         slots = self._inputs.zeros(schedule.depth), self._cotangents.zeros(schedule.cotangent_depth)
-        end, _ = lax.scan(tick, _Carry(*slots, widen(zeros)), schedule.table)
+        end, _ = lax.scan(tick, _Carry(*slots, upcast(zeros)), schedule.table)
         return average(end.totals, zeros, _count(microbatches))
 
     def _unpack_input(self, chunk: int, context: Context, x: Buffers) -> PyTree:

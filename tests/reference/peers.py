@@ -51,7 +51,7 @@ def _networks(package, config, encoder_extras=None, decoder_extras=None):
     output = {"trim_right_ratio": config.trim_right, "final_activation": "Tanh" if config.output_tanh else None}
     return (
         package.SEANetEncoder(**ends, **seanet_arguments(config), **encoder_extras or {}),
-        package.SEANetDecoder(**ends, **seanet_arguments(config.decoder_network), **output, **decoder_extras or {}),
+        package.SEANetDecoder(**ends, **seanet_arguments(config.decoder_config), **output, **decoder_extras or {}),
     )
 
 
@@ -64,7 +64,7 @@ def meta_model(config, name="unset"):
 
 
 def audiocraft_model(config):
-    plain = ({"disable_norm_outer_blocks": network.plain_outer_blocks} for network in (config, config.decoder_network))
+    plain = ({"disable_norm_outer_blocks": network.plain_outer_blocks} for network in (config, config.decoder_config))
     quantizer = quantization.ResidualVectorQuantizer(config.latent_dim, config.codebooks, bins=config.codebook_size)
     return AudioCraftModel(
         *_networks(modules, config, *plain), quantizer, int(config.frame_rate), config.sample_rate, config.channels,

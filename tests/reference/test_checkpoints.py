@@ -43,7 +43,7 @@ def audiocraft_settings(config):
             "rvq": {"n_q": config.codebooks, "bins": config.codebook_size},
             "seanet": side(config)
             | {"causal": "${encodec.causal}", "channels": "${encodec.channels}", "dimension": config.latent_dim}
-            | {"encoder": {}, "decoder": side(config.decoder_network) | output},
+            | {"encoder": {}, "decoder": side(config.decoder_config) | output},
         }
     )
 

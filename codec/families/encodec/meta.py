@@ -78,7 +78,9 @@ def _sibling_discriminator(path: Path) -> ImportedDiscriminator | None:
 
 def write(model: Model, path: Path) -> None:
     config = tensors.as_encodec(model.config)
-    if config.segment_seconds and (config.plain_outer_blocks or config.decoder_network.plain_outer_blocks):
+    if config.segment_seconds and (
+        config.plain_outer_blocks or tensors.as_encodec(config.decoder_config).plain_outer_blocks
+    ):
         raise CodecError(
             "No PyTorch tool can express this model: `encodec` has no plain_outer_blocks, and AudioCraft no segments."
         )

@@ -1,10 +1,10 @@
 """EnCodec: a SEANet encoder and decoder, each of strided convolutions, residual units and an LSTM."""
 
 import math
-from typing import Any, Self
+from typing import Any
 
 import jax.numpy as jnp
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from codec.config.architecture import ModelConfig
 from codec.config.registry import FAMILIES
@@ -22,47 +22,24 @@ class EncodecConfig(ModelConfig, SEANetConfig):
     the rest is cut from the start, so the decoder looks ahead."""
     output_tanh: bool = False
     """If true, the decoder ends with tanh, which keeps its samples between -1 and 1."""
-    decoder: SEANetConfig | None = None
-    """The network keys in which the decoder differs from the encoder, such as `{filters: 64}`. With null, the decoder
-    mirrors the encoder."""
 
     size_keys = "model.filters or model.lstm_layers"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _inherit_decoder(cls, data: Any) -> Any:
-        if isinstance(data, dict) and isinstance(data.get("decoder"), dict):
-            shared = {key: data[key] for key in SEANetConfig.model_fields if key in data}
-            return {**data, "decoder": shared | data["decoder"]}
-        return data
-
-    @model_validator(mode="after")
-    def _check_decoder(self) -> Self:
-        if self.decoder_network.hop != self.hop:
-            raise ValueError(
-                f"the decoder's strides multiply to {self.decoder_network.hop}, the encoder's to {self.hop}"
-            )
-        return self
 
     @property
     def hop(self) -> int:
         return math.prod(self.strides)
 
-    @property
-    def decoder_network(self) -> SEANetConfig:
-        return self.decoder or self
-
     def encoder_layers(self) -> list[Layer]:
         return seanet.encoder_layers(self, self.latent_dim)
 
     def decoder_layers(self) -> list[Layer]:
-        return seanet.decoder_layers(self.decoder_network, self.channels, self.trim_right)
+        return seanet.decoder_layers(self, self.channels, self.trim_right)
 
     def finish(self, audio: Any) -> Any:
         return jnp.tanh(audio) if self.output_tanh else audio
 
     def sample_width(self, encoding: bool) -> int:
-        return self.filters if encoding else self.decoder_network.filters
+        return self.filters
 
     def traits(self) -> list[str]:
         return [
@@ -73,7 +50,6 @@ class EncodecConfig(ModelConfig, SEANetConfig):
             f"norm {self.norm}",
             f"{self.padding} padding",
             f"{self.shortcut} shortcuts",
-            *(["a decoder with its own settings"] if self.decoder else []),
         ]
 
     def framing(self) -> tuple[Any, ...]:

@@ -67,7 +67,7 @@ def _slots(config: ModelConfig) -> list[Slot]:
     shapes = variable_shapes(config)["params"]
     return [
         *seanet_slots("encoder", config.encoder_layers(), shapes["encoder"]),
-        *seanet_slots("decoder", config.decoder_layers(), shapes["decoder"]),
+        *seanet_slots("decoder", config.decoder_config.decoder_layers(), shapes["decoder"]),
     ]
 
 

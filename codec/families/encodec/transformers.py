@@ -110,7 +110,7 @@ def _bandwidth_for(config: EncodecConfig, count: int) -> float:
 
 
 def _inexpressible(config: EncodecConfig) -> list[str]:
-    differs = any(getattr(config.decoder_network, key) != getattr(config, key) for key in SEANetConfig.model_fields)
+    differs = any(getattr(config.decoder_config, key) != getattr(config, key) for key in SEANetConfig.model_fields)
     reasons = {
         "without a norm": config.norm == "none",
         "with blocks that lack the norm": config.plain_outer_blocks > 0,

@@ -59,7 +59,7 @@ class _DepthwiseSlot(Slot):
 
 def _slots(config: MimiConfig) -> Iterator[Slot]:
     shapes = variable_shapes(config)["params"]
-    for network, layers in (("encoder", config.encoder_layers()), ("decoder", config.decoder_layers())):
+    for network, layers in (("encoder", config.encoder_layers()), ("decoder", config.decoder_config.decoder_layers())):
         transformer = [layer for layer in layers if isinstance(layer, TransformerLayer)]
         # The SEANet lies between the padding or the change of rate at one end, and the transformer.
         seanet = layers[1 : -len(transformer) - 1] if network == "encoder" else layers[1 + len(transformer) :]

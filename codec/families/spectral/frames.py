@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from codec.nn.interface import Layer
-from codec.nn.layers import widen
+from codec.nn.layers import upcast
 from codec.nn.padding import Lengths, Signal, within
 from codec.nn.spectrum import power_of
 
@@ -66,7 +66,7 @@ class Analysis(Layer):
         return self.hop
 
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
-        audio = widen(x if lengths is None else jnp.where(within(x, lengths), x, 0))
+        audio = upcast(x if lengths is None else jnp.where(within(x, lengths), x, 0))
         if not self.streaming:
             audio = jnp.pad(audio, ((0, 0), (0, -x.shape[1] % self.hop + self.hop), (0, 0)))
         else:
@@ -102,7 +102,7 @@ class Synthesis(Layer):
         return 1, 0
 
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
-        real, imaginary, size = jnp.split(widen(x).reshape(*x.shape[:2], -1, 3 * (self.hop + 1)), 3, axis=-1)
+        real, imaginary, size = jnp.split(upcast(x).reshape(*x.shape[:2], -1, 3 * (self.hop + 1)), 3, axis=-1)
         factor = expanded(size) * jax.lax.rsqrt(jnp.square(real) + jnp.square(imaginary) + DIRECTION_FLOOR)
         return self.overlap_and_add(jax.lax.complex(real * factor, imaginary * factor)).astype(x.dtype)
 

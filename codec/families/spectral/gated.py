@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from codec.nn.interface import Layer
-from codec.nn.layers import declare, declare_bias, widen
+from codec.nn.layers import declare, declare_bias, upcast
 from codec.nn.padding import Lengths, Signal
 
 
@@ -35,7 +35,7 @@ class GatedBlock(Layer):
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
         width = x.shape[-1]
         # Unlike an RMS norm, this leaves quiet steps small, so the block knows the level.
-        y = x * jax.lax.rsqrt(jnp.square(widen(x)).mean(-1, keepdims=True) + 1).astype(x.dtype)
+        y = x * jax.lax.rsqrt(jnp.square(upcast(x)).mean(-1, keepdims=True) + 1).astype(x.dtype)
         y = jnp.concatenate([self.one_step_earlier(y), y], axis=-1)
         # Muon's work on two matrices is less than half of that on one which holds both.
         gate, value = Linear(width, name="gate")(y), Linear(width, name="value")(y)

@@ -23,7 +23,7 @@ from codec.families.spectral.frames import (
     sine_window,
     spectrum_of,
 )
-from codec.nn.layers import widen
+from codec.nn.layers import upcast
 from codec.nn.padding import Lengths, Signal
 from codec.nn.spectrum import band_means, power_of, triangles
 
@@ -137,7 +137,7 @@ class SourceFilterSynthesis(Synthesis):
 
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
         bands = self.bands
-        values = widen(x).reshape(*x.shape[:2], -1, sum(bands.decoder_sizes))
+        values = upcast(x).reshape(*x.shape[:2], -1, sum(bands.decoder_sizes))
         real, imaginary, gain, points, *source_gains = jax.lax.split(values, bands.decoder_sizes, axis=3)
         low = jax.lax.complex(real, imaginary) * expanded(gain + LOW_GAIN_OFFSET)
         # With a gradient, the network would bend the sources into a fixed pattern, and bring the buzz back.

@@ -376,7 +376,7 @@ def _synthesise(
     """From [..., dim, frames] to [..., channels, samples]."""
     with jax.default_matmul_precision(precision):
         state, audio = _advance(Decoder(config), variables["params"]["decoder"], state, latents.mT, None, 1, startup)
-    _check_memory(config.decoder_layers(), state)
+    _check_memory(config.decoder_config.decoder_layers(), state)
     return state, audio.mT
 
 

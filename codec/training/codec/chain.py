@@ -21,7 +21,7 @@ from codec.losses.objective import ADVERSARIAL, Objective, objective_of
 from codec.module import normalise, rescale
 from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import platforms
-from codec.nn.layers import widen
+from codec.nn.layers import upcast
 from codec.quantizers import usage
 from codec.quantizers.interface import TrainingStep
 from codec.training.codec import distillation
@@ -72,7 +72,7 @@ def build(config: Config, phase: Phase, objective: Objective | None = None) -> l
         *(block(f"encoder/{layer.name}", partial(encoder_layer, layer)) for layer in model.encoder_layers()),
         block("quantizer", partial(_quantize, config)),
         *([block("distillation/head", partial(_distil, config))] if config.distillation.teacher else []),
-        *(block(f"decoder/{layer.name}", partial(_layer, layer)) for layer in model.decoder_layers()),
+        *(block(f"decoder/{layer.name}", partial(_layer, layer)) for layer in model.decoder_config.decoder_layers()),
         block("rescale", partial(_rescale, config)),
         _loss_block("balancer", _join_gradients),
         _loss_block("reconstruction", partial(_reconstruction, objective)),
@@ -149,7 +149,9 @@ def _frozen_layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
 
 def _rescale(config: Config, _: None, x: Array, context: Context) -> Array:
     original = context.batch.audio
-    return rescale(config.model.finish(widen(x))[:, : original.shape[1]], normalise(config.model, original)[1])
+    return rescale(
+        config.model.decoder_config.finish(upcast(x))[:, : original.shape[1]], normalise(config.model, original)[1]
+    )
 
 
 def _quantize(config: Config, params: Any, latents: Array, context: Context) -> Output:
@@ -166,7 +168,7 @@ def _quantize(config: Config, params: Any, latents: Array, context: Context) -> 
         config.quantizer.semantic_commitment,
     )
     variables = {"params": params or {}, **shared.quantizer}
-    quantize: Any = partial(config.model.build_quantizer().apply, variables, widen(latents), method="quantize")
+    quantize: Any = partial(config.model.build_quantizer().apply, variables, upcast(latents), method="quantize")
     active = shared.active[positions]
     result = quantize(active, step)
     loss = jnp.zeros((), jnp.float32)
