@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from codec.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from codec.audio.reading import read_audio
     from codec.bitstream.encoded import Encoded
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from codec.tokens.reading import Tokens
     from codec.training.api import train
 
-__version__ = "0.2.0"
 __all__ = [
     "CodecError",
     "CodecWarning",

@@ -147,7 +147,18 @@ class RunConfig(Section):
 
     @property
     def clip_samples(self) -> int:
+        """A training clip's length as the encoder takes it."""
         return round(self.data.clip_seconds * self.model.sample_rate)
+
+    @property
+    def clip_rate(self) -> int:
+        """The sample rate at which clips are drawn."""
+        return self.model.sample_rate
+
+    @property
+    def drawn_samples(self) -> int:
+        """A training clip's length at `clip_rate`."""
+        return -(-self.clip_samples * self.clip_rate // self.model.sample_rate)
 
     @model_validator(mode="after")
     def _check_segment(self) -> Self:

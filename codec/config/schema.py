@@ -224,6 +224,11 @@ class Config(RunConfig):
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
 
+    @property
+    def clip_rate(self) -> int:
+        """A clip is the decoder's target, and the encoder's input is made from it."""
+        return self.model.output_rate
+
     @model_validator(mode="after")
     def _check_reconstruction(self) -> Self:
         if self.loss.adversarial_only and (self.discriminator.start_step != 1 or not self.loss.feature):
@@ -236,9 +241,9 @@ class Config(RunConfig):
     @model_validator(mode="after")
     def _check_clip(self) -> Self:
         windows = self.loss.mel_windows + (self.discriminator.windows if self.discriminator.start_step else ())
-        if self.clip_samples < max(windows):
+        if self.drawn_samples < max(windows):
             raise ValueError(
-                f"data.clip_seconds={self.data.clip_seconds} gives {self.clip_samples} samples, fewer than the "
+                f"data.clip_seconds={self.data.clip_seconds} gives {self.drawn_samples} samples, fewer than the "
                 f"longest window in loss.mel_windows or discriminator.windows ({max(windows)}). Use longer clips"
             )
         return self
