@@ -43,7 +43,7 @@ class ClipSampler:
         model, data = config.model, config.data
         self._recordings = recordings
         self._ends = np.cumsum(shares or [recording.seconds for recording in recordings])
-        self._settings = ClipSettings(data, config.train.seed, model.sample_rate, model.channels, config.clip_samples)
+        self._settings = ClipSettings(data, config.train.seed, config.clip_rate, model.channels, config.drawn_samples)
         self.unreadable = Unreadable(recordings)
         self._drawer = Drawer(recordings, self._ends, self._settings, self.unreadable.add)
         self.has_arrays = any(recording.is_in_memory for recording in recordings)

@@ -99,3 +99,11 @@ def test_fixed_clips_cover_all_files_or_spread_over_them(tmp_path):
     recordings = sources.index(str(tmp_path)).recordings
     assert [8 * clip.read(8000, 1)[0, 0] for clip in spread(recordings, 1, 64)] == [0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
     assert [8 * clip.read(8000, 1)[0, 0] for clip in spread(recordings, 1, 3)] == [0, 2, 4]
+
+
+def test_clips_are_drawn_at_the_rate_of_the_decoder(tmp_path):
+    soundfile.write(tmp_path / "high.wav", 0.5 * np.sin(np.arange(16000) * 2 * np.pi * 6000 / 16000), 16000)
+    *strides, last = resolve("tiny").model.strides
+    decoder = ["model.decoder.sample_rate=16000", f"model.decoder.strides={[*strides, 2 * last]}"]
+    (clip,) = sampler(tmp_path, "data.clip_seconds=0.5", *decoder).batch(1, [0])[..., 0]
+    assert len(clip) == 8000 and 2 * np.abs(np.fft.rfft(clip)).argmax() == 6000
