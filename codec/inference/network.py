@@ -34,6 +34,11 @@ class Network:
         return self.config.encoder_layers() if self.encoding else self.config.decoder_config.decoder_layers()
 
     @property
+    def hop(self) -> int:
+        """Samples a frame in this network's audio. A decoder at a higher rate has more than its encoder."""
+        return self.config.hop if self.encoding else self.config.output_hop
+
+    @property
     def steps_in(self) -> int:
         """Steps of the input in each frame."""
         return self.config.hop if self.encoding else 1
@@ -77,7 +82,7 @@ class Network:
         whose, names = f"The {self.name} of the family {self.config.family}", [layer.name for layer in self.layers]
         if None in names or len(set(names)) < len(names):
             raise CodecError(f"{whose} needs a different name=... for each layer, not {names}.")
-        hop = self.config.hop
+        hop = self.hop
         for frames in (1, 7):
             if output_length(self.layers, frames * self.steps_in) != frames * (1 if self.encoding else hop):
                 raise CodecError(f"{whose} has layers whose output_length does not add up to a hop of {hop} samples.")

@@ -43,6 +43,7 @@ class Windows:
     def __init__(self, network: Network, layers: Sequence[Layer], steps: int, long_frames: int) -> None:
         config = network.config
         self._config, self._in, self.steps_out = config, steps, output_length(layers, steps)
+        self._most_frames = math.ceil(MAX_WHOLE_SAMPLES / network.hop)
         self._left, self._right = _reach(layers, steps)
         self._recurrent = _first_exact_steps(layers, steps)
         self._whole = network.spans_input or config.segment_length is not None
@@ -63,10 +64,11 @@ class Windows:
         for chunk in chunks:
             held.append(chunk)
             steps += chunk.shape[1]
-            if self.unbounded and self.frames(steps) > config.frames(MAX_WHOLE_SAMPLES):
+            if self.unbounded and self.frames(steps) > self._most_frames:
                 raise CodecError(
                     f"This model's group norm spans its whole input, which is therefore limited to "
-                    f"{MAX_WHOLE_SAMPLES // config.sample_rate} s. Cut the recording, or use a model with segments."
+                    f"{self._most_frames // config.frame_rate:.0f} s. Cut the recording, or use a model with "
+                    "segments."
                 )
         frames, segment = self.frames(steps), config.segment_length
         size = config.frames(segment) if segment else max(64, 1 << (frames - 1).bit_length())

@@ -244,7 +244,7 @@ class PacketDecoder:
         self._due = None
         if last is None or last.last_samples is None:
             self.counts.unfinished_streams += 1
-        elif padding := -last.last_samples % self._config.hop:
+        elif padding := -self._config.output_samples(last.last_samples) % self._config.output_hop:
             self._audio = [self._output()[:, :-padding]]
 
     def _filled_frames(self, count: int, frames: int) -> int:

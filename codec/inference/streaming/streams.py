@@ -191,7 +191,7 @@ class DecoderStream(Stream):
         super()._begin()
         self._last_latents: np.ndarray | None = None
         self._lost_in_a_row = 0
-        self._fader = concealment.Fader(self._config.hop)
+        self._fader = concealment.Fader(self._config.output_hop)
 
     def push(self, chunk: Any) -> np.ndarray:
         """The [channels, samples] for these [codebooks, frames]. Each push may have another number of codebooks."""
@@ -234,7 +234,7 @@ class DecoderStream(Stream):
                 self._fader.expect([concealment.gain(self._lost_in_a_row, self._config.frame_rate)])
                 self._last_latents = latents[:, None]
                 pieces.append(self._run(self._last_latents))
-        shape = (batch, self._config.channels, (frames - len(pieces)) * self._config.hop)
+        shape = (batch, self._config.channels, (frames - len(pieces)) * self._config.output_hop)
         return np.concatenate([*pieces, np.zeros(shape if self._batched else shape[1:], np.float32)], axis=-1)
 
     def _latents(self, rows: np.ndarray) -> np.ndarray:
@@ -255,7 +255,7 @@ class DecoderStream(Stream):
         frames = held.shape[-1]
         padded = np.pad(held, ((0, 0), (0, 0), (0, self._startup - frames)))
         audio = _synthesise_whole(self._config, self._variables, padded, np.full(len(held), frames, np.int32))
-        return np.asarray(audio)[..., : frames * self._config.hop]
+        return np.asarray(audio)[..., : frames * self._config.output_hop]
 
     def _join(self, outputs: list[Any], rows: int) -> np.ndarray:
         return self._fader.apply(super()._join(outputs, rows))
