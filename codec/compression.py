@@ -101,9 +101,9 @@ def decompress(
 def _decode(
     reader: ecdc.Reader, model: Model, draft: files.Draft, target: Path, rescale: bool, progress: Progress | None
 ) -> None:
-    length, kind = reader.header["al"], writing.FORMATS.get(target.suffix.lower(), "WAV")
-    blocks = _reported(reader.decode(model), model.sample_rate, length, progress)
-    peak = writing.write_audio(blocks, draft, kind, model.sample_rate, (length, model.channels), rescale)
+    length, kind = model.config.output_samples(reader.header["al"]), writing.FORMATS.get(target.suffix.lower(), "WAV")
+    blocks = _reported(reader.decode(model), model.output_rate, length, progress)
+    peak = writing.write_audio(blocks, draft, kind, model.output_rate, (length, model.channels), rescale)
     if peak > writing.LIMIT and not rescale:
         message = f"{limiter.describe(peak)} -r (rescale) lowers the whole recording's volume instead."
         warnings.warn(message, CodecWarning, stacklevel=3)

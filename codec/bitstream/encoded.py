@@ -14,7 +14,7 @@ class Encoded:
     codes: np.ndarray
     """[codebooks, frames], after a batch axis if the audio had one. Segments are joined in time."""
     length: int
-    """Samples of the audio."""
+    """Samples of the audio that was encoded."""
     scales: np.ndarray | None = None
     """[segments], likewise batched, if the model has a loudness scale."""
 

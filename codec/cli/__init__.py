@@ -10,7 +10,6 @@ from typing import Annotated
 
 import typer
 
-import codec
 from codec import terminal
 from codec.audio import damage
 from codec.cli import (
@@ -28,6 +27,7 @@ from codec.cli import (
     train_lm,
 )
 from codec.errors import CodecError, CodecWarning
+from codec.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _command in (
@@ -49,7 +49,7 @@ app.add_typer(stream.app, name="stream")
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"encodec-jax {codec.__version__}")
+        print(f"encodec-jax {__version__}")
         raise typer.Exit
 
 

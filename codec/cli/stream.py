@@ -86,14 +86,14 @@ def decode(
     from codec.audio import limiter, pcm
     from codec.inference.streaming.packet_streams import LIVE_GAP
 
-    live, layout = live and not pipes.is_file, (loaded.sample_rate, loaded.channels)
+    live, layout = live and not pipes.is_file, (loaded.output_rate, loaded.channels)
     decoder = loaded.packet_decoder(longest_gap=LIVE_GAP) if live else loaded.packet_decoder()
     if not pipes.is_file:
         decoder.warm_up()
         gc.freeze()
     if live:
         _skip_backlog(pipes, decoder)
-    limit = limiter.Limiter(loaded.sample_rate)
+    limit = limiter.Limiter(loaded.output_rate)
 
     def play(audio: "np.ndarray") -> None:
         pipes.write(pcm.to_bytes(limit.apply(audio.T).T))

@@ -107,8 +107,8 @@ class LossConfig(Section):
     mel_windows: tuple[Window, ...] = Field(default=(64, 128, 256, 512, 1024), min_length=1)
     """The STFT sizes in samples at which the mel loss compares the audio."""
     mel_form: Literal["power", "log_magnitude", "compressed_spectrum"] = "power"
-    """The form of the mel loss. `power` is EnCodec's, on mel power and its logarithm. `log_magnitude` is DAC's, on log
-    magnitudes. `compressed_spectrum` adds distances between compressed spectra to a mel distance."""
+    """The form of the mel loss. `power` is EnCodec's, on mel power and its logarithm. `log_magnitude` is on log
+    magnitudes alone. `compressed_spectrum` adds distances between compressed spectra to a mel distance."""
     mel_excess: PositiveFloat = 1.0
     """The factor on the mel loss's logarithmic part where the decoded audio has more power than the original. Above 1,
     added noise costs more than missing detail. It needs `loss.mel_form=power`."""
@@ -120,11 +120,11 @@ class LossConfig(Section):
     mel_phase_hz: PositiveFloat | None = None
     """The frequency up to which `loss.mel_phase` applies, or null for all frequencies."""
     adversarial_form: Literal["hinge", "least_squares"] = "hinge"
-    """The form of the discriminators' loss and of the codec's adversarial loss. EnCodec uses `hinge`, and DAC uses
+    """The form of the discriminators' loss and of the codec's adversarial loss: `hinge`, as in EnCodec, or
     `least_squares`."""
     adversarial_reduction: Literal["mean", "sum"] = "mean"
     """The adversarial and feature-matching losses are combined over the discriminators, and over each one's feature
-    maps, by their `mean` or their `sum`. DAC uses the sum."""
+    maps, by their `mean` or their `sum`."""
     extra: tuple[SerializeAsAny[LossChoice], ...] = Field(default=(), max_length=64)
     """The losses on the decoded audio to add to the built-in ones. Each is written `{kind: NAME, weight: 1}` with that
     kind's own keys."""

@@ -49,7 +49,7 @@ def evaluate(
 ) -> Evaluation:
     """Score every system. Models are scored at those of `bandwidths` that they have, or else at all of theirs."""
     chosen = _bandwidths_of(models, bandwidths)
-    forms = [(model.sample_rate, model.channels) for model in models.values()]
+    forms = [(model.output_rate, model.channels) for model in models.values()]
     forms += [form for folder in folders for form in folder.forms(excerpts)]
     sample_rate, channels = clips.common_form(forms, clips.forms_of(excerpt.recording for excerpt in excerpts))
     result = Evaluation(sample_rate, channels, [*scores, WER] if recogniser else [*scores])
@@ -177,7 +177,7 @@ def _of_model(
             if language:
                 system.coded_bits += 8 * payloads.coded_size(config, encoded, language)
             system.codes.append(encoded.codes)
-            decoded = resample(model.decode(encoded), model.sample_rate, result.sample_rate, result.channels)
+            decoded = resample(model.decode(encoded), model.output_rate, result.sample_rate, result.channels)
             yield system, number, fit(decoded.T, clip.samples).T, {}
 
 

@@ -71,7 +71,13 @@ class Model:
 
     @property
     def sample_rate(self) -> int:
+        """The rate of the audio that the model takes."""
         return self.config.sample_rate
+
+    @property
+    def output_rate(self) -> int:
+        """The rate of the audio that it gives. Only a decoder that was chosen apart can differ from `sample_rate`."""
+        return self.config.output_rate
 
     @property
     def channels(self) -> int:
@@ -87,15 +93,16 @@ class Model:
         return self.config.bandwidths
 
     def __repr__(self) -> str:
-        rates = self.config.describe_bandwidths()
-        return f"<codec.Model: {self.sample_rate} Hz, {'mono' if self.channels == 1 else 'stereo'}, {rates} kbps>"
+        rate = f"{self.sample_rate}" + ("" if self.output_rate == self.sample_rate else f" to {self.output_rate}")
+        layout = "mono" if self.channels == 1 else "stereo"
+        return f"<codec.Model: {rate} Hz, {layout}, {self.config.describe_bandwidths()} kbps>"
 
     @overload
     def encode(self, audio: list[Any], bandwidth: float | None = None) -> list[Encoded]: ...
     @overload
     def encode(self, audio: np.ndarray | jax.Array, bandwidth: float | None = None) -> Encoded: ...
     def encode(self, audio: Any, bandwidth: float | None = None) -> Encoded | list[Encoded]:
-        """Audio to codes. The default bandwidth is the model's nearest to 6 kbps, or a DAC's highest."""
+        """Audio to codes. The default bandwidth is the family's choice, usually the model's nearest to 6 kbps."""
         results = self._analyse(audio, bandwidth, quantize=True)
         return results if _several(audio) else results[0]
 
@@ -104,7 +111,7 @@ class Model:
     @overload
     def decode(self, encoded: Encoded | np.ndarray | jax.Array) -> np.ndarray: ...
     def decode(self, encoded: Any) -> np.ndarray | list[np.ndarray]:
-        """Codes to audio of the shape that was encoded. Bare codes give whole frames.
+        """Codes to audio at `output_rate`, as long as what was encoded. Bare codes give whole frames.
 
         It also takes what `encode` of Meta's package returns: a list of each segment's (codes, scale).
         """
@@ -122,14 +129,15 @@ class Model:
         decoded = iter(self.engine.decoder.clips(pieces))
         results = []
         for item, batch, ends in zip(items, rows, cuts, strict=True):
-            audio = np.empty((len(batch), config.channels, item.length), np.float32)
+            length = config.output_samples(item.length)
+            audio = np.empty((len(batch), config.channels, length), np.float32)
             for index, row in enumerate(audio if item.length else []):
                 parts = [next(decoded) for _ in ends]
                 if item.scales is not None:
                     scales = np.reshape(item.scales, (len(batch), -1))[index].astype(np.float32)
                     parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
                 whole = np.concatenate(list(overlap_add(config, parts))) if config.segment_length else parts[0]
-                row[:] = whole[: item.length].T
+                row[:] = whole[:length].T
             results.append(audio if np.ndim(item.codes) == 3 else audio[0])
         return results if _several(encoded) else results[0]
 
@@ -200,7 +208,7 @@ class Model:
         return offline.encode(self.engine, blocks, codebooks)
 
     def decode_segments(self, segments: Iterable[Segment], length: int) -> Iterator[np.ndarray]:
-        """Decode one recording of `length` samples into [samples, channels] blocks, in constant memory."""
+        """Decode one recording, which had `length` samples, into [samples, channels] blocks, in constant memory."""
         return offline.decode(self.engine, segments, length)
 
     def keep_in_run(self) -> None:

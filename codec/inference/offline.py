@@ -41,7 +41,8 @@ def encode(engine: Engine, blocks: Iterable[np.ndarray], codebooks: int) -> Iter
 
 
 def decode(engine: Engine, segments: Iterable[Segment], length: int) -> Iterator[np.ndarray]:
-    """[samples, channels] blocks, `length` samples in all."""
+    """[samples, channels] blocks at the output rate, for a recording that had `length` samples."""
+    length = engine.config.output_samples(length)
     for block in overlap_add(engine.config, _decoded(engine, segments)):
         yield block[:length]
         length = max(0, length - len(block))

@@ -1,4 +1,4 @@
-"""DAC's residual quantizer, whose codes are looked up by direction in a space of a few dimensions."""
+"""A residual quantizer whose codes are looked up by direction in a few dimensions (Kumar et al., arXiv 2306.06546)."""
 
 import math
 from typing import Annotated, Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Mimi's split quantizer (Défossez et al., arXiv 2410.00037, section 3.3)."""
+"""A semantic codebook beside a residual quantizer (Défossez et al., arXiv 2410.00037, section 3.3)."""
 
 from typing import Annotated, Any
 

@@ -106,15 +106,15 @@ def write_all(work: Work, target: Path, rescale: bool, progress: Callable[[float
         for block in blocks:
             yield block
             done += len(block)
-            progress(done / model.sample_rate, work.samples / model.sample_rate)
+            progress(done / model.output_rate, work.samples / model.sample_rate)
 
     with outputs.published(target, folder=True) as folder:
         folder.mkdir()
         for name, length, blocks in _decoded(model, work.recordings):
             (path := _free_path(folder / name)).parent.mkdir(parents=True, exist_ok=True)
             with files.new_file(path) as draft:
-                shape = (length, model.channels)
-                peak = writing.write_audio(reported(blocks), draft, "WAV", model.sample_rate, shape, rescale)
+                shape = (model.config.output_samples(length), model.channels)
+                peak = writing.write_audio(reported(blocks), draft, "WAV", model.output_rate, shape, rescale)
             count, too_loud = count + 1, too_loud + (peak > writing.LIMIT and not rescale)
     if too_loud:
         message = (

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from codec import files, outputs
 from codec.data.sources.token_folders import (
     FAILED,
@@ -27,6 +29,8 @@ VERSION = 3
 
 Row = dict[str, Any]
 """What is known of one recording, apart from its codes."""
+Coded = tuple[Row, np.ndarray]
+"""A recording's row, and its codes as [codebooks, frames]."""
 
 _SHARD_PATTERN = "[0-9][0-9][0-9][0-9][0-9]*.parquet"
 _MISSING_NAMED = 5

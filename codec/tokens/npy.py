@@ -15,8 +15,7 @@ from codec import files
 from codec.data.sources.token_folders import CODES, INDEX, REMOVED
 from codec.errors import CodecError
 from codec.tokens import names
-from codec.tokens.header import Row, check_row
-from codec.tokens.storage import Coded
+from codec.tokens.header import Coded, Row, check_row
 from codec.tokens.table import Table
 
 _JOURNAL = ".index-{}.jsonl"

@@ -17,8 +17,7 @@ import pyarrow.parquet as pq
 from codec import files
 from codec.data.sources.token_folders import REMOVED_SHARDS, SHARDS
 from codec.errors import CodecError
-from codec.tokens.header import Row, check_row, shard_numbers, shards_in
-from codec.tokens.storage import Coded
+from codec.tokens.header import Coded, Row, check_row, shard_numbers, shards_in
 from codec.tokens.table import Table
 
 _SHARDS_WANTED = 256

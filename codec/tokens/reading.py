@@ -12,9 +12,9 @@ import numpy as np
 
 from codec.bitstream.encoded import Encoded
 from codec.errors import CodecError, CodecWarning
-from codec.tokens.header import Row, missing_shards, read_header
+from codec.tokens.header import Coded, Row, missing_shards, read_header
 from codec.tokens.places import Places
-from codec.tokens.storage import Coded, reader_for
+from codec.tokens.storage import reader_for
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,20 +1,15 @@
-"""The interface of a layout, which is how a token folder stores rows and codes: as arrays, or in parquet shards."""
+"""The two ways in which a token folder stores rows and codes: as arrays, or in parquet shards."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
-from codec.tokens.header import NPY, Row
+from codec.tokens.header import NPY, Coded, Row
 from codec.tokens.table import Table
-
-Coded = tuple[Row, np.ndarray]
-"""A recording's row, and its codes as [codebooks, frames]."""
 
 
 class Store(Protocol):
-    """The writing side of a layout. All processes call `save`, and only the first calls the other methods."""
+    """The writing side. All processes call `save`, and only the first calls the other methods."""
 
     def load(self, table: Table) -> None:
         """Put the folder's rows into the table, those that a killed job has saved included."""
@@ -36,7 +31,7 @@ class Store(Protocol):
 
 
 class Reader(Protocol):
-    """The reading side of a layout. It can be pickled, and used from several threads."""
+    """The reading side. It can be pickled, and used from several threads."""
 
     def __len__(self) -> int: ...
 

@@ -24,10 +24,10 @@ from codec.data.sources.token_folders import FAILED, is_token_folder
 from codec.errors import CodecWarning
 from codec.inference.model import Model
 from codec.tokens import encoding, places, version_1
-from codec.tokens.header import Row, layout_for, missing_shards, model_for, read_header, write_header
+from codec.tokens.header import Coded, Row, layout_for, missing_shards, model_for, read_header, write_header
 from codec.tokens.index import Index, description
 from codec.tokens.names import as_bytes
-from codec.tokens.storage import Coded, Store, store_for
+from codec.tokens.storage import Store, store_for
 from codec.tokens.table import Table, temporary_table
 from parallel.runtime import host
 from parallel.runtime.job import Job

@@ -1,4 +1,4 @@
-"""Tokens in both formats: reading them, decoding them, and keeping their shards true."""
+"""Tokens in both formats: reading them, and keeping their shards true."""
 
 import json
 import os
@@ -16,61 +16,22 @@ import soundfile
 
 import codec
 from codec import files
-from codec.audio.limiter import limited
 from codec.data import sources
 from codec.errors import CodecWarning
-from codec.runs import models
-from codec.runs.folder import Record, Run
-from codec.tokens import decoding, encoding, parquet
+from codec.tokens import parquet
 from tests.inference.test_coding import assert_same_codes
-from tests.support.cases import ARCHITECTURES, contents, disk_full_at, random_model, variant, write_corpus
-from tests.support.paths import STORED
+from tests.support.cases import contents, disk_full_at, random_model, write_corpus
+from tests.support.token_folders import (
+    NAMES,
+    assert_holds,
+    assert_is_audio,
+    both_formats,
+    stored_text,
+    write_manifest,
+)
 from tests.tokens.test_tokenize import CONFIG
 
-BARE = variant(CONFIG, loudness_scale=False)
-NAMES = [f"{number}.wav" for number in range(5)]
-both_formats = pytest.mark.parametrize("layout", ["npy", "parquet"])
-
-
-@pytest.fixture(autouse=True)
-def _workplace(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(parquet, "_SHARD_ROWS", (3, 3))
-    monkeypatch.setattr(parquet, "_GROUP_ROWS", 2)
-    # Each further device would compile its own programs.
-    monkeypatch.setattr(encoding.jax, "local_devices", lambda: encoding.jax.devices()[:1])
-    random_model(CONFIG).save("model")
-
-
-@pytest.fixture
-def tokenize(ok):
-    return lambda source, layout, out="t": ok("tokenize", source, out, "-m", "model", "--format", layout)
-
-
-def write_manifest(rows):
-    """Each row is an id, a start, a duration and a transcript, within one file."""
-    write_corpus(Path("k"), ["talk.wav"])
-    Path("k/wav.scp").write_text(f"talk {Path('k/talk.wav').absolute()}\n")
-    Path("k/segments").write_text("".join(f"{name} talk {start} {start + span}\n" for name, start, span, _ in rows))
-    Path("k/text").write_text("".join(f"{name} {text}\n" for name, _, _, text in rows), encoding="utf-8")
-    return "k"
-
-
-def assert_holds(paths, folder="t"):
-    """The folder has these names and no others, each with the codes of its file."""
-    tokens = codec.Tokens(folder)
-    assert sorted(item.name for item in tokens) == sorted(paths) and len(tokens) == len(paths)
-    for item in tokens:
-        expected = random_model(CONFIG).encode(codec.read_audio(paths[item.name], 8000, 1))
-        assert_same_codes(item.codes, expected.codes)
-        assert item.length == expected.length
-        np.testing.assert_allclose(item.scales, expected.scales, rtol=1e-6)
-
-
-def assert_is_audio(path, expected):
-    audio, rate = soundfile.read(path, always_2d=True)
-    assert audio.T.shape == expected.shape and expected.std() > 0.002
-    np.testing.assert_allclose(audio, np.concatenate(list(limited([expected.T], rate))), atol=2e-4)
+pytestmark = pytest.mark.usefixtures("workplace")
 
 
 @both_formats
@@ -185,14 +146,6 @@ def test_a_row_that_cannot_be_true_is_refused_before_any_work(tokenize, refused,
         assert f"{next(iter(wrong))} is" in refused(*command)
     with pytest.raises(codec.CodecError, match="remove"):
         codec.Tokens("t")[0]
-
-
-def stored_text(folder):
-    """All that an upload of the folder would tell."""
-    paths = [path for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".npy"]
-    shards = [pq.read_table(path) for path in paths if path.suffix == ".parquet"]
-    others = [path.read_text() for path in paths if path.suffix != ".parquet"]
-    return str([*others, *((shard.to_pylist(), shard.schema.metadata) for shard in shards)])
 
 
 @both_formats
@@ -322,127 +275,3 @@ def test_grain_shuffles_tokens(tokenize):
     tokenize(write_corpus(Path("a"), NAMES), "parquet")
     dataset = grain.MapDataset.source(codec.Tokens("t")).shuffle(1).map(lambda item: item.name)
     assert sorted(names := list(dataset.to_iter_dataset())) == NAMES != names
-
-
-def test_generated_codes_become_audio(ok, monkeypatch):
-    (model := random_model(BARE)).save("bare")
-    codes = np.random.default_rng(0).integers(16, size=(2, 3, 50))
-    np.save("batch.npy", codes[None]), np.save("one.npy", codes[1].astype(">u2"))
-    monkeypatch.setattr(decoding, "_BLOCK_FRAMES", 7)
-    ok("detokenize", "one.npy", "one", "-m", "bare"), ok("detokenize", "batch.npy", "batch", "-m", "bare")
-    for path, row in (("one/one.wav", 1), ("batch/batch-0.wav", 0), ("batch/batch-1.wav", 1)):
-        assert_is_audio(path, model.decode(codes[row]))
-    np.save("none.npy", codes[0, :, :0]), ok("detokenize", "none.npy", "none", "-m", "bare")
-    assert soundfile.info("none/none.wav").frames == 0
-    np.save("swapped.npy", codes[0, :, :4])
-    assert ok("detokenize", "swapped.npy", "swapped", "-m", "bare").count("axes may be swapped") == 1
-
-
-def test_an_array_in_a_token_folder_is_decoded_by_that_folders_model(ok, refused):
-    Path("run").mkdir(), Run(Path("run")).write_record(Record(began_from="random weights", config={}))
-    models.save(first := random_model(BARE), 1, Path("run/model"))
-    ok("tokenize", write_corpus(Path("a"), ["sub/a.wav"]), "t", "-m", "run")
-    models.save(random_model(BARE, 1), 2, Path("run/model")), random_model(BARE, 1).save("other")
-    array = Path("t/codes/sub/a.wav.npy")
-    Path("link.npy").symlink_to(array), shutil.copy(array, "copy.npy")
-    for path, out in ((array, "out/a.wav"), ("link.npy", "linked/link.wav")):
-        assert "does not say" not in ok("detokenize", path, Path(out).parent, "-m", "run")
-        assert_is_audio(out, first.decode(np.load(array)))
-    assert "made with another model" in refused("detokenize", array, "refused", "-m", "other")
-    assert "does not say which" in ok("detokenize", "copy.npy", "newest", "-m", "run")
-    assert "does not say" not in ok("detokenize", "copy.npy", "chosen", "-m", "run@1")
-
-
-@pytest.mark.parametrize(
-    ("codes", "message"),
-    [
-        (np.zeros((2, 9)), "not float64"),
-        (np.zeros(9, int), "not [9]"),
-        (np.zeros((90, 2), int), "Swap the last two axes"),
-        (np.full((2, 9), 16), "The code 16 is outside"),
-        (np.full((2, 9), -1), "The code -1 is outside"),
-        (np.array([{}]), "no plain array"),
-        (b"[1, 2]", "is not a .npy file"),
-        (b"\x93NUMPY\x01\x00\x04\x00{((", "is damaged"),
-    ],
-)
-def test_wrong_codes_are_one_message(refused, codes, message):
-    random_model(BARE).save("bare")
-    Path("x.npy").write_bytes(codes) if isinstance(codes, bytes) else np.save("x.npy", codes)
-    assert message in refused("detokenize", "x.npy", "out", "-m", "bare") and not Path("out").exists()
-
-
-def test_detokenize_refuses_another_model_and_replaces_nothing(tokenize, refused):
-    tokenize(write_corpus(Path("a"), NAMES[:2]), "npy"), random_model(CONFIG, 1).save("other")
-    before = contents(Path())
-    assert "made with another model" in refused("detokenize", "t", "out", "-m", "other")
-    assert "a exists already" in refused("detokenize", "t", "a", "-m", "model")
-    assert "not a folder from `codec tokenize`" in refused("detokenize", "a", "out", "-m", "model")
-    assert "loudness scale" in refused("detokenize", "t/codes/0.wav.npy", "out", "-m", "model")
-    assert contents(Path()) == before
-    np.save("t/codes/1.wav.npy", np.load("t/codes/1.wav.npy") + 16)
-    assert "1.wav in" in refused("detokenize", "t", "out", "-m", "model") and not Path("out").exists()
-
-
-@pytest.mark.slow
-@both_formats
-def test_a_long_stereo_recording_decodes_segment_by_segment(ok, layout):
-    config = variant(ARCHITECTURES["stereo"], loudness_scale=True, segment_seconds=0.1)
-    (model := random_model(config)).save("stereo")
-    ok("tokenize", write_corpus(Path("a"), NAMES[:1]), "t", "-m", "stereo", "--format", layout)
-    ok("detokenize", "t", "out", "-m", "stereo")
-    assert len(codec.Tokens("t")[0].scales) == 3
-    assert_is_audio("out/0.wav", model.decode(model.encode(codec.read_audio("a/0.wav", 9600, 2))))
-
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_stored_arrays_open(version):
-    with tarfile.open(STORED / f"version-{version}.tar.gz") as archive:
-        archive.extractall(filter="data")
-    (item,) = codec.Tokens("tokens")
-    assert json.loads(Path("tokens/tokens.json").read_text())["version"] == version
-    assert (item.name, item.length) == ("clip.flac", soundfile.info("decoded.wav").frames)
-    np.testing.assert_array_equal(item.codes, np.load("tokens/codes/clip.flac.npy"))
-
-
-def test_stored_shards_open(ok):
-    with tarfile.open(STORED / "tokens-parquet-2.tar.gz") as archive:
-        archive.extractall("stored", filter="data")
-    tokens = codec.Tokens("stored/tokens")
-    assert [(item.name, item.text, item.start) for item in tokens] == [("a", "One.", 0), ("b", "Ещё", 0.125)]
-    assert tokens[0].path == "/tmp/tokens-stored/kaldi/talk.wav"
-    ok("detokenize", "stored/tokens", "out", "-m", "stored/model")
-    assert_is_audio("out/b.wav", soundfile.read("stored/b.wav")[0][None])
-
-
-@both_formats
-def test_stored_tokens_of_version_3_open(layout):
-    with tarfile.open(STORED / "tokens-3.tar.gz") as archive:
-        archive.extractall("stored", filter="data")
-    (item,) = codec.Tokens(f"stored/{layout}")
-    assert (item.name, item.path, item.text, item.columns) == ("clip.wav", "x/clip.wav", "Ещё", {"speaker": "Zoë"})
-    assert_same_codes(
-        item.codes, codec.load("stored/model").encode(codec.read_audio(f"stored/audio/{item.path}", 8000, 1)).codes
-    )
-
-
-@pytest.mark.parametrize(
-    ("archive", "folder", "source", "model"),
-    [
-        ("version-1", "tokens", "audio", "run"),
-        ("version-2", "tokens", "audio", "run"),
-        ("tokens-parquet-2", "tokens", "kaldi", "model"),
-        ("tokens-3", "npy", "audio/list.csv", "model"),
-        ("tokens-3", "parquet", "audio/list.csv", "model"),
-    ],
-)
-def test_stored_tokens_take_more_recordings_and_lose_their_absolute_paths(ok, archive, folder, source, model):
-    with tarfile.open(STORED / f"{archive}.tar.gz") as file:
-        file.extractall(filter="data")
-    before = list(codec.Tokens(folder))
-    assert "1 recordings coded" in ok("tokenize", write_corpus(Path("more"), ["new.wav"]), folder, "-m", model)
-    *kept, new = codec.Tokens(folder)
-    np.testing.assert_equal(list(map(vars, kept)), list(map(vars, before)))
-    assert new.path == os.path.abspath("more/new.wav") and "/tmp/" not in stored_text(folder)
-    assert f"0 recordings coded and {len(before)} there" in ok("tokenize", source, folder, "-m", model)
-    assert all(Path(item.path).is_file() for item in codec.Tokens(folder))
