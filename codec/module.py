@@ -22,6 +22,7 @@ from codec.nn.sharding import with_automatic_axes
 
 Audio = Float[Array, "batch samples channels"]
 GivenAudio = Float[AnyArray, "batch samples channels"]
+DecodedAudio = Float[Array, "batch output_samples channels"]
 Codes = Int[AnyArray, "batch frames codebooks"]
 Scale = Float[Array, "batch"] | None
 
@@ -64,7 +65,7 @@ class CodecModule(nn.Module):
         self.quantizer = self.config.build_quantizer()
         self.decoder = Decoder(self.config)
 
-    def __call__(self, audio: GivenAudio, bandwidth: float | None = None) -> Audio:
+    def __call__(self, audio: GivenAudio, bandwidth: float | None = None) -> DecodedAudio:
         """The round trip, with gradients that pass straight through the quantizer."""
         with _as_a_library():
             x, scale = normalise(self.config, jnp.asarray(audio))
@@ -83,7 +84,7 @@ class CodecModule(nn.Module):
             x, scale = normalise(self.config, jnp.asarray(audio))
             return self.quantizer.encode(upcast(self.encoder(x)), self.config.codebooks_at(bandwidth)), scale
 
-    def decode(self, codes: Codes, scale: Float[AnyArray, "batch"] | None = None) -> Audio:
+    def decode(self, codes: Codes, scale: Float[AnyArray, "batch"] | None = None) -> DecodedAudio:
         """Gives whole frames: cut the result to the length that was encoded."""
         with _as_a_library():
             audio = self.decoder(self.quantizer.decode(jnp.asarray(codes)))
