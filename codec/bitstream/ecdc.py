@@ -71,11 +71,11 @@ def write(
         header = {"m": model.name, "al": counted.length, "nc": codebooks, "lm": False}
         header["fr"] = next(segment_frames(config, counted.length))  # encodec-pytorch's reader needs it.
         header |= {"jax": VERSION, "rate": config.sample_rate, "bytes": 0, "books": books, "weights": weights}
-        forms = [(_start(_PLAIN, header, packed), packed)]
+        versions = [(_start(_PLAIN, header, packed), packed)]
         if language:
             header |= {"lm": True, "scheme": SCHEME, "model": language.fingerprint, "codes": coded[0].checksum}
-            forms.append((_start(_ENTROPY_CODED, header, ranged), ranged))
-        start, payload = min(forms, key=lambda form: len(form[0]) + form[1].tell())
+            versions.append((_start(_ENTROPY_CODED, header, ranged), ranged))
+        start, payload = min(versions, key=lambda version: len(version[0]) + version[1].tell())
         file.write(start)
         payload.seek(0)
         shutil.copyfileobj(payload, file)

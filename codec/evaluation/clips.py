@@ -20,7 +20,7 @@ SECONDS = 10
 MAX_WHOLE_SECONDS = 3600
 """A whole recording is held in memory, several times over."""
 
-Form = tuple[int, int]
+AudioFormat = tuple[int, int]
 """A sample rate and a number of channels."""
 
 
@@ -67,16 +67,16 @@ class FileNames:
         return hashed_path(name, ".wav") if "/." in f"/{name}" else path_for(name, ".wav")
 
 
-def forms_of(recordings: Iterable[Recording]) -> list[Form]:
-    """The forms of those that can be read. The others are reported when their turn comes."""
-    forms = []
+def formats_of(recordings: Iterable[Recording]) -> list[AudioFormat]:
+    """The formats of those that can be read. The others are reported when their turn comes."""
+    formats = []
     for recording in {recording.location: recording for recording in recordings}.values():
         with suppress(CodecError), closing(recording.blocks()) as blocks:
-            forms += [(recording.sample_rate, min(2, block.shape[1])) for block in islice(blocks, 1)]
-    return forms
+            formats += [(recording.sample_rate, min(2, block.shape[1])) for block in islice(blocks, 1)]
+    return formats
 
 
-def common_form(systems: Sequence[Form], originals: Sequence[Form]) -> Form:
+def common_format(systems: Sequence[AudioFormat], originals: Sequence[AudioFormat]) -> AudioFormat:
     """As much of the originals as the best system can keep. The others are marked down for what they lack."""
     rate, channels = np.minimum(np.max(systems, axis=0), np.max(originals or systems, axis=0)).tolist()
     return rate, channels
@@ -100,6 +100,6 @@ class Clip:
         return cls(excerpt, len(audio), audio.shape[1], store, position)
 
     def original(self) -> np.ndarray:
-        """[channels, samples], in the form in which systems are compared."""
+        """[channels, samples], in the format in which systems are compared."""
         self.store.seek(self.position)
         return np.frombuffer(self.store.read(4 * self.channels * self.samples), np.float32).reshape(self.channels, -1)

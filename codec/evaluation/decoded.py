@@ -19,7 +19,7 @@ from codec.data.segments import Segment
 from codec.data.sources.walking import files_in
 from codec.errors import CodecError, CodecWarning
 from codec.evaluation import alignment, saving
-from codec.evaluation.clips import FileNames, Form, forms_of, stem
+from codec.evaluation.clips import AudioFormat, FileNames, formats_of, stem
 
 _LENGTH_TOLERANCE_SECONDS = 1.0
 _CLIP_SPAN = re.compile(r"#\d+-\d+$")
@@ -93,9 +93,9 @@ class DecodedFolder:
                     return Match(file, recording.offset - holder.offset + excerpt.start, holder.seconds)
         return None
 
-    def forms(self, excerpts: Sequence[Excerpt]) -> list[Form]:
+    def formats(self, excerpts: Sequence[Excerpt]) -> list[AudioFormat]:
         """The sample rate and channel count of the files that are needed."""
-        found = forms_of(match.file for match in map(self.find, excerpts) if match)
+        found = formats_of(match.file for match in map(self.find, excerpts) if match)
         if not found:
             self.check(excerpts)
         return found
@@ -131,7 +131,7 @@ class DecodedFolder:
             )
 
     def read(self, excerpt: Excerpt, original: np.ndarray, sample_rate: int) -> tuple[np.ndarray, float]:
-        """The clip's decoded audio, in the form of `original` and aligned with it, and its delay in seconds.
+        """The clip's decoded audio, in the format of `original` and aligned with it, and its delay in seconds.
 
         A codec's delay is a whole number of its own samples, so the audio is aligned before it is resampled.
         """

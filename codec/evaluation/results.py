@@ -65,7 +65,7 @@ class Spoken:
 class Evaluation:
     sample_rate: int
     channels: int
-    """All systems are scored in this one form, so that they compare."""
+    """All systems are scored in this one format, so that they compare."""
     keys: list[str]
     """The scores that were taken."""
     names: list[str] = field(default_factory=list)

@@ -49,9 +49,9 @@ def evaluate(
 ) -> Evaluation:
     """Score every system. Models are scored at those of `bandwidths` that they have, or else at all of theirs."""
     chosen = _bandwidths_of(models, bandwidths)
-    forms = [(model.output_rate, model.channels) for model in models.values()]
-    forms += [form for folder in folders for form in folder.forms(excerpts)]
-    sample_rate, channels = clips.common_form(forms, clips.forms_of(excerpt.recording for excerpt in excerpts))
+    formats = [(model.output_rate, model.channels) for model in models.values()]
+    formats += [found for folder in folders for found in folder.formats(excerpts)]
+    sample_rate, channels = clips.common_format(formats, clips.formats_of(excerpt.recording for excerpt in excerpts))
     result = Evaluation(sample_rate, channels, [*scores, WER] if recogniser else [*scores])
     with _store() as store:
         readable = _read(result, excerpts, store)

@@ -51,7 +51,7 @@ def encode_all(
     """
     # An accelerator has two workers, so that one reads files while the other's batch runs.
     workers = jax.local_devices() * (2 if model.engine.accelerated else 1)
-    devices, local, forms = queue.SimpleQueue[Any](), threading.local(), platforms.forced()
+    devices, local, platform = queue.SimpleQueue[Any](), threading.local(), platforms.forced()
     for device in workers:
         devices.put(device)
     abandoned = threading.Event()
@@ -65,7 +65,7 @@ def encode_all(
         alive()
 
     def work(group: list[Recording]) -> list[Result]:
-        with jax.default_device(local.device), platforms.forcing(forms):
+        with jax.default_device(local.device), platforms.forcing(platform):
             return encode_group(local.model, group, bandwidth, on_block)
 
     pool, pending = ThreadPoolExecutor(len(workers), initializer=claim_device), deque[Future[list[Result]]]()
