@@ -1,4 +1,4 @@
-"""Draw recipes.png for training.md, and print its table: `python docs/plot_recipes.py FOLDER`. It needs matplotlib.
+"""Draw recipes.png for quality.md, and print its table: `python docs/plot_recipes.py FOLDER`. It needs matplotlib.
 
 FOLDER holds the files of benchmarks/recipes, each named RECIPE-SEED.json.
 """

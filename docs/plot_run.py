@@ -1,4 +1,4 @@
-"""Draw a run's curves for speech-run.md: `python docs/plot_run.py RUN`. It needs matplotlib."""
+"""Draw a run's curves for guides/train.md: `python docs/plot_run.py RUN`. It needs matplotlib."""
 
 import sys
 from pathlib import Path

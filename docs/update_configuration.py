@@ -1,6 +1,6 @@
 """Rewrite the tables of keys from the schema: `python docs/update_configuration.py`.
 
-A key's description is its docstring. Each page keeps its own text as far as the first line that this script writes.
+A key's description is its docstring. The page keeps its own text as far as the first heading that this script writes.
 """
 
 import ast
@@ -9,6 +9,7 @@ import json
 from collections.abc import Iterable
 from functools import cache
 from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 
 from pydantic_core import to_jsonable_python
@@ -19,24 +20,11 @@ from codec.config.run import RunConfig
 from codec.families.encodec.model import EncodecConfig
 
 HEADER = "| key | default | meaning |"
-FIRST_HEADING = "### The ten keys to know first"
-FIRST_KEYS = (
-    "train.steps",
-    "train.batch_size",
-    "data.clip_seconds",
-    "optimizer.learning_rate",
-    "model.sample_rate",
-    "model.bandwidths",
-    "model.codebooks",
-    "discriminator.start_step",
-    "train.precision",
-    "mesh.microbatches",
-)
 SECTIONS = {
     "train": ("The run", "[Runs and outputs](runs.md) says which keys may change when a run resumes."),
-    "data": ("The data", "[Data](data.md) describes the sources, the validation split and augmentation."),
+    "data": ("The data", "[Corpora](corpora.md) describes the sources, and [Training](training.md#clips) the clips."),
     "optimizer": ("The optimiser", "The warm-up and the two kinds of decay multiply one another."),
-    "loss": ("The losses", "[Changing the recipe](extending.md) has examples. A weight of 0 turns a loss off."),
+    "loss": ("The losses", "[Training](training.md#the-recipe) explains the recipe. A weight of 0 turns a loss off."),
     "discriminator": (
         "The discriminators",
         "A discriminator learns to tell decoded audio from real audio, and the codec learns to fool it.",
@@ -45,10 +33,10 @@ SECTIONS = {
         "Training the quantizer",
         "These keys say how the quantizer trains. Its kind and its size are [keys of the model](#every-model).",
     ),
-    "distillation": ("Distillation", "[Changing the recipe](extending.md#distillation) explains the method."),
+    "distillation": ("Distillation", "[Training](training.md#distillation) explains the method."),
     "mesh": (
         "The layout over devices",
-        "[Choosing a layout](layouts.md) explains when to use each key. A block is one layer, the quantizer or a loss.",
+        "[Scale out](../guides/scale-out.md) says when to use each key. A block is one layer, the quantizer or a loss.",
     ),
     "model": (
         "Every model",
@@ -59,8 +47,7 @@ SECTIONS = {
 """The heading and the introduction of each section's table, in the order of the page."""
 ENCODEC = (
     "EnCodec's network",
-    "These keys belong to the family `encodec`. [The spectral codec](spectral.md), [DAC](dac.md) and [Mimi](mimi.md)\n"
-    "list their own on their pages.",
+    "These keys belong to the family `encodec`. [The other families](families.md) have their own.",
 )
 
 
@@ -81,38 +68,38 @@ def descriptions(section: type) -> dict[str, str]:
     return found
 
 
+def default(config: RunConfig, key: str) -> str:
+    return json.dumps(to_jsonable_python(attrgetter(key)(config))).replace('"', "")
+
+
 def table(config: RunConfig, keys: Iterable[str]) -> str:
     lines = [HEADER, "|---|---|---|"]
     for key in keys:
-        section_name, name = key.split(".")
-        section = getattr(config, section_name)
-        default = json.dumps(to_jsonable_python(getattr(section, name))).replace('"', "")
-        meaning = " ".join(descriptions(type(section))[name].split())
-        lines.append(f"| `{key}` | `{default}` | {meaning} |")
+        section, name = key.split(".")
+        meaning = " ".join(descriptions(type(getattr(config, section)))[name].split())
+        lines.append(f"| `{key}` | `{default(config, key)}` | {meaning} |")
     return "\n".join(lines) + "\n"
 
 
-def codec_tables() -> str:
+def codec_tables() -> list[str]:
     config = Config()
     shared = [f"model.{key}" for key in ModelConfig.model_fields]
     groups = {text: shared if name == "model" else keys_of(config, name) for name, text in SECTIONS.items()}
     groups[ENCODEC] = [key for key in keys_of(config, "model") if key not in shared]
-    parts = [f"{FIRST_HEADING}\n\n{table(config, FIRST_KEYS)}"]
-    for (heading, introduction), keys in groups.items():
-        parts.append(f"### {heading}\n\n{introduction}\n\n{table(config, keys)}")
-    return "\n".join(parts)
+    return [f"### {heading}\n\n{text}\n\n{table(config, keys)}" for (heading, text), keys in groups.items()]
 
 
 def language_table() -> str:
     config = resolve_language(EncodecConfig(), [], {"books": ""})
-    return table(config, keys_of(config, "lm", "optimizer", "train"))
-
-
-def replace_from(first_line: str, name: str, text: str) -> None:
-    page = Path(__file__).with_name(name)
-    page.write_text(page.read_text().partition(first_line)[0] + text)
+    shared = ["data.clip_seconds", "data.gain_db", *keys_of(config, "optimizer", "train")]
+    defaults = ",\n".join(f"`{key}={default(config, key)}`" for key in shared)
+    return (
+        "### The language model\n\n`codec train-lm` has these keys of its own:\n\n"
+        f"{table(config, keys_of(config, 'lm'))}\n"
+        f"It also takes all of `data` and `mesh`, and some other keys from above. Its defaults are\n{defaults}.\n"
+    )
 
 
 if __name__ == "__main__":
-    replace_from(FIRST_HEADING, "configuration.md", codec_tables())
-    replace_from(HEADER, "entropy.md", language_table())
+    page = Path(__file__).parent / "reference" / "configuration.md"
+    page.write_text(page.read_text().partition("### ")[0] + "\n".join([*codec_tables(), language_table()]))
