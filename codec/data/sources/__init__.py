@@ -1,4 +1,8 @@
-"""The kinds of SOURCE, one in each file, and the choice between them."""
+"""The kinds of SOURCE, and the choice between them.
+
+To add a layout of corpus, write one file that is a `Kind`, and give it a line in `KINDS`. If the layout lists its
+audio, put the file in `lists/`, make an `Entry` of each row, and hand those to `to_corpus`, as `kaldi.py` does.
+"""
 
 import os
 import re
@@ -9,7 +13,7 @@ from codec.audio.decoders import AUDIO_SUFFIXES
 from codec.data.corpus import Corpus
 from codec.data.index_cache import Progress
 from codec.data.sources import arrays, audio_file, folder, manifest_folder, token_folders
-from codec.data.sources.lists import common_voice, file_list, id_list, json_list, kaldi, lhotse
+from codec.data.sources.lists import file_list, json_list, kaldi, lhotse
 from codec.data.sources.request import Request
 from codec.data.sources.shards import dataset, tfds
 from codec.errors import CodecError
@@ -26,17 +30,15 @@ class Kind(Protocol):
 
 
 KINDS: list[Kind] = [
-    kaldi,
-    dataset,
-    tfds,
-    lhotse,
-    json_list,
-    common_voice,
-    id_list,
-    file_list,
-    manifest_folder,
-    folder,
-    audio_file,
+    kaldi,  # wav.scp, or its folder
+    dataset,  # WebDataset, parquet and Arrow shards
+    tfds,  # TensorFlow Datasets, and what `codec prepare` writes
+    lhotse,  # Lhotse's cuts, supervisions and recordings
+    json_list,  # any other list in JSON, such as NeMo's
+    file_list,  # any other list: lines, CSV, TSV, and tables of ids
+    manifest_folder,  # a folder with a manifest of NeMo or Lhotse
+    folder,  # any other folder
+    audio_file,  # any other file
 ]
 """The first kind that recognises a source reads it."""
 _NOT_AUDIO = "A source must be audio. Check the order of the arguments, or make audio of it with `codec detokenize`."

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,11 +10,10 @@ from codec.audio.decoders import is_audio_name
 from codec.data.corpus import Corpus, Recording
 from codec.data.index_cache import Progress
 from codec.data.probing import probe_files
-from codec.data.sources.lists import file_list, headings, json_list, pairing
+from codec.data.sources.lists import file_list, headings, json_list, pairing, table
 from codec.data.sources.lists.entries import Entry, warn
-from codec.data.sources.lists.pairing import Pairing
 from codec.data.sources.lists.paths import locate_all, roots_of
-from codec.data.sources.lists.text import first_lines, is_json, lines_of
+from codec.data.sources.lists.text import first_lines, lines_of
 from codec.data.sources.request import Request
 from codec.data.sources.shards import dataset
 from codec.data.sources.walking import files_in
@@ -64,41 +63,37 @@ def _with_transcripts(
         except OSError as error:
             raise CodecError(f"{name} cannot be read: {error.strerror}.") from None
 
-    recordings = list(recordings)
-    paired = Pairing({item.name: item.seconds for item in recordings})
-    # A pipe would never end.
-    names = [path.removeprefix(os.path.join(root, "")) for path in texts if os.path.isfile(path)]
+    paired = pairing.Pairing({item.name: item.seconds for item in recordings})
+    names = [path.removeprefix(os.path.join(root, "")) for path in texts if os.path.isfile(path)]  # No pipes.
     paired.read(names, content_of, lambda name: lines_of(root / name), lambda name: _listed(root / name, progress))
-    for place, item in enumerate(recordings):
+    described = []
+    for item in recordings:
         text, columns = paired.described(item.name)
-        recordings[place] = replace(item, text=text, columns_json=columns)
+        described.append(replace(item, text=text, columns_json=columns))
     if paired.doubts:
         raise pairing.Ambiguity(root, paired.doubts)
     if faults := paired.faults():
         warn(pairing.losses(root, faults))
-    return recordings
+    return described
 
 
-def _listed(path: Path, progress: Progress) -> Iterable[Entry | str] | None:
-    """The entries of a list of paths, or None if the file is no such list."""
+def _listed(path: Path, progress: Progress) -> list[Entry | str] | None:
+    """The entries of a list of paths, or None if the file is no such list.
+
+    Paths are made to start from the list's own folder. A bare name stays, and is looked up as an id.
+    """
     progress(0, 0)
-    if is_json(path):
-        return _located(path, json_list.entries(path, progress))
-    lines = first_lines(path)
-    if not file_list.names_audio(lines):
+    lines, roots = first_lines(path, table.ROWS_TRIED), roots_of(path)
+    if json_list.recognises(path):
+        listed = json_list.entries(path, progress)
+    elif table.names_paths(lines):
+        words = {headings.spelled(word) for line in lines for word in re.split("[,;]", line)}
+        says_more = re.search(r"[\t|]", "".join(lines)) or words.intersection(headings.PATH + headings.TEXT)
+        listed = list(file_list.entries(path, roots)) if says_more else []
+    else:
         return None
-    words = {headings.spelled(word) for word in re.split(r"[\t,;]", "\t".join(lines))}
-    says_more = any("\t" in line or "|" in line for line in lines) or not words.isdisjoint(
-        headings.PATH + headings.TEXT
-    )
-    return _located(path, list(file_list.entries(path, roots_of(path))) if says_more else [])
-
-
-def _located(path: Path, listed: list[Entry | str]) -> Iterator[Entry | str]:
-    """The entries with paths that start from the list's own folder. A bare name stays, and is looked up as an id."""
-    names = [entry.file for entry in listed if isinstance(entry, Entry) and re.search(r"[/\\]", entry.file)]
-    located, folder = locate_all(names, roots_of(path)), os.path.abspath(path.parent)
-    for entry in listed:
-        if isinstance(entry, Entry) and entry.file in located:
-            entry.file = os.path.join(os.curdir, os.path.relpath(located[entry.file], folder))
-        yield entry
+    with_folders = [entry for entry in listed if isinstance(entry, Entry) and re.search(r"[/\\]", entry.file)]
+    located = locate_all([entry.file for entry in with_folders], roots)
+    for entry in with_folders:
+        entry.file = os.path.join(os.curdir, os.path.relpath(located[entry.file], roots[0]))
+    return listed

@@ -216,6 +216,7 @@ TABLES = {
     'text,path\n"One\ntwo",@': [(0, 0, 4, "One\ntwo")],
     'path\ttext\n@\t"As said"': [(0, 0, 4, '"As said"')],
     'path\ttext\n@\t"""As said"""': [(0, 0, 4, '"As said"')],
+    '"@"\t"All is quoted"': [(0, 0, 4, "All is quoted")],
     "path,duration\n@,1.5": [(0, 0, 4, None)],
     "path,start\n@,2": [(0, 0, 4, None)],
     '{"audio_filepath": "@", "duration": 1.5, "text": " a "}': [(0, 0, 4, " a ")],
@@ -280,7 +281,7 @@ def test_a_transcript_that_is_not_utf8_is_dropped_with_a_warning_and_never_guess
 def test_audio_that_is_listed_twice_counts_once_and_ids_stay_apart(tmp_path):
     corpora.lhotse_cuts(tmp_path)
     cuts = [lhotse_cut(0), lhotse_cut(0), lhotse_cut(1, id="u0"), lhotse_cut(1)]
-    with pytest.warns(CodecWarning, match="only the first counts: entry 4"):
+    with pytest.warns(CodecWarning, match=r"Entry 4 of .* only the first counts"):
         found = index(write_lines(tmp_path / "cuts.jsonl", cuts)).recordings
     assert heard(found) == expected(*SEGMENTS[:2]) and [item.name for item in found] == ["u0", "u0~1"]
 

@@ -65,6 +65,22 @@ def test_without_a_header_only_phrases_are_transcripts(tmp_path, cell, text):
     assert texts(write_lines(tmp_path / "transcripts.tsv", [f"a.wav\t{cell}"])) == texts(tmp_path) == [text]
 
 
+def test_a_table_of_ids_is_read_as_one_of_paths_is(tmp_path):
+    for number in range(3):
+        write_audio(tmp_path / f"a{number}.wav", number, seconds=0.1)
+    lines = ["My corpus\t", "id\ttext", 'a0\t"one\ttwo"', "a1\tthree", "a2\tfour\tfive"]
+    for source in (write_lines(tmp_path / "transcripts.tsv", lines), tmp_path):
+        with pytest.warns(CodecWarning, match=r"Entry 5 of .* too many cells"):
+            assert texts(source) == ["one\ttwo", "three", None]
+
+
+def test_a_text_that_is_named_after_a_file_is_of_no_other(tmp_path):
+    for number, name in enumerate(["a.wav", "a.flac", "b.flac"]):
+        write_audio(tmp_path / name, number, seconds=0.1)
+    write_lines(tmp_path / "a.wav.txt", ["one"]), write_lines(tmp_path / "b.wav.txt", ["two"])
+    assert texts(tmp_path) == [None, "one", None]
+
+
 def test_a_packed_librispeech_has_its_transcripts_and_a_shar_says_that_it_has_none(tmp_path):
     corpora.librispeech(tmp_path / "plain")
     write_lines(tmp_path / "shar/cuts.000000.jsonl", [json.dumps({"id": "a"})])

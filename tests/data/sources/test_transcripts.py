@@ -8,7 +8,7 @@ import pytest
 from codec import CodecError
 from codec.config import resolve
 from codec.data import sources
-from codec.data.sources import folder
+from codec.data.sources.lists import pairing
 from codec.errors import CodecWarning
 from codec.training.inputs import Inputs
 from codec.training.report.display import Display
@@ -129,7 +129,7 @@ def test_stray_text_is_no_transcript(tmp_path, texts, message):
 
 def test_training_reads_no_transcripts(tmp_path, monkeypatch):
     write(tmp_path, ["a.wav", "b.wav"], {"a.txt": "hi"})
-    monkeypatch.setattr(folder, "Pairing", None)
+    monkeypatch.setattr(pairing, "Pairing", None)
     inputs = Inputs(resolve("tiny", [f"data.sources=[{tmp_path}]"]), Display(quiet=True))
     assert [item.text for item in inputs.training + inputs.held_out] == [None, None]
 

@@ -1,1 +1,1 @@
-"""What all lists of audio share: their text, their cells, and the way from their entries to recordings."""
+"""Lists of audio. A reader gives an `Entry` for each row, and `entries.to_corpus` makes recordings of those."""

@@ -2,11 +2,12 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from codec.data.sources.lists import cells, headings
+from codec.data.sources.lists import headings
 from codec.data.sources.lists.entries import Entry
 from codec.errors import CodecError
 
@@ -36,7 +37,8 @@ def text_of(fields: Mapping[str, Any]) -> str | None:
 def entry_of(source: object, number: int, file: str, text: str | None, fields: Mapping[str, Any]) -> Entry:
     """The entry for this file and text, with the times and the other columns among `fields`."""
     times = _keys(tuple(fields)).times
-    if times.unclear and all(math.isfinite(_number(fields[key])) for key in times.unclear):
+    unclear = [seconds_of(fields[key]) for key in times.unclear]
+    if unclear and all(time is not None and math.isfinite(time) for time in unclear):
         raise CodecError(
             f"The columns {' and '.join(times.unclear)} of {source} look like the times of segments, but their unit "
             "is unclear. Call them `start` and `end` for seconds, and add `_ms` or `_samples` for those units. To "
@@ -62,19 +64,28 @@ def columns_json(fields: Mapping[str, Any], file: str | None = None, text: str |
     return _to_json(others).encode(errors="replace").decode() if others else ""
 
 
+def seconds_of(given: object) -> float | None:
+    """A time that is a number or text such as `1.5`, `1,5` or `0:01:30.5`. It is None if empty, and NaN if no time."""
+    if given is None or not (text := str(given).strip()):
+        return None
+    try:
+        return float(text)
+    except ValueError:
+        clock = re.fullmatch(r"(?:(?:(\d{1,9}):)?(\d{1,9}):)?(\d{1,9}(?:[.,]\d+)?)", text)
+    if clock is None:
+        return math.nan
+    hours, minutes, rest = clock.groups("0")
+    return 3600 * int(hours) + 60 * int(minutes) + float(rest.replace(",", "."))
+
+
 def _path_in(value: Any) -> str:
     path = value.get("path") if isinstance(value, dict) else value
     return path if isinstance(path, str) else ""
 
 
-def _number(value: Any) -> float:
-    number = cells.seconds(value)
-    return math.nan if number is None else number
-
-
 def _time(fields: Mapping[str, Any], column: headings.Time | None) -> float | None:
     """In seconds, or in samples if the column counts those."""
-    if column is None or (time := cells.seconds(fields[column.heading])) is None:
+    if column is None or (time := seconds_of(fields[column.heading])) is None:
         return None
     return time / (column.per_second or 1)
 

@@ -36,7 +36,7 @@ class Times(NamedTuple):
     start: Time | None
     end: Time | None
     duration: Time | None
-    unclear: tuple[str, ...]
+    unclear: tuple[str, ...] = ()
     """Without a start: headings such as `start_frame` and `end_frame`, whose unit or meaning is unknown."""
 
 
@@ -45,16 +45,18 @@ def spelled(heading: str) -> str:
     return re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
 
 
-def is_time(heading: str) -> bool:
-    return _TIME.fullmatch(spelled(heading).replace("_", "")) is not None
+def is_known(heading: str) -> bool:
+    """Whether a line with this cell may be a header."""
+    name = spelled(heading)
+    return name in (*PATH, *TEXT, "speaker", "id") or _TIME.fullmatch(name.replace("_", "")) is not None
 
 
 def times_among(headings: Iterable[str]) -> Times:
     """The columns of times in a list with these headings."""
-    words = {heading: spelled(re.sub("(?<=[a-z])(?=[A-Z])", "_", heading)).split("_") for heading in headings}
+    names = {heading: spelled(heading).replace("_", "") for heading in sorted(headings, key=len)}
     by_role: dict[str, Time] = {}
-    for heading in sorted(words, key=len):
-        if match := _TIME.fullmatch("".join(words[heading])):
+    for heading, name in names.items():
+        if match := _TIME.fullmatch(name):
             per_second = None if match["samples"] else 1000 if match["ms"] else 1
             by_role.setdefault(match["role"], Time(heading, match["role"], per_second))
     # An offset is a start in speech manifests. In lists of sound events it follows an onset, and is the end.
@@ -67,15 +69,10 @@ def times_among(headings: Iterable[str]) -> Times:
         return Times(None, None, duration, (start.heading, stop.heading))
     # A start alone may as well be the time of day at which the file was recorded, and `from` alone a place.
     if start and (end or start.role == "offset" or (duration and start.role != "from")):
-        return Times(start, end, duration, ())
-    return Times(None, None, duration, _pair_among(words))
-
-
-def _pair_among(words: dict[str, list[str]]) -> tuple[str, ...]:
-    """Two headings that differ only in a word for the start and one for the end or the length, if there are such."""
-    for start in words:
-        if rest := [word for word in words[start] if word not in _STARTS]:
-            for end in words if rest != words[start] else ():
-                if rest != words[end] and rest == [word for word in words[end] if word not in _ENDS + _LENGTHS]:
-                    return start, end
-    return ()
+        return Times(start, end, duration)
+    for heading, name in names.items():
+        for word in (word for word in _STARTS if word in name and word != name):
+            counterparts = {name.replace(word, other) for other in _ENDS + _LENGTHS}
+            if other := next((other for other in names if names[other] in counterparts), None):
+                return Times(None, None, duration, (heading, other))
+    return Times(None, None, duration)

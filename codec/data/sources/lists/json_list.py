@@ -4,22 +4,22 @@ import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from codec.data.corpus import Corpus
 from codec.data.index_cache import Progress
 from codec.data.sources.lists import fields, file_list, headings
 from codec.data.sources.lists.entries import Entry, to_corpus
 from codec.data.sources.lists.paths import roots_of
-from codec.data.sources.lists.text import first_lines, is_json, json_values
+from codec.data.sources.lists.text import first_lines, json_values
 from codec.data.sources.request import Request
 from codec.errors import CodecError
 
+_OPENING = re.compile(r'\s*(\[\s*$|\{\s*"|\[\s*[{"]|\{\s*$)')
 _NESTED_CORPUS = re.compile(r'"audios"\s*:\s*\[\s*($|\{)')
 
 
 def recognises(path: Path) -> bool:
-    return file_list.recognises(path) and is_json(path)
+    return file_list.recognises(path) and any(map(_OPENING.match, first_lines(path)))
 
 
 def index(path: Path, request: Request) -> Corpus:
@@ -48,15 +48,14 @@ def entries_among(source: object, values: Iterable[tuple[int, object]], progress
     listed: list[Entry | str] = []
     for number, value in values:
         progress(0, 0)
-        given: dict[str, Any] = value if isinstance(value, dict) else {"path": value}
-        file = fields.file_of(given)
-        if not file or "\0" in file:
-            listed.append(f"Entry {number} of {source} names no audio file.")
+        row = value if isinstance(value, dict) else {"path": value}
+        if (file := fields.file_of(row)) and "\0" not in file:
+            listed.append(fields.entry_of(source, number, file, fields.text_of(row), row))
         else:
-            listed.append(fields.entry_of(source, number, file, fields.text_of(given), given))
+            listed.append(f"Entry {number} of {source} names no audio file.")
     # NeMo leaves an offset of zero out. In a list without offsets, a duration only describes the whole file.
-    if any(isinstance(entry, Entry) and entry.start is not None for entry in listed):
-        for entry in listed:
-            if isinstance(entry, Entry) and entry.start is None:
-                entry.start = 0
+    usable = [entry for entry in listed if isinstance(entry, Entry)]
+    if any(entry.start is not None for entry in usable):
+        for entry in usable:
+            entry.start = entry.start or 0
     return listed

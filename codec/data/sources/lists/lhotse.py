@@ -1,10 +1,8 @@
 """Lhotse's manifests of recordings, supervisions and cuts."""
 
 import itertools
-import re
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,37 +42,36 @@ def content_of(path: Path) -> str | None:
     return None
 
 
-def recordings_beside(supervisions: Path) -> Path | None:
-    """The manifest whose name has `recordings` in the place of `supervisions`, gzipped or not."""
-    name = re.sub("supervision", "recording", supervisions.name.lower()).removesuffix(".gz")
-    found = child(supervisions.parent, name, f"{name}.gz")
-    return None if found == supervisions else found
-
-
 def index(path: Path, request: Request) -> Corpus:
+    return to_corpus(path, _entries(path), roots_of(path), request.progress)
+
+
+def _entries(path: Path) -> Iterator[Entry | str]:
     content = content_of(path)
-    read: Callable[[int, Fields], Entry] = _cut if content == "cuts" else _recording
-    if content == "supervisions":
-        read = partial(_supervision, _recordings_for(path))
-    return to_corpus(path, _entries(path, read), roots_of(path), request.progress)
-
-
-def _entries(path: Path, read: Callable[[int, Fields], Entry]) -> Iterator[Entry | str]:
+    recordings = _recordings_beside(path) if content == "supervisions" else {}
     fields: Any
     for number, fields in json_values(path):
         try:
-            yield read(number, fields)
+            if content == "cuts":
+                yield _cut(number, fields)
+            elif content == "recordings":
+                file, channel = _file_and_channel(fields, fields.get("channel_ids"))
+                yield Entry(number, file, name=str(fields["id"]), channel=channel)
+            elif recording := recordings.get(str(fields["recording_id"])):
+                yield _part(number, fields, recording, [fields], is_whole=True)
+            else:
+                raise CodecError(f"is of {fields['recording_id']}, which the manifest of recordings does not list.")
         except CodecError as error:
             yield f"Entry {number} of {path} {error}"
-        except KeyError as error:
-            yield f"Entry {number} of {path} lacks the key {error}."
-        except (TypeError, ValueError, AttributeError, OverflowError):
-            yield f"Entry {number} of {path} is damaged, or is not as Lhotse writes it."
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+            yield f"Entry {number} of {path} is damaged, or is not as Lhotse writes it ({error!r})."
 
 
-def _recordings_for(supervisions: Path) -> dict[str, Fields]:
-    path = recordings_beside(supervisions)
-    if path is None:
+def _recordings_beside(supervisions: Path) -> dict[str, Fields]:
+    """By id, those of the manifest whose name has `recordings` in the place of `supervisions`, gzipped or not."""
+    name = supervisions.name.lower().replace("supervision", "recording").removesuffix(".gz")
+    path = child(supervisions.parent, name, f"{name}.gz")
+    if path is None or path == supervisions:
         raise CodecError(
             f"{supervisions} holds supervisions, which name no files. Put the manifest of recordings beside it, "
             "with `recordings` in its name where this has `supervisions`, or give a manifest of cuts."
@@ -82,59 +79,35 @@ def _recordings_for(supervisions: Path) -> dict[str, Fields]:
     return {str(fields.get("id")): fields for _, fields in json_values(path) if isinstance(fields, dict)}
 
 
-def _recording(number: int, recording: Fields) -> Entry:
-    file, channel = _file_and_channel(recording, recording.get("channel_ids"))
-    return Entry(number, file, name=str(recording["id"]), channel=channel)
-
-
-def _supervision(recordings: dict[str, Fields], number: int, supervision: Fields) -> Entry:
-    recording = recordings.get(str(supervision["recording_id"]))
-    if recording is None:
-        raise CodecError(f"is of {supervision['recording_id']}, which the manifest of recordings does not list.")
-    return _part(number, supervision, recording, _text_of(supervision), [supervision])
-
-
 def _cut(number: int, cut: Fields) -> Entry:
     if cut["type"] not in _PLAIN_CUTS:
         raise CodecError(f"is a {cut['type']}, whose audio only Lhotse can make. {_SAVE_AUDIO}")
     if "recording" not in cut:
         raise CodecError("has no recording. Cuts that hold only features, and those of Shar archives, cannot be read.")
-    return _part(number, cut, cut["recording"], _transcript(cut), _heard_in(cut))
+    channels = _as_set(cut["channel"])
+    heard = [item for item in cut["supervisions"] if channels & _as_set(item.get("channel", cut["channel"]))]
+    is_whole = all(
+        item["start"] >= -_SLACK_SECONDS and item["start"] + item["duration"] <= cut["duration"] + _SLACK_SECONDS
+        for item in heard
+        if item.get("text") is not None
+    )
+    return _part(number, cut, cut["recording"], heard, is_whole)
 
 
-def _part(number: int, part: Fields, recording: Fields, text: str | None, supervisions: list[Fields]) -> Entry:
-    """Its other columns are what all its supervisions agree on."""
+def _part(number: int, part: Fields, recording: Fields, supervisions: list[Fields], is_whole: bool) -> Entry:
+    """The entry of a cut or a supervision. Its other columns are what all its `supervisions` agree on.
+
+    Its transcript is their texts in the order of time, if it holds each of those whole.
+    """
     file, channel = _file_and_channel(recording, part["channel"])
+    in_order = sorted(supervisions, key=lambda item: item["start"])
+    texts = [item["text"] for item in in_order if item.get("text") is not None]
+    text = " ".join(texts) if texts and is_whole else None
     said = [{key: item.get(key) for key in _DESCRIPTIONS} | (item.get("custom") or {}) for item in supervisions]
     first, *others = said or [{}]
     agreed = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
     start, seconds = float(part["start"]), float(part["duration"])
     return Entry(number, file, text, start, seconds, str(part["id"]), channel, sys.intern(columns_json(agreed)))
-
-
-def _heard_in(cut: Fields) -> list[Fields]:
-    """The supervisions of a cut's own channels."""
-    channels = _as_set(cut["channel"])
-    return [item for item in cut["supervisions"] if channels & _as_set(item.get("channel", cut["channel"]))]
-
-
-def _transcript(cut: Fields) -> str | None:
-    """The texts of a cut's supervisions in the order of time. A cut that holds only part of one has no transcript."""
-    texts = []
-    for item in sorted(_heard_in(cut), key=lambda item: item["start"]):
-        if (text := _text_of(item)) is None:
-            continue
-        if item["start"] < -_SLACK_SECONDS or item["start"] + item["duration"] > cut["duration"] + _SLACK_SECONDS:
-            return None
-        texts.append(text)
-    return " ".join(texts) if texts else None
-
-
-def _text_of(supervision: Fields) -> str | None:
-    text = supervision.get("text")
-    if text is not None and not isinstance(text, str):
-        raise TypeError
-    return text
 
 
 def _file_and_channel(recording: Fields, channels: int | list[int] | None) -> tuple[str, int | None]:
@@ -150,13 +123,10 @@ def _file_and_channel(recording: Fields, channels: int | list[int] | None) -> tu
     if not sources or not wanted.issubset(sources[0]["channels"]):
         raise CodecError(f"asks for the channels {sorted(wanted)}, which its recording does not have.")
     (source,) = sources
-    if source["type"] == "command":
-        raise CodecError(f"is a command, and commands are never run. {_SAVE_AUDIO}")
-    if source["type"] != "file":
-        raise CodecError(f"has a source of the type {source['type']}, and only files are read. {_SAVE_AUDIO}")
-    file = source["source"]
-    if not isinstance(file, str) or "\0" in file:
-        raise TypeError
+    if (kind := source["type"]) != "file":
+        raise CodecError(f"has a {kind} source, but only files are read, and commands are never run. {_SAVE_AUDIO}")
+    if not isinstance(file := source["source"], str) or "\0" in file:
+        raise TypeError("its source is no path")
     if len(wanted) == len(source["channels"]):
         return file, None
     if len(wanted) > 1:

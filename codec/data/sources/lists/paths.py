@@ -19,29 +19,23 @@ def roots_of(path: Path) -> list[str]:
 
 def locate_all(names: Sequence[str], roots: Sequence[str]) -> dict[str, str]:
     """The absolute path for each name. All start from one of the `roots`: the first that has the most of them."""
-    sample = names[:_NAMES_TRIED]
+    sample = names[:: 1 + len(names) // _NAMES_TRIED]
     root = max(roots, key=lambda root: sum(os.path.exists(locate(root, name)) for name in sample))
     return {name: locate(root, name) for name in names}
 
 
 def locate(root: str, name: str) -> str:
-    """The path as written or, if that is not there, as another system would have spelled it."""
+    """The path as written or, if that is not there, as Windows or macOS would have meant it."""
     try:
         raw = name.encode("utf-8", "surrogateescape")
     except UnicodeEncodeError:  # JSON can spell half of a surrogate pair.
         raw = name.encode("utf-8", "replace")
     spellings = [os.fsdecode(raw), slashed := os.fsdecode(raw).replace("\\", "/")]
     if not name.isascii():
-        spellings += [
-            os.fsdecode(raw.replace(b"\\", b"/").decode("cp1252", "replace").encode()),
-            *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD")),
-        ]
-    paths = [
-        os.path.normpath(os.path.join(root, os.path.expanduser(spelling))) for spelling in dict.fromkeys(spellings)
-    ]
-    if len(paths) == 1:
-        return paths[0]
-    return next(filter(os.path.exists, paths), paths[0])
+        spellings.append(os.fsdecode(raw.replace(b"\\", b"/").decode("cp1252", "replace").encode()))
+        spellings += [unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
+    paths = [os.path.normpath(os.path.join(root, os.path.expanduser(item))) for item in dict.fromkeys(spellings)]
+    return paths[0] if len(paths) == 1 else next(filter(os.path.exists, paths), paths[0])
 
 
 def child(folder: Path, *names: str) -> Path | None:
