@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from codec.errors import CodecError
 from codec.formats import detect
-from codec.formats.imported import Imported
+from codec.formats.interface import ImportedDiscriminator
 from codec.inference.model import Model
 from codec.runs import folder, models
 from codec.runs.folder import Run
@@ -22,6 +23,13 @@ class InRun(NamedTuple):
     """A step number, "best" or a fingerprint; None for the newest model."""
 
 
+class Loaded(NamedTuple):
+    kind: str
+    model: Model
+    discriminator: Callable[[], ImportedDiscriminator | None] = lambda: None
+    """Reads the one that another tool's checkpoint may hold."""
+
+
 def load(source: str | os.PathLike[str], preset: str | None = None, *, step: int | str | None = None) -> Model:
     """A model from a run, a native folder, another tool's checkpoint or a Hugging Face hub id.
 
@@ -31,15 +39,18 @@ def load(source: str | os.PathLike[str], preset: str | None = None, *, step: int
     return read(os.fspath(source), preset, step).model
 
 
-def read(source: str, preset: str | None = None, step: int | str | None = None) -> Imported:
+def read(source: str, preset: str | None = None, step: int | str | None = None) -> Loaded:
     place = locate(source)
     if step is not None and (place is None or place.step is not None):
         raise CodecError(f"step={step!r} needs the folder of a run, and {source} is not one.")
     if place is None:
-        return detect.read(source, preset)
+        imported = detect.read(source, preset)
+        model = Model(imported.config, imported.variables, imported.name)
+        model.language_models, model.credit = imported.language_models, imported.credit
+        return Loaded(imported.kind, model, imported.discriminator)
     model = models.load(place.run, place.step if step is None else step)
-    detect.check_preset(source, preset, model)
-    return Imported("run", model)
+    detect.check_preset(source, preset, model.config)
+    return Loaded("run", model)
 
 
 def locate(source: str) -> InRun | None:

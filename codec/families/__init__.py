@@ -1,1 +1,4 @@
-"""Families of codecs, and the Flax module that joins a family's layers and its quantizer."""
+"""One folder for each family of codecs.
+
+Its `model.py` registers its config. Any of its modules may list, as `FORMATS`, what it adds to `codec.formats`.
+"""

@@ -1,4 +1,4 @@
-"""SEANet: the encoder and decoder of strided convolutions and residual units that EnCodec and Mimi share."""
+"""SEANet: an encoder and a decoder of strided convolutions and residual units, which several families share."""
 
 import math
 from collections.abc import Iterator

@@ -4,47 +4,59 @@ import hashlib
 import os
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from codec import files, terminal
+from codec.config import ModelConfig
+from codec.formats import native
 from codec.formats.credit import Credit
 from codec.formats.folders import hub_id
-from codec.inference import description
-from codec.inference.model import Model
+from codec.formats.interface import Writer
 
 NAME = "README.md"
-_LIBRARIES = {"native": "encodec-jax", "transformers": "transformers", "onnx": "onnx"}
-_USES = {
-    "native": """import codec
-
-model = codec.load(FOLDER_OR_HUB_ID)
-encoded = model.encode(codec.read_audio("speech.wav", model.sample_rate, model.channels))
-audio = model.decode(encoded)""",
-    "transformers": """from transformers import AutoFeatureExtractor, AutoModel
-
-model = AutoModel.from_pretrained(FOLDER_OR_HUB_ID)
-extractor = AutoFeatureExtractor.from_pretrained(FOLDER_OR_HUB_ID)""",
-    "onnx": """import onnxruntime
-
-# `audio` is float32 [batch, channels, samples]. codec.json lists the bitrates and describes any streaming graphs.
-encoder, decoder = (onnxruntime.InferenceSession(f"{name}.onnx") for name in ("encoder", "decoder"))
-inputs = [value.name for value in decoder.get_inputs()]
-encoded = dict(zip([value.name for value in encoder.get_outputs()], encoder.run(None, {"audio": audio})))
-decoded = decoder.run(["audio"], {name: encoded[name] for name in inputs})[0]""",
-}
 
 
-def write(model: Model, folder: Path, kind: str = "native", source: str | None = None) -> None:
-    """Write the card of a folder of this kind, unless somebody has written or edited one there.
+@dataclass(frozen=True)
+class Card:
+    config: ModelConfig
+    facts: Mapping[str, str]
+    credit: Credit
+    training: Mapping[str, str]
+    """Empty unless the model comes from a run."""
+    scores: Sequence[Sequence[str]]
+    """A table under its headings, or nothing."""
 
-    `source` is what the model was converted from.
-    """
-    path = folder / NAME
-    if not os.path.lexists(path) or _is_unedited(path):
-        body = _text(model, kind, source).encode("utf-8", "replace")
-        files.write_bytes(path, body + _seal(body))
+    def write(self, folder: Path, writer: Writer = native.WRITER, converted_from: str | None = None) -> None:
+        """Put it in a folder that `writer` wrote, unless somebody has written or edited a card there."""
+        path = folder / NAME
+        if not os.path.lexists(path) or _is_unedited(path):
+            body = self._text(writer, converted_from).encode("utf-8", "replace")
+            files.write_bytes(path, body + _seal(body))
+
+    def _text(self, writer: Writer, converted_from: str | None) -> str:
+        family, decoder = self.config.family, self.config.decoder_config.family
+        metadata = {
+            "library_name": writer.library,
+            "pipeline_tag": "audio-to-audio",
+            "tags": ["audio", "neural-audio-codec", *dict.fromkeys([family, decoder])],
+        }
+        other_decoder = "" if decoder == family else f", with a decoder of the family {_plain(decoder)}"
+        sections = [
+            f"---\n{yaml.safe_dump(metadata | self.credit, sort_keys=False)}---",
+            f"# A neural audio codec of the family {_plain(family)}{other_decoder}",
+            _facts_table(self.facts),
+            f"## Use\n\n```python\n{writer.usage}\n```",
+        ]
+        if self.training:
+            sections += ["## Training", _facts_table(self.training)]
+        if self.scores:
+            sections += ["## Scores", "These are means over the run's validation clips.", _table(self.scores)]
+        if origin := _origin(None if self.training else converted_from, self.credit):
+            sections += ["## Origin", origin]
+        return "\n\n".join(sections) + "\n\n"
 
 
 def remove(folder: Path) -> None:
@@ -66,31 +78,6 @@ def _is_unedited(path: Path) -> bool:
         return False
     body = content[: -len(_seal(b""))]
     return content == body + _seal(body)
-
-
-def _text(model: Model, kind: str, source: str | None) -> str:
-    config = model.config
-    metadata = {
-        "library_name": _LIBRARIES[kind],
-        "pipeline_tag": "audio-to-audio",
-        "tags": ["audio", "neural-audio-codec", config.family],
-    }
-    credit = model.credit()
-    facts = description.facts(model)
-    sections = [
-        f"---\n{yaml.safe_dump(metadata | credit, sort_keys=False)}---",
-        f"# A neural audio codec of the family {_plain(config.family)}",
-        _facts_table(facts),
-        f"## Use\n\n```python\n{_USES[kind]}\n```",
-    ]
-    if model.run_link:
-        training, scores = model.run_link.describe(model)
-        sections += ["## Training", _facts_table(training)]
-        if scores:
-            sections += ["## Scores", "These are means over the run's validation clips.", _table(scores)]
-    if origin := _origin(None if model.run_link else source, credit):
-        sections += ["## Origin", origin]
-    return "\n\n".join(sections) + "\n\n"
 
 
 def _origin(converted_from: str | None, credit: Credit) -> str:

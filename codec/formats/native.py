@@ -13,15 +13,20 @@ from codec.config import ModelConfig, validate
 from codec.errors import CodecError, LaterVersion
 from codec.formats import tensors
 from codec.formats.folders import Folder
+from codec.formats.interface import Imported, Storable, Writer
 from codec.formats.weights import SafetensorsFile, WeightsFile, open_weights, state_dict, write_safetensors
 from codec.identity import OWN_NAME
-from codec.inference.model import Model
 from codec.module import variable_shapes
 
 FORMAT, VERSION = "encodec-jax", 1
+_USAGE = """import codec
+
+model = codec.load(FOLDER_OR_HUB_ID)
+encoded = model.encode(codec.read_audio("speech.wav", model.sample_rate, model.channels))
+audio = model.decode(encoded)"""
 
 
-def header_of(model: Model) -> dict[str, Any]:
+def header_of(model: Storable) -> dict[str, Any]:
     return {"format": FORMAT, "version": VERSION, "name": model.name, "model": model.config.model_dump(mode="json")}
 
 
@@ -43,7 +48,7 @@ def is_folder(path: Path) -> bool:
     return files.read_object(path / "config.json").get("format") == FORMAT
 
 
-def save(model: Model, folder: Path, metadata: dict[str, str] | None = None) -> None:
+def save(model: Storable, folder: Path, metadata: dict[str, str] | None = None) -> None:
     with files.new_folder(folder) as draft:
         (draft / "config.json").write_text(json.dumps(header_of(model), indent=2) + "\n")
         write_safetensors(draft / "model.safetensors", flatten_dict(model.variables, sep="/"), metadata)
@@ -51,12 +56,13 @@ def save(model: Model, folder: Path, metadata: dict[str, str] | None = None) -> 
             shutil.copyfile(path, draft / path.name)
 
 
-def read(header: dict[str, Any], origin: Folder) -> Model:
+def read(header: dict[str, Any], origin: Folder) -> Imported:
     config, file = config_from(header, origin), open_weights(origin.need("model.safetensors"))
     stored = file.read(state_dict(file, file.content))
-    tensors.check(
-        {name: leaf.shape for name, leaf in flatten_dict(variable_shapes(config), sep="/").items()}, stored, origin
-    )
-    model = Model(config, unflatten_dict(stored, sep="/"), str(header.get("name", OWN_NAME)))
-    model.language_models = LanguageModels(origin.find)
-    return model
+    shapes = flatten_dict(variable_shapes(config), sep="/")
+    tensors.check({name: leaf.shape for name, leaf in shapes.items()}, stored, origin)
+    name = str(header.get("name", OWN_NAME))
+    return Imported("native model", config, unflatten_dict(stored, sep="/"), name, LanguageModels(origin.find))
+
+
+WRITER = Writer("native", save, library="encodec-jax", usage=_USAGE)

@@ -1,33 +1,75 @@
 """Named tensors as PyTorch lays them out, whatever the family."""
 
-from collections.abc import Mapping
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from codec.errors import CodecError
+from codec.nn.interface import Variables
 
 Tensors = dict[str, np.ndarray]
+Shapes = dict[str, tuple[int, ...]]
+Axes = tuple[int | None, ...]
+"""For each of PyTorch's axes, which of ours it is. None is an axis of length 1 that only PyTorch has."""
+VECTOR, MATRIX, POINTWISE = (0,), (1, 0), (1, 0, None)
+CONVOLUTION, TRANSPOSED_CONVOLUTION = (2, 1, 0), (0, 2, 1)
 
 
 class Slot(NamedTuple):
-    """One parameter in both worlds."""
+    """One parameter in both worlds: our path to it, and PyTorch's name."""
 
     path: tuple[str, ...]
     name: str
-    axes: tuple[int, ...]
-    """PyTorch's axes, as ours."""
-    shape: tuple[int, ...]
-    """PyTorch's."""
+    axes: Axes = VECTOR
+    stage: int | None = None
+    """Its index along a first axis, where we stack what PyTorch keeps apart for each stage of a quantizer."""
+
+    def shape_in_torch(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        own = shape if self.stage is None else shape[1:]
+        return tuple(1 if axis is None else own[axis] for axis in self.axes)
 
     def to_torch(self, value: Any) -> np.ndarray:
-        return np.ascontiguousarray(np.transpose(value, self.axes), np.float32).reshape(self.shape)
+        own = np.asarray(value) if self.stage is None else np.asarray(value)[self.stage]
+        ordered = own.transpose([axis for axis in self.axes if axis is not None])
+        return np.ascontiguousarray(ordered, np.float32).reshape(self.shape_in_torch(value.shape))
 
     def from_torch(self, tensor: np.ndarray) -> np.ndarray:
-        """PyTorch's further axes have a size of 1. They come last, except that a vector may have them on both sides."""
-        shape = self.shape[: len(self.axes)] if len(self.axes) > 1 else (-1,)
-        value = tensor.reshape(shape).transpose(np.argsort(self.axes).tolist())
-        return np.ascontiguousarray(value, np.float32)
+        squeezed = tensor.squeeze(tuple(index for index, axis in enumerate(self.axes) if axis is None))
+        order = np.argsort([axis for axis in self.axes if axis is not None])
+        return np.ascontiguousarray(squeezed.transpose(order.tolist()), np.float32)
+
+
+def shapes_of(slots: Iterable[Slot], params: Variables) -> Shapes:
+    """PyTorch's shapes, given our parameters or their shapes."""
+    flat = flatten_dict(params)
+    return {slot.name: slot.shape_in_torch(flat[slot.path].shape) for slot in slots}
+
+
+def tensors_of(slots: Iterable[Slot], params: Variables) -> Tensors:
+    flat = flatten_dict(params)
+    return {slot.name: slot.to_torch(flat[slot.path]) for slot in slots}
+
+
+def params_of(slots: Iterable[Slot], tensors: Tensors) -> Variables:
+    """Our parameters, from tensors that have been checked. The slots of a stack come in the order of their stages."""
+    params, stacks = {}, defaultdict(list)
+    for slot in slots:
+        if slot.stage is None:
+            params[slot.path] = slot.from_torch(tensors[slot.name])
+        else:
+            stacks[slot.path].append(slot.from_torch(tensors[slot.name]))
+    return unflatten_dict(params | {path: np.stack(stages) for path, stages in stacks.items()})
+
+
+def renamed(name: str, rules: Mapping[str, str]) -> str:
+    """The name after each rule in turn, which is a regular expression and its replacement."""
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def fold_weight_norm(stored: Tensors) -> Tensors:
@@ -45,7 +87,7 @@ def fold_weight_norm(stored: Tensors) -> Tensors:
     return folded
 
 
-def restore_weight_norm(stored: Tensors, expected: Mapping[str, tuple[int, ...]]) -> Tensors:
+def restore_weight_norm(stored: Tensors, expected: Shapes) -> Tensors:
     """Undo PyTorch's `remove_weight_norm`: split a plain weight wherever `expected` names a direction and a gain."""
     restored = dict(stored)
     for name, weight in stored.items():
@@ -62,7 +104,7 @@ def restore_weight_norm(stored: Tensors, expected: Mapping[str, tuple[int, ...]]
     return restored
 
 
-def mismatch(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Any]) -> str | None:
+def mismatch(expected: Shapes, tensors: Mapping[str, Any]) -> str | None:
     """The first way in which the tensors are not the expected ones."""
 
     def some(names: list[str]) -> str:
@@ -76,7 +118,14 @@ def mismatch(expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Any]
     return next((f"{name} is {list(tensors[name].shape)}, not {list(expected[name])}" for name in wrong), None)
 
 
-def check(expected: Mapping[str, tuple[int, ...]], tensors: Tensors, origin: object) -> None:
+def fitted(expected: Shapes, stored: Tensors, origin: object) -> Tensors:
+    """The tensors with weight norm wherever it is expected. Refuses any that are then not the expected ones."""
+    restored = restore_weight_norm(stored, expected)
+    check(expected, restored, origin)
+    return restored
+
+
+def check(expected: Shapes, tensors: Tensors, origin: object) -> None:
     if reason := mismatch(expected, tensors):
         raise CodecError(f"{origin} does not fit its architecture: {reason}.")
     if broken := next((name for name, tensor in tensors.items() if not np.isfinite(tensor).all()), None):

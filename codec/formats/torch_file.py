@@ -115,7 +115,7 @@ class TorchFile:
             if any(name.endswith("/.data/extern_modules") for name in archive.namelist()):
                 raise CodecError(
                     f"{path} is a torch.package archive, which holds code and is never opened. Give a file of plain "
-                    "weights, such as the weights.pth that descript saves beside each package.pth."
+                    "weights, such as a weights.pth that was saved beside it."
                 )
             if not pickles:
                 raise CodecError(f"{path} is a zip archive, but not a PyTorch checkpoint.")

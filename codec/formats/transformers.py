@@ -1,49 +1,64 @@
-"""The folders of Hugging Face transformers' codecs, in and out.
-
-Each family has a module here, named as its `model_type` is, with three functions. `read(settings, tensors, folder)`
-gives the model. `expressible(config)` refuses a config that transformers cannot express, and returns any other.
-`export(model)` gives its config, its feature extractor's config and its tensors.
-"""
+"""The folders of Hugging Face transformers' codecs, in and out."""
 
 import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from codec import files
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.families.dac import transformers as dac
-from codec.families.encodec import transformers as encodec
-from codec.families.mimi import transformers as mimi
 from codec.formats.folders import Folder
-from codec.formats.imported import Imported
-from codec.formats.weights import read_folder, write_safetensors
-from codec.inference.model import Model
+from codec.formats.interface import Imported, Limits, Storable, Writer, declared, obstacle_in, refusal
+from codec.formats.tensors import Tensors
+from codec.formats.weights import prefixes, read_folder, write_safetensors
 
-_FAMILIES = {
-    "encodec": encodec,
-    "dac": dac,
-    "dac_on_the_hub": dac,  # Parler-TTS's name for its wrapper.
-    "mimi": mimi,
-}
+KIND = "transformers model"
+Settings = dict[str, Any]
+"""The content of a config.json, or of a feature extractor's."""
 _HOSTS = {"audio_encoder": "audio_encoder.", "audio_encoder_config": "audio_encoder.", "codec_config": "codec_model."}
-"""Where larger models, such as MusicGen, Bark, Moshi and CSM, keep their codec's config, and its tensors."""
+"""Where larger models, such as MusicGen, Bark and CSM, keep their codec's config, and its tensors."""
+_USAGE = """from transformers import AutoFeatureExtractor, AutoModel
+
+model = AutoModel.from_pretrained(FOLDER_OR_HUB_ID)
+extractor = AutoFeatureExtractor.from_pretrained(FOLDER_OR_HUB_ID)"""
 
 
-def read(folder: Folder, settings: dict[str, Any]) -> Imported:
-    weights = settings.get("transformers_weights")
-    kind, prefix, model_type = "transformers model", "", str(settings.get("model_type"))
-    if model_type not in _FAMILIES:
-        host = next((key for key in _HOSTS if isinstance(settings.get(key), dict)), None)
-        if host is None or str(settings[host].get("model_type", "encodec")) not in _FAMILIES:
-            _refuse_a_pointer(folder)
-            raise CodecError(
-                f"{folder} holds a model of type {settings.get('model_type')!r}, with no codec in it of a type that "
-                f"can be read ({', '.join(_FAMILIES)})."
-            )
-        kind, prefix, settings = f"codec inside a transformers {model_type} model", _HOSTS[host], settings[host]
-    family = _FAMILIES[settings.get("model_type", "encodec")]
-    return Imported(kind, family.read(settings, read_folder(folder, prefix, weights), folder))
+@dataclass(frozen=True)
+class ModelType:
+    """A family as transformers has it."""
+
+    family: type[ModelConfig]
+    names: tuple[str, ...]
+    """The values of `model_type`. An empty one stands for a larger model's codec that gives none."""
+    landmark: str
+    """As a `Reader`'s."""
+    read: Callable[[Settings, Tensors, Folder], Imported]
+    limits: Limits
+    export: Callable[[Any], tuple[Settings, Settings, Tensors]]
+    """From a `Storable` within those limits to its config, its feature extractor's config and its tensors."""
+
+
+def knows_names(names: Collection[str]) -> bool:
+    """Whether these are the tensors of a codec that a config.json of transformers can describe."""
+    return any(prefixes(names, known.landmark) for known in declared(ModelType))
+
+
+def read(folder: Folder, settings: Settings) -> Imported:
+    types = {name: known for known in declared(ModelType) for name in known.names}
+    model_type, weights = settings.get("model_type"), settings.get("transformers_weights")
+    if own := types.get(str(model_type)):
+        return own.read(settings, read_folder(folder, "", weights), folder)
+    for host, prefix in _HOSTS.items():
+        if isinstance(inner := settings.get(host), dict) and (own := types.get(str(inner.get("model_type", "")))):
+            imported = own.read(inner, read_folder(folder, prefix, weights), folder)
+            return replace(imported, kind=f"codec inside a transformers {model_type} model")
+    _refuse_a_pointer(folder)
+    raise CodecError(
+        f"{folder} holds a model of type {model_type!r}, with no codec in it of a type that can be read "
+        f"({', '.join(filter(None, types))})."
+    )
 
 
 def _refuse_a_pointer(folder: Folder) -> None:
@@ -54,22 +69,27 @@ def _refuse_a_pointer(folder: Folder) -> None:
         raise CodecError(f"{folder} does not hold its codec, but names it. Load {target} instead.")
 
 
+def _type_of(config: ModelConfig) -> ModelType | None:
+    return next((known for known in declared(ModelType) if known.family is type(config)), None)
+
+
 def obstacle(config: ModelConfig) -> str | None:
-    """Why transformers cannot express models with this config, if it cannot."""
-    if config.family not in _FAMILIES:
-        return f"transformers cannot express a model of the family {config.family}. Use --to native or --to onnx."
-    try:
-        _FAMILIES[config.family].expressible(config)
-    except CodecError as error:
-        return str(error)
+    """Why transformers cannot express this model although it has the family, if that is so."""
+    if (own := _type_of(config)) and (found := obstacle_in(config, own.family, own.limits)):
+        return refusal("transformers", config, found)
     return None
 
 
-def write(model: Model, folder: Path) -> None:
+def write(model: Storable, folder: Path) -> None:
+    if (own := _type_of(model.config)) is None:
+        raise CodecError(refusal("transformers", model.config, f"of the family {model.config.family}"))
     if reason := obstacle(model.config):
         raise CodecError(reason)
-    settings, extractor, stored = _FAMILIES[model.config.family].export(model)
+    settings, extractor, stored = own.export(model)
     with files.new_folder(folder) as draft:
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         (draft / "preprocessor_config.json").write_text(json.dumps(extractor, indent=2) + "\n")
         write_safetensors(draft / "model.safetensors", stored, {"format": "pt"})
+
+
+WRITER = Writer("transformers", write, library="transformers", usage=_USAGE)

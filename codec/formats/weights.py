@@ -1,7 +1,7 @@
 """A file of named tensors, PyTorch's or safetensors, told apart by its content."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,20 +13,28 @@ import safetensors.numpy
 from codec import files
 from codec.errors import CodecError
 from codec.formats.folders import Folder
-from codec.formats.tensors import Tensors
+from codec.formats.tensors import Tensors, renamed
 from codec.formats.torch_file import Tensor, TorchFile, check_total
 
+FOLDER_FILES = ("model.safetensors", "pytorch_model.bin")
+"""The weights that a config.json beside them describes."""
 _OTHER_FILES = {
     b"version https://git-lfs": "a Git LFS pointer, not the weights themselves. Run `git lfs pull`",
     b"ECDC": "compressed audio, not a model",
-    b"\x93NUMPY": "a NumPy array, such as tokens or the compressed audio of descript's .dac files, not a model",
+    b"\x93NUMPY": "a NumPy array, such as tokens or another tool's compressed audio, not a model",
     b"RIFF": "audio, not a model",
     b"fLaC": "audio, not a model",
     b"<": "a web page, not a model. The download probably failed",
     b"\x80\x02\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19": "in PyTorch's format from before 1.6. Save it again with a newer one",
 }
-_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
-"""The parts that DistributedDataParallel and torch.compile add to a name, at whichever depth they wrap a module."""
+_SPELLINGS = {
+    # What DistributedDataParallel and torch.compile add to a name, at whichever depth they wrap a module.
+    r"(?<![^.])(module|_orig_mod)\.": "",
+    r"parametrizations\.weight\.original0": "weight_g",
+    r"parametrizations\.weight\.original1": "weight_v",
+}
+_PLACES = (("best_state", "model"), ("best_state",), ("model_state_dict",), ("model",), ("state_dict",), ())
+"""Where a checkpoint may keep its weights. Averaged ones, under `best_state`, come before raw ones."""
 
 
 class SafetensorsFile:
@@ -68,8 +76,38 @@ def state_dict(file: WeightsFile, entries: Any, prefix: str = "") -> dict[str, A
     """The unread tensors among `entries` that start with `prefix`, without it or the marks of PyTorch's wrappers."""
     kind = Tensor if isinstance(file, TorchFile) else str
     items = entries.items() if isinstance(entries, dict) else ()
-    named = {_WRAPPERS.sub("", key): value for key, value in items if isinstance(key, str) and isinstance(value, kind)}
-    return {_respell(name.removeprefix(prefix)): value for name, value in named.items() if name.startswith(prefix)}
+    named = {renamed(key, _SPELLINGS): value for key, value in items if type(key) is str and isinstance(value, kind)}
+    return _under(prefix, named)
+
+
+def main_state_dict(file: WeightsFile) -> dict[str, Any]:
+    """The unread tensors of the model in a checkpoint, which may hold an optimiser and a config beside it."""
+    return next(filter(None, (state_dict(file, content_at(file, *place)) for place in _PLACES)), {})
+
+
+def content_at(file: WeightsFile, *keys: str) -> Any:
+    """What the file holds under these nested keys, or None."""
+    content = file.content
+    for key in keys:
+        content = content.get(key) if isinstance(content, dict) else None
+    return content
+
+
+def prefixes(names: Iterable[str], landmark: str) -> set[str]:
+    """What stands before the names of each codec that has this landmark, such as a Lightning module's `model.`."""
+    return {match[1] or "" for name in names if (match := re.match(rf"(.*\.)?(?:{landmark})", name))}
+
+
+def unwrapped(entries: dict[str, Any], landmark: str, origin: object) -> dict[str, Any]:
+    """The codec's own tensors, if a larger module holds it as an attribute."""
+    found = prefixes(entries, landmark) or {""}
+    if len(found) > 1:
+        raise CodecError(f"{origin} holds several codecs, under {sorted(found)}. Save one of them on its own.")
+    return _under(found.pop(), entries)
+
+
+def _under(prefix: str, entries: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): value for name, value in entries.items() if name.startswith(prefix)}
 
 
 def read_folder(folder: Folder, prefix: str = "", named: object = None) -> Tensors:
@@ -84,7 +122,7 @@ def read_folder(folder: Folder, prefix: str = "", named: object = None) -> Tenso
 
 
 def _weight_files(folder: Folder, prefix: str, named: object) -> list[Path]:
-    names = [Path(str(named)).name.removesuffix(".index.json")] if named else ["model.safetensors", "pytorch_model.bin"]
+    names = [Path(str(named)).name.removesuffix(".index.json")] if named else FOLDER_FILES
     for name in names:
         if path := folder.find(name):
             return [path]
@@ -92,13 +130,6 @@ def _weight_files(folder: Folder, prefix: str, named: object) -> list[Path]:
             wanted = {str(shard) for key, shard in shards.items() if key.startswith(prefix)}
             return [folder.need(Path(shard).name) for shard in wanted]
     raise CodecError(f"{folder} has a config.json but {'no' if named else 'neither'} {' nor '.join(names)}.")
-
-
-def _respell(name: str) -> str:
-    name = name.replace("parametrizations.weight.original0", "weight_g").replace(
-        "parametrizations.weight.original1", "weight_v"
-    )
-    return name.replace("quantizer.model.", "quantizer.vq.")
 
 
 def write_safetensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:

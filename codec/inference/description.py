@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.inference.model import Model
+from codec.formats.interface import Storable
 from codec.inference.streaming.streams import delays
 from codec.module import CodecModule, variable_shapes
 from parallel.pipeline import flops
@@ -16,14 +16,14 @@ _COUNTED_SECONDS = 10
 """Long enough for attention to see its whole context, and for padding not to count."""
 
 
-def facts(model: Model) -> dict[str, str]:
+def facts(model: Storable) -> dict[str, str]:
     config, kind, code_dim = model.config, model.config.quantizer.kind, model.config.build_quantizer().code_dim
     weights, codes = (
         sum(leaf.size for leaf in jax.tree.leaves(model.variables.get(name))) for name in ("params", "codebook")
     )
     values = f"{weights:,} parameters" + (f" and {codes:,} codebook values" if codes else "")
     traits = [
-        *config.traits(),
+        _networks(config),
         *(["loudness scale"] if config.loudness_scale else []),
         *([f"{config.segment_seconds:g} s segments"] if config.segment_seconds else []),
     ]
@@ -36,6 +36,14 @@ def facts(model: Model) -> dict[str, str]:
         "size": f"{values} ({4 * (weights + codes) / 1e6:.1f} MB)",
         "delay": _delay(config),
     }
+
+
+def _networks(config: ModelConfig) -> str:
+    """A family's traits describe a whole model, of which only one half counts where the decoder is chosen apart."""
+    if config.decoder is None:
+        return ", ".join(config.traits())
+    encoder, decoder = (f"{half.family} ({', '.join(half.traits())})" for half in (config, config.decoder))
+    return f"the encoder of {encoder} and the decoder of {decoder}"
 
 
 def _delay(config: ModelConfig) -> str:

@@ -17,7 +17,9 @@ from codec.bitstream.encoded import Encoded, Segment, overlap_add, segment_frame
 from codec.bitstream.language import LanguageModels
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.inference import checks, offline
+from codec.formats import native
+from codec.formats.card import Card
+from codec.inference import checks, description, offline
 from codec.inference.engine import Engine
 from codec.inference.streaming.packet_streams import LONGEST_GAP, PacketDecoder, PacketEncoder
 from codec.inference.streaming.streams import DecoderStream, EncoderStream
@@ -194,11 +196,9 @@ class Model:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the model to a new folder that `codec.load` reads, with any language models. Returns its path."""
-        from codec.formats import card, native  # That package makes models, so it imports this one.
-
         with outputs.published(path := Path(folder).expanduser(), folder=True) as place:
             native.save(self, place)
-            card.write(self, place)
+            self.card().write(place)
         return path
 
     # The rest is shared with the package's other modules. It is not in the docs, and may change in any release.
@@ -210,6 +210,10 @@ class Model:
     def decode_segments(self, segments: Iterable[Segment], length: int) -> Iterator[np.ndarray]:
         """Decode one recording, which had `length` samples, into [samples, channels] blocks, in constant memory."""
         return offline.decode(self.engine, segments, length)
+
+    def card(self) -> Card:
+        training, scores = self.run_link.describe(self) if self.run_link else ({}, [])
+        return Card(self.config, description.facts(self), self.credit(), training, scores)
 
     def keep_in_run(self) -> None:
         """Called before anything is published that only this model can decode."""

@@ -1,4 +1,4 @@
-"""Snake (Ziyin et al., arXiv 2006.08195), and the weight-normed convolutions that follow it in DAC.
+"""Snake (Ziyin et al., arXiv 2006.08195), and the weight-normed convolutions that follow it in arXiv 2306.06546.
 
 All of them pad with zeros at both ends, and start from the weights that PyTorch gives a new convolution.
 """

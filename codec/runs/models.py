@@ -136,7 +136,7 @@ def write_cards(run: Run, model: Model, step: int) -> None:
     with _WRITING_CARDS:
         for item in saved(run):
             if (item.step, item.fingerprint) == (step, model.fingerprint):
-                card.write(described, item.folder)
+                described.card().write(item.folder)
 
 
 def keep(run: Run, model: Model, step: int | None) -> None:
@@ -150,7 +150,7 @@ def keep(run: Run, model: Model, step: int | None) -> None:
 
     def write(number: int, folder: Path) -> None:
         save(model, number, folder)
-        card.write(_attached(copy.copy(model), RunModels(run, number, chosen=True)), folder)
+        _attached(copy.copy(model), RunModels(run, number, chosen=True)).card().write(folder)
 
     if is_kept():
         return
@@ -277,9 +277,10 @@ def _attached(model: Model, link: RunModels) -> Model:
 
 def _read(folder: Path) -> tuple[Model, int | None]:
     try:
-        model = detect.read(str(folder)).model
+        stored = detect.read(str(folder))
     except CodecError as error:
         raise _Unreadable(str(error)) from None
+    model = Model(stored.config, stored.variables, stored.name)
     # Training may have replaced the file since, so the label counts only if it is of these weights.
     label = saved_in(folder)
     return model, label.step if label and label.fingerprint == model.fingerprint else None

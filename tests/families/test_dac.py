@@ -14,7 +14,6 @@ from codec.config import resolve, resolve_model
 from codec.errors import CodecWarning
 from codec.families.dac import descript, tensors
 from codec.files import read_rows
-from codec.formats import transformers
 from codec.formats.weights import write_safetensors
 from codec.module import variable_shapes
 from codec.nn.kernels import fourier
@@ -104,7 +103,7 @@ def test_an_old_file_and_a_bare_state_dict_load(model, stored, tmp_path):
     bare = torch_files.save(tmp_path / "bare.pth", {f"module.model.{name}": value for name, value in stored.items()})
     (preset := tmp_path / "preset.yaml").write_text(json.dumps({"model": SMALL.model_dump(mode="json")}))
     assert codec.load(bare, str(preset)).fingerprint == model.fingerprint
-    with pytest.raises(codec.CodecError, match="holds a DAC, and tiny is of the family encodec"):
+    with pytest.raises(codec.CodecError, match="holds a DAC, and tiny describes a model of the family encodec"):
         codec.load(bare, "tiny")
 
 
@@ -140,18 +139,19 @@ def test_a_missing_tensor_is_named(stored, tmp_path, refused, dropped, message):
 def test_descripts_compressed_audio_is_named(model, tmp_path, refused):
     with (path := tmp_path / "clip.dac").open("wb") as file:
         np.save(file, {"codes": np.zeros((1, 9, 4), np.uint16), "metadata": {}})
-    assert "descript's .dac files" in refused("info", path)
-    assert "descript's .dac files" in refused("decompress", path, tmp_path / "a.wav", "-m", model.save(tmp_path / "m"))
+    assert "another tool's compressed audio, not a model" in refused("info", path)
+    assert "but a NumPy array" in refused("decompress", path, tmp_path / "a.wav", "-m", model.save(tmp_path / "m"))
 
 
-def test_what_the_tools_cannot_express_is_refused(model, tmp_path, refused):
-    for write in (descript.write, transformers.write):
-        with pytest.raises(codec.CodecError, match="in stereo"):
-            write(codec.Model(SMALL.model_copy(update={"channels": 2}), model.variables), tmp_path / "out")
-    with pytest.raises(codec.CodecError, match="of the family encodec"):
-        descript.write(random_model(ARCHITECTURES["causal"]), tmp_path / "out")
+def test_what_the_tools_cannot_express_is_refused(tmp_path, refused):
+    stereo = random_model(SMALL.model_copy(update={"channels": 2})).save(tmp_path / "stereo")
+    for target in ("dac", "transformers"):
+        assert "in stereo" in refused("convert", stereo, tmp_path / "out", "--to", target)
+    other = random_model(ARCHITECTURES["causal"]).save(tmp_path / "other")
+    assert "of the family encodec" in refused("convert", other, tmp_path / "out.pth")
     assert "writes .pth" in refused("convert", "model", tmp_path / "out.safetensors", "--to", "dac")
-    assert not list(tmp_path.iterdir())
+    assert "writes .pth" in refused("convert", "model", tmp_path / "out.dac", "--to", "dac")
+    assert set(tmp_path.iterdir()) == {stereo, other}
 
 
 def test_a_stored_model_and_its_file_give_the_stored_audio(tmp_path):

@@ -66,8 +66,8 @@ def test_a_converted_model_names_its_origin_and_its_library(ok, tmp_path):
 
 @pytest.mark.parametrize(
     ("preset", "obstacle"),
-    [("encodec_24khz", None), ("dac_44khz", None), ("mimi", None), ("demo", "norm"), ("speech_quick", "spectral")],
+    [("encodec_24khz", None), ("dac_44khz", None), ("mimi", None), ("demo", "norm"), ("speech_quick", None)],
 )
-def test_what_transformers_cannot_express_is_known_from_the_config(preset, obstacle):
+def test_what_transformers_cannot_express_of_a_family_that_it_has_is_known_from_the_config(preset, obstacle):
     reason = transformers.obstacle(resolve(preset).model)
     assert reason is None if obstacle is None else obstacle in reason

@@ -349,6 +349,7 @@ def test_what_a_target_cannot_express_or_would_overwrite_is_refused(run, tmp_pat
     native.save(random_model(EncodecConfig(**CONFIG.model_dump() | {"norm": "none", "lstm_layers": 0})), source)
     assert_refused(run, source, "cannot express a model without a norm or without an LSTM", "--to", "transformers")
     assert_refused(run, source, "states its own architecture", "--preset", "tiny")
+    assert_refused(run, source, "Choose from native, transformers, onnx, dac, encodec, moshi.", "--to", "torch")
     shutil.copytree(source, tmp_path / "dest")
     assert_refused(run, source, "exists already")
     (source / "config.json").write_text(json.dumps({"format": "encodec-jax", "version": 99}))

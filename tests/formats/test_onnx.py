@@ -14,16 +14,16 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import codec
-import tests.support.extensions
 from codec import extend
 from codec.config import ModelConfig
 from codec.config.registry import FAMILIES, QUANTIZERS, is_built_in
 from codec.formats.onnx import write
 from tests.support.cases import contents, disk_full_at, random_model, real_audio, relative_error
+from tests.support.extensions import Shallow
 from tests.support.onnx_exports import CONFIGS, STREAMING, Export, assert_same_codes, model_named
 from tests.support.paths import ROOT
 
-_QUICK = ("spectral", "causal")
+_QUICK = ("spectral", "causal", "wideband")
 
 
 def cases(names):
@@ -71,7 +71,8 @@ def test_any_length_gives_the_models_codes_and_audio(exported, name):
         if model.config.loudness_scale:
             np.testing.assert_allclose(outputs["scales"], model.encode(audio).scales, rtol=1e-6)
         expected = model.decode(codec.Encoded(outputs["codes"], length, outputs.get("scales")))
-        assert relative_error(export.run("decoder", **outputs)["audio"][..., :length], expected) < 1e-4
+        decoded = export.run("decoder", **outputs)["audio"]
+        assert relative_error(decoded[..., : model.config.output_samples(length)], expected) < 1e-4
     assert len(np.unique(outputs["codes"])) > 3, "the codebooks are not being exercised"
     for path in export.folder.glob("*.onnx"):
         onnx.checker.check_model(path, full_check=True)
@@ -177,12 +178,21 @@ def test_the_command_writes_a_described_folder_and_never_replaces_one(saved, ok,
     assert contents(tmp_path) == before and sorted(os.listdir()) == ["model", "out"]
 
 
+def test_only_a_higher_output_rate_needs_a_reader_of_version_2(exported):
+    def rates(name):
+        return [
+            exported(name).description[key] for key in ("version", "sample_rate", "hop", "output_rate", "output_hop")
+        ]
+
+    assert rates("spectral") == [1, 8000, 20, 8000, 20] and rates("wideband") == [2, 8000, 20, 12000, 30]
+
+
 def test_without_the_extra_the_message_says_how_to_install_it(saved, refused, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert ".[onnx]" in refused("convert", saved, "out", "--to", "onnx") and os.listdir() == ["model"]
 
 
-class BuiltInLayers(tests.extensions.Shallow):
+class BuiltInLayers(Shallow):
     def encoder_layers(self):
         return [layer for layer in super().encoder_layers() if isinstance(layer, extend.Conv)]
 

@@ -16,6 +16,11 @@ def _config(**keys):
     return ModelConfig.model_validate(_CODES | keys)
 
 
+def with_decoder(config, **keys):
+    return ModelConfig.model_validate(config.model_dump() | {"decoder": keys})
+
+
+_MIMI = resolve("mimi_tiny").model
 _SPECTRAL = {"family": "spectral", "stride": 20, "width": 16}
 CONFIGS = ARCHITECTURES | {
     "spectral": _config(**_SPECTRAL),
@@ -28,9 +33,25 @@ CONFIGS = ARCHITECTURES | {
     "zero_padding": variant(ARCHITECTURES["causal"], padding="zero", residual_layers=2, lstm_layers=1),
     "looks_ahead": variant(ARCHITECTURES["causal"], trim_right=0.5, lstm_layers=0),
     "dac": resolve("dac_tiny").model,
-    "mimi": resolve("mimi_tiny").model,
+    "mimi": _MIMI,
+    "mimi_to_spectral": with_decoder(_MIMI, family="spectral", stride=_MIMI.hop, width=16),
+    # Reflect padding makes the decoder's stream wait, and only the decoder's own config says that it ends in tanh.
+    "wideband": _config(
+        **_SPECTRAL,
+        decoder={"family": "encodec", "sample_rate": 12000, "strides": [5, 6], "filters": 2, "output_tanh": True},
+    ),
+    "other_ends": with_decoder(variant(ARCHITECTURES["causal"], output_tanh=True), output_tanh=False, trim_right=0.5),
 }
-STREAMING = ("causal", "zero_padding", "spectral", "spectral_stereo_fsq", "source_filter", "mimi")
+STREAMING = (
+    "causal",
+    "zero_padding",
+    "spectral",
+    "spectral_stereo_fsq",
+    "source_filter",
+    "mimi",
+    "mimi_to_spectral",
+    "wideband",
+)
 
 
 @cache

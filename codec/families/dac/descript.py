@@ -1,71 +1,56 @@
 """The `.pth` files of the descript-audio-codec package, in and out."""
 
-import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from codec.config import ModelConfig
-from codec.errors import CodecError
 from codec.families.dac import tensors
 from codec.families.dac.model import DacConfig
 from codec.formats import torch_writer
-from codec.formats.imported import Imported
-from codec.formats.presets import NeedsPreset, Shapes, preset_config
-from codec.formats.weights import WeightsFile
-from codec.inference.model import Model
+from codec.formats.interface import Imported, Reader, Storable, Writer
+from codec.formats.presets import NeedsPreset, stated_config
+from codec.formats.weights import WeightsFile, content_at, main_state_dict, unwrapped
 
-FILES = ("weights.pth", "dac/weights.pth")
-"""Where a folder that descript's trainer saved keeps the model."""
+LANDMARK = r"encoder\.block\.0\.bias$"
 
 
-def prefixes(names: Iterable[str]) -> set[str]:
-    """What stands before the names of each DAC among these tensors. Wrappers such as Parler's add `model.`."""
-    return {match[1] or "" for name in names if (match := re.fullmatch(r"(.*\.)?encoder\.block\.0\.bias", name))}
-
-
-def without_prefix(entries: dict[str, Any], origin: object) -> dict[str, Any]:
-    found = prefixes(entries) or {""}
-    if len(found) > 1:
-        raise CodecError(f"{origin} holds several codecs, under {sorted(found)}. Save one of them on its own.")
-    prefix = found.pop()
-    return {name.removeprefix(prefix): value for name, value in entries.items() if name.startswith(prefix)}
-
-
-def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Imported:
+def read(file: WeightsFile, preset: str | None) -> Imported:
     """A bare state dict needs a preset, since shapes cannot tell the sample rate."""
-    metadata = file.content.get("metadata")
-    stated = metadata.get("kwargs") if isinstance(metadata, dict) else None
-    stored = file.read(without_prefix(entries, file.path))
-    if isinstance(stated, dict):
-        model = tensors.from_torch(stored, stated.get("sample_rate", 44100), stated.get("n_codebooks"), file.path)
-        return Imported("descript checkpoint", model)
+    stored = file.read(unwrapped(main_state_dict(file), LANDMARK, file.path))
+    if isinstance(stated := content_at(file, "metadata", "kwargs"), dict):
+        sample_rate, codebooks = stated.get("sample_rate", 44100), stated.get("n_codebooks")
+        return Imported("descript checkpoint", *tensors.from_torch(stored, sample_rate, codebooks, file.path))
     kind = "state dict under descript's names"
-    if preset is None:
-        raise NeedsPreset(file.path, kind, stored, _expected_shapes)
-    config = preset_config(preset)
-    if not isinstance(config, DacConfig):
-        raise CodecError(f"{file.path} holds a DAC, and {preset} is of the family {config.family}.")
-    return Imported(kind, Model(config, tensors.variables_from(config, stored, "descript", file.path)))
+    if (config := stated_config(file, preset, DacConfig, "a DAC")) is None:
+        raise NeedsPreset(file.path, kind, stored, DacConfig, tensors.expected_shapes)
+    return Imported(kind, config, tensors.variables_from(config, stored, "descript", file.path))
 
 
-def _expected_shapes(config: ModelConfig) -> Shapes | None:
-    return tensors.expected_shapes(config) if isinstance(config, DacConfig) else None
+def limits(config: DacConfig) -> dict[str, bool]:
+    return {
+        "in stereo": config.channels != 1,
+        "with a loudness scale": config.loudness_scale,
+        "with segments": config.segment_seconds is not None,
+    }
 
 
-def write(model: Model, path: Path) -> None:
-    config = tensors.as_dac(model.config)
+def write(model: Storable[DacConfig], path: Path) -> None:
+    config, decoder = model.config, tensors.decoder_of(model.config)
     arguments = {
         "encoder_dim": config.filters,
         "encoder_rates": list(config.strides),
         "latent_dim": config.latent_dim,
-        "decoder_dim": config.decoder_width,
-        "decoder_rates": list(config.upsampling),
+        "decoder_dim": decoder.decoder_width,
+        "decoder_rates": list(decoder.upsampling),
         "n_codebooks": config.codebooks,
         "codebook_size": config.codebook_size,
-        "codebook_dim": config.quantizer.model_dump()["codebook_dim"],
+        "codebook_dim": config.build_quantizer().code_dim,
         "quantizer_dropout": False,
         "sample_rate": config.sample_rate,
     }
     stored = tensors.to_torch(config, model.variables["params"], "descript")
     torch_writer.save({"state_dict": stored, "metadata": {"kwargs": arguments}}, path)
+
+
+FORMATS = [
+    Reader(LANDMARK, read, files=("weights.pth", "dac/weights.pth")),
+    Writer("dac", write, DacConfig, limits, suffixes=(".pth", ".pt"), other_suffixes=(".dac",)),
+]

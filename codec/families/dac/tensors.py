@@ -2,16 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
-import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
-
-from codec.config import ModelConfig, validate
+from codec.config import validate
 from codec.errors import CodecError
 from codec.families.dac.model import DILATIONS, DacConfig
-from codec.formats.tensors import Slot, Tensors, check, restore_weight_norm
-from codec.inference.model import Model
+from codec.formats import tensors
+from codec.formats.tensors import Axes, Shapes, Slot, Tensors
 from codec.module import variable_shapes
 from codec.nn.interface import Variables
 from codec.quantizers.factorized import initial_usage
@@ -19,9 +16,6 @@ from codec.quantizers.factorized import initial_usage
 Naming = Literal["descript", "transformers"]
 LayerPath = tuple[str, ...]
 _STAGE = "quantizer.quantizers.{}.{}"
-_PROJECTIONS = {"project_in": "in_proj", "project_out": "out_proj"}
-_CONVOLUTION, _TRANSPOSED = (2, 1, 0), (0, 2, 1)
-"""PyTorch's axes of a kernel, as ours."""
 
 
 def _descript_modules(levels: Mapping[str, int]) -> Iterator[tuple[LayerPath, str | None, str]]:
@@ -63,46 +57,45 @@ def _transformers_modules(levels: Mapping[str, int]) -> Iterator[tuple[LayerPath
 _MODULES = {"descript": _descript_modules, "transformers": _transformers_modules}
 
 
-def _network_slots(config: DacConfig, naming: Naming, shapes: Mapping[LayerPath, Any]) -> Iterator[Slot]:
-    for path, snake, name in _MODULES[naming]({"encoder": len(config.strides), "decoder": len(config.upsampling)}):
-        axes = _TRANSPOSED if path[1].startswith("up_") else _CONVOLUTION
-        shape = tuple(shapes[*path, "kernel"].shape[axis] for axis in axes)
-        yield Slot((*path, "kernel"), f"{name}.weight_v", axes, shape)
-        yield Slot((*path, "gain"), f"{name}.weight_g", (0,), (shape[0], 1, 1))
-        yield Slot((*path, "bias"), f"{name}.bias", (0,), shapes[*path, "bias"].shape)
+def _weight_normed(path: LayerPath, name: str, axes: Axes, stage: int | None = None) -> Iterator[Slot]:
+    yield Slot((*path, "kernel"), f"{name}.weight_v", axes, stage)
+    yield Slot((*path, "gain"), f"{name}.weight_g", (0, None, None), stage)
+    yield Slot((*path, "bias"), f"{name}.bias", stage=stage)
+
+
+def _slots(config: DacConfig, naming: Naming) -> Iterator[Slot]:
+    levels = {"encoder": len(config.strides), "decoder": len(decoder_of(config).upsampling)}
+    for path, snake, name in _MODULES[naming](levels):
+        upsamples = path[1].startswith("up_")
+        yield from _weight_normed(path, name, tensors.TRANSPOSED_CONVOLUTION if upsamples else tensors.CONVOLUTION)
         if snake:
-            yield Slot((*path, "alpha"), f"{snake}.alpha", (0,), (1, *shapes[*path, "alpha"].shape, 1))
+            yield Slot((*path, "alpha"), f"{snake}.alpha", (None, 0, None))
+    for stage in range(config.codebooks):
+        yield Slot(("quantizer", "tables"), _STAGE.format(stage, "codebook.weight"), (0, 1), stage)
+        for ours, theirs in (("project_in", "in_proj"), ("project_out", "out_proj")):
+            yield from _weight_normed(("quantizer", ours), _STAGE.format(stage, theirs), tensors.POINTWISE, stage)
 
 
-def _stage_slots(stage: int, shapes: Mapping[LayerPath, Any]) -> Iterator[Slot]:
-    """One stage's part of the quantizer's parameters, which we stack along a first axis."""
-    tables = ("quantizer", "tables")
-    yield Slot(tables, _STAGE.format(stage, "codebook.weight"), (0, 1), shapes[tables].shape[1:])
-    for ours, theirs in _PROJECTIONS.items():
-        path, name = ("quantizer", ours), _STAGE.format(stage, theirs)
-        _, inputs, outputs = shapes[*path, "kernel"].shape
-        yield Slot((*path, "kernel"), f"{name}.weight_v", (1, 0), (outputs, inputs, 1))
-        yield Slot((*path, "gain"), f"{name}.weight_g", (0,), (outputs, 1, 1))
-        yield Slot((*path, "bias"), f"{name}.bias", (0,), (outputs,))
+def decoder_of(config: DacConfig) -> DacConfig:
+    """The config of the decoder, in a model that is a DAC throughout."""
+    return cast(DacConfig, config.decoder_config)
 
 
-def _slots(config: DacConfig, naming: Naming, params: Mapping[LayerPath, Any]) -> tuple[list[Slot], list[list[Slot]]]:
-    """The slots of the encoder and the decoder, and those of each stage, given the parameters or their shapes."""
-    stages = [list(_stage_slots(stage, params)) for stage in range(config.codebooks)]
-    return list(_network_slots(config, naming, params)), stages
+def expected_shapes(config: DacConfig, naming: Naming = "descript") -> Shapes:
+    return tensors.shapes_of(_slots(config, naming), variable_shapes(config)["params"])
 
 
-def to_torch(config: DacConfig, params: Mapping[str, Any], naming: Naming) -> Tensors:
+def to_torch(config: DacConfig, params: Variables, naming: Naming) -> Tensors:
     """Each weight is a direction, `weight_v`, and a gain, `weight_g`."""
-    flat = flatten_dict(params)
-    networks, stages = _slots(config, naming, flat)
-    stored = {slot.name: slot.to_torch(flat[slot.path]) for slot in networks}
-    for stage, slots in enumerate(stages):
-        stored |= {slot.name: slot.to_torch(np.asarray(flat[slot.path])[stage]) for slot in slots}
-    return stored
+    return tensors.tensors_of(_slots(config, naming), params)
 
 
-def from_torch(stored: Tensors, sample_rate: Any, codebooks: Any, origin: object) -> Model:
+def variables_from(config: DacConfig, stored: Tensors, naming: Naming, origin: object) -> Variables:
+    params = tensors.params_of(_slots(config, naming), tensors.fitted(expected_shapes(config, naming), stored, origin))
+    return {"params": params, "ema": {"quantizer": {"usage": initial_usage(config.codebooks, config.codebook_size)}}}
+
+
+def from_torch(stored: Tensors, sample_rate: Any, codebooks: Any, origin: object) -> tuple[DacConfig, Variables]:
     """The model, under either naming, with or without weight norm.
 
     Shapes tell the whole architecture, and the configs in use do not: old files lack `latent_dim`, and some on the hub
@@ -111,25 +104,7 @@ def from_torch(stored: Tensors, sample_rate: Any, codebooks: Any, origin: object
     naming: Naming = "transformers" if any(".res_unit" in name for name in stored) else "descript"
     values = _architecture(stored, naming, origin) | {"sample_rate": sample_rate}
     config = validate(DacConfig, values | ({} if codebooks is None else {"codebooks": codebooks}), str(origin))
-    return Model(config, variables_from(config, stored, naming, origin))
-
-
-def expected_shapes(config: DacConfig) -> dict[str, tuple[int, ...]]:
-    """The shapes of descript's tensors."""
-    networks, stages = _slots(config, "descript", flatten_dict(variable_shapes(config)["params"]))
-    return {slot.name: slot.shape for slots in (networks, *stages) for slot in slots}
-
-
-def variables_from(config: DacConfig, stored: Tensors, naming: Naming, origin: object) -> Variables:
-    networks, stages = _slots(as_dac(config), naming, flatten_dict(variable_shapes(config)["params"]))
-    expected = {slot.name: slot.shape for slots in (networks, *stages) for slot in slots}
-    stored = restore_weight_norm(stored, expected)
-    check(expected, stored, origin)
-    params = {slot.path: slot.from_torch(stored[slot.name]) for slot in networks}
-    for same in zip(*stages, strict=True):
-        params[same[0].path] = np.stack([slot.from_torch(stored[slot.name]) for slot in same])
-    usage = initial_usage(config.codebooks, config.codebook_size)
-    return {"params": unflatten_dict(params), "ema": {"quantizer": {"usage": usage}}}
+    return config, variables_from(config, stored, naming, origin)
 
 
 def _architecture(stored: Tensors, naming: Naming, origin: object) -> dict[str, Any]:
@@ -164,18 +139,3 @@ def _architecture(stored: Tensors, naming: Naming, origin: object) -> dict[str, 
         "codebook_size": tables[0][0],
         "quantizer": {"codebook_dim": dims[0]},
     }
-
-
-def as_dac(config: ModelConfig) -> DacConfig:
-    """The config of a model that is to be written for a PyTorch tool. Those know only the plain, mono DAC."""
-    if not isinstance(config, DacConfig):
-        obstacle = f"of the family {config.family}"
-    elif config.quantizer.kind != "factorized":
-        obstacle = f"with the quantizer {config.quantizer.kind}"
-    elif config.channels != 1:
-        obstacle = "in stereo"
-    elif config.loudness_scale or config.segment_seconds:
-        obstacle = "with a loudness scale or segments"
-    else:
-        return config
-    raise CodecError(f"The PyTorch tools for DAC cannot express a model {obstacle}. Use --to native.")

@@ -1,35 +1,30 @@
 """transformers' `DacModel`, in and out. Parler-TTS's wrapper of descript's modules is read too."""
 
-from typing import Any
-
-from codec.config import ModelConfig
-from codec.errors import CodecError
 from codec.families.dac import descript, tensors
 from codec.families.dac.model import DacConfig
 from codec.formats.folders import Folder
+from codec.formats.interface import Imported, Storable, odd_codebook_size
 from codec.formats.tensors import Tensors, fold_weight_norm
-from codec.inference.model import Model
+from codec.formats.transformers import KIND, ModelType, Settings
+from codec.formats.weights import prefixes, unwrapped
+
+_LANDMARK = rf"encoder\.block\.0\.res_unit1\.|{descript.LANDMARK}"
 
 
-def read(settings: dict[str, Any], stored: Tensors, folder: Folder) -> Model:
+def read(settings: Settings, stored: Tensors, folder: Folder) -> Imported:
     # The wrapper has other keys than `DacConfig`, and another default rate.
-    sample_rate = settings.get("sampling_rate", 44100 if descript.prefixes(stored) else 16000)
+    sample_rate = settings.get("sampling_rate", 44100 if prefixes(stored, descript.LANDMARK) else 16000)
     codebooks = settings.get("n_codebooks", settings.get("num_codebooks"))
-    return tensors.from_torch(descript.without_prefix(stored, folder), sample_rate, codebooks, folder)
+    own = unwrapped(stored, descript.LANDMARK, folder)
+    return Imported(KIND, *tensors.from_torch(own, sample_rate, codebooks, folder))
 
 
-def expressible(any_config: ModelConfig) -> DacConfig:
-    config = tensors.as_dac(any_config)
-    if config.codebook_size != 1 << config.bits:
-        raise CodecError(
-            f"transformers cannot express a DAC whose codebook_size={config.codebook_size} is not a power of two. "
-            "Use --to dac or --to native."
-        )
-    return config
+def limits(config: DacConfig) -> dict[str, bool]:
+    return descript.limits(config) | odd_codebook_size(config)
 
 
-def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], Tensors]:
-    config = expressible(model.config)
+def export(model: Storable[DacConfig]) -> tuple[Settings, Settings, Tensors]:
+    config, decoder = model.config, tensors.decoder_of(model.config)
     audio = {"sampling_rate": config.sample_rate, "hop_length": config.hop}
     settings = {
         "model_type": "dac",
@@ -37,12 +32,16 @@ def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], Tensors]:
         "encoder_hidden_size": config.filters,
         "downsampling_ratios": config.strides,
         "hidden_size": config.latent_dim,
-        "decoder_hidden_size": config.decoder_width,
-        "upsampling_ratios": config.upsampling,
+        "decoder_hidden_size": decoder.decoder_width,
+        "upsampling_ratios": decoder.upsampling,
         "n_codebooks": config.codebooks,
         "codebook_size": config.codebook_size,
-        "codebook_dim": config.quantizer.model_dump()["codebook_dim"],
+        "codebook_dim": config.build_quantizer().code_dim,
     }
     extractor = {"feature_extractor_type": "DacFeatureExtractor", "feature_size": 1}
     stored = tensors.to_torch(config, model.variables["params"], "transformers")
     return settings | audio, extractor | audio, fold_weight_norm(stored)
+
+
+# The second name is Parler-TTS's for its wrapper.
+FORMATS = [ModelType(DacConfig, ("dac", "dac_on_the_hub"), _LANDMARK, read, limits, export)]

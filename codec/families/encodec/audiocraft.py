@@ -8,16 +8,15 @@ from codec.config import validate, yaml_text
 from codec.errors import CodecError
 from codec.families.encodec import tensors
 from codec.families.encodec.model import EncodecConfig
-from codec.formats.imported import NORMS, PADDINGS, Imported, ImportedDiscriminator, translate
+from codec.formats.interface import Imported, ImportedDiscriminator, translate
 from codec.formats.torch_file import Inert, TorchFile
 from codec.formats.weights import state_dict
-from codec.inference.model import Model
 
 _NETWORK: dict[str, tuple[str, Any, dict[Any, Any] | None]] = {
     # Ours: their key, their constructor's default, and how the value translates.
     "causal": ("causal", False, None),
-    "norm": ("norm", "none", NORMS),
-    "padding": ("pad_mode", "reflect", PADDINGS),
+    "norm": ("norm", "none", tensors.NORMS),
+    "padding": ("pad_mode", "reflect", tensors.PADDINGS),
     "shortcut": ("true_skip", True, {True: "identity", False: "conv"}),
     "filters": ("n_filters", 32, None),
     "strides": ("ratios", [8, 5, 4, 2], None),
@@ -70,9 +69,9 @@ class Settings:
 def read(file: TorchFile, entries: dict[str, Any]) -> Imported:
     settings = Settings(file)
     config = _config_from(settings)
-    model = Model(config, tensors.from_torch(config, file.read(entries), file.path))
+    variables = tensors.from_torch(config, file.read(entries), file.path)
     kind = "AudioCraft training checkpoint" if "model" in file.content else "AudioCraft exported checkpoint"
-    return Imported(kind, model, partial(_discriminator, file, settings))
+    return Imported(kind, config, variables, discriminator=partial(_discriminator, file, settings))
 
 
 def _network(settings: Settings, side: str) -> dict[str, Any]:
@@ -120,6 +119,5 @@ def _discriminator(file: TorchFile, settings: Settings) -> ImportedDiscriminator
             )
     settings.require("msstftd.activation", "LeakyReLU")
     slope = settings.get("msstftd.activation_params.negative_slope", 0.2)
-    return ImportedDiscriminator(
-        tuple(windows), slope, file.read({k: v for k, v in entries.items() if "spec_transform" not in k})
-    )
+    stored = file.read({name: entry for name, entry in entries.items() if "spec_transform" not in name})
+    return tensors.imported_discriminator(tuple(windows), slope, stored)

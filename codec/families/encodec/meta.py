@@ -6,36 +6,53 @@ Shapes cannot tell the sample rate, causality, padding, loudness scale or segmen
 import hashlib
 import json
 import warnings
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from codec.config import ModelConfig
-from codec.errors import CodecError, CodecWarning
-from codec.families.encodec import tensors
+from codec.errors import CodecWarning
+from codec.families.encodec import audiocraft, tensors
+from codec.families.encodec.model import EncodecConfig
 from codec.formats import native
-from codec.formats.imported import Imported, ImportedDiscriminator
-from codec.formats.presets import NeedsPreset, Shapes, preset_config
-from codec.formats.weights import WeightsFile, open_weights, state_dict, write_safetensors
+from codec.formats.interface import Imported, ImportedDiscriminator, Reader, Storable, Writer, odd_codebook_size
+from codec.formats.presets import NeedsPreset, preset_config, stated_config
+from codec.formats.torch_file import TorchFile
+from codec.formats.weights import (
+    WeightsFile,
+    content_at,
+    main_state_dict,
+    open_weights,
+    prefixes,
+    state_dict,
+    unwrapped,
+    write_safetensors,
+)
 from codec.identity import OWN_NAME, meta_name
-from codec.inference.model import Model
 
+_LANDMARK = r"encoder\.model\.0\."
 _RELEASED = {"d7cc33bc": "encodec_24khz", "7e698e3e": "encodec_48khz"}
 """By the start of the file's SHA-256, which is also in its name."""
+_ENCODEC_PYTORCH = {
+    "encodec_pytorch": EncodecConfig(loudness_scale=True),
+    "encodec_pytorch_group": EncodecConfig(loudness_scale=True, causal=False, norm="group"),
+    "encodec_pytorch_segmented": EncodecConfig(loudness_scale=True, causal=False, norm="group", segment_seconds=1.0),
+}
 
 
-def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Imported:
-    from_trainer = "model_state_dict" in file.content
+def read(file: WeightsFile, preset: str | None) -> Imported:
+    entries = main_state_dict(file)
+    # If a larger model wraps the codec, AudioCraft's config describes that one.
+    if isinstance(file, TorchFile) and "xp.cfg" in file.content and "" in prefixes(entries, _LANDMARK):
+        return audiocraft.read(file, entries)
+    own = unwrapped(entries, _LANDMARK, file.path)
+    stored = file.read({name.replace("quantizer.model.", "quantizer.vq."): entry for name, entry in own.items()})
+    from_trainer, header = "model_state_dict" in file.content, native.header_in(file)
     kind = "encodec-pytorch checkpoint" if from_trainer else "state dict under Meta's names"
-    stored = file.read(entries)
-    header = native.header_in(file)
-    config = (
-        native.config_from(header, file.path) if header else preset_config(preset) if preset else _released(file.path)
-    )
+    config = stated_config(file, preset, EncodecConfig, "an EnCodec") or _released(file.path)
     if config is None:
-        raise NeedsPreset(file.path, kind, stored, _expected_shapes)
-    if config.family != "encodec":
-        raise CodecError(f"{file.path} holds an EnCodec, and {preset} is of the family {config.family}.")
+        raise NeedsPreset(file.path, kind, stored, EncodecConfig, tensors.expected_shapes)
     if preset == "encodec_32khz" and not header:
         warnings.warn(
             "the preset encodec_32khz pads with zeros, as AudioCraft does, and facebook/encodec_32khz in transformers "
@@ -45,12 +62,8 @@ def read(file: WeightsFile, entries: dict[str, Any], preset: str | None) -> Impo
             stacklevel=2,
         )
     name = str(header.get("name") or (not from_trainer and meta_name(config)) or OWN_NAME)
-    model = Model(config, tensors.from_torch(config, stored, file.path), name)
-    return Imported(kind, model, partial(_sibling_discriminator, file.path)) if from_trainer else Imported(kind, model)
-
-
-def _expected_shapes(config: ModelConfig) -> Shapes | None:
-    return tensors.expected_shapes(config) if config.family == "encodec" else None
+    imported = Imported(kind, config, tensors.from_torch(config, stored, file.path), name)
+    return replace(imported, discriminator=partial(_sibling_discriminator, file.path)) if from_trainer else imported
 
 
 def _released(path: Path) -> ModelConfig | None:
@@ -66,23 +79,27 @@ def _sibling_discriminator(path: Path) -> ImportedDiscriminator | None:
     for sibling in path.parent.glob("*_disc*"):
         if sibling != path and "".join(sibling.name.rsplit("_disc", 1)) == path.name:
             file = open_weights(sibling)
-            stored = file.read(
-                state_dict(file, file.content.get("model_state_dict") if isinstance(file.content, dict) else None)
-            )
+            stored = file.read(state_dict(file, content_at(file, "model_state_dict")))
             # Each scale stores its STFT window, whose length no other tensor tells.
             names = [f"discriminators.{scale}.spec_transform.window" for scale in range(len(stored))]
             windows = tuple(len(stored.pop(name)) for name in names if name in stored)
-            return ImportedDiscriminator(windows or (1024, 2048, 512), 0.2, stored)
+            return tensors.imported_discriminator(windows or (1024, 2048, 512), 0.2, stored)
     return None
 
 
-def write(model: Model, path: Path) -> None:
-    config = tensors.as_encodec(model.config)
-    if config.segment_seconds and (
-        config.plain_outer_blocks or tensors.as_encodec(config.decoder_config).plain_outer_blocks
-    ):
-        raise CodecError(
-            "No PyTorch tool can express this model: `encodec` has no plain_outer_blocks, and AudioCraft no segments."
-        )
+def limits(config: EncodecConfig) -> dict[str, bool]:
+    """`encodec` has no plain_outer_blocks, and AudioCraft no segments."""
+    plain = config.plain_outer_blocks or cast(EncodecConfig, config.decoder_config).plain_outer_blocks
+    both = bool(plain and config.segment_seconds)
+    return {"with both segments and plain_outer_blocks": both} | odd_codebook_size(config)
+
+
+def write(model: Storable[EncodecConfig], path: Path) -> None:
     metadata = {"format": "pt", native.FORMAT: json.dumps(native.header_of(model))}
-    write_safetensors(path, tensors.to_torch(config, model.variables), metadata)
+    write_safetensors(path, tensors.to_torch(model.config, model.variables), metadata)
+
+
+FORMATS = [
+    Reader(_LANDMARK, read, files=("compression_state_dict.bin", "checkpoint.th"), presets=_ENCODEC_PYTORCH),
+    Writer("encodec", write, EncodecConfig, limits, suffixes=(".safetensors",)),
+]

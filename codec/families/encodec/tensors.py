@@ -1,20 +1,23 @@
 """An EnCodec's variables as the tensors of Meta's PyTorch modules, and back. Other tools' names derive from Meta's."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
-from flax.traverse_util import flatten_dict, unflatten_dict
 
 from codec.config import ModelConfig
-from codec.errors import CodecError
-from codec.families.encodec.model import EncodecConfig
-from codec.formats.tensors import Slot, Tensors, check, restore_weight_norm
+from codec.formats import tensors
+from codec.formats.interface import ImportedDiscriminator
+from codec.formats.tensors import Axes, Shapes, Slot, Tensors
 from codec.module import variable_shapes
 from codec.nn.interface import Layer, Variables
 from codec.nn.layers import Conv, Upsample
 from codec.nn.lstm import LSTM
 
+NORMS = {"weight_norm": "weight", "time_group_norm": "group", "none": "none"}
+PADDINGS = {"reflect": "reflect", "constant": "zero"}
+"""The PyTorch tools' values of two settings, and ours."""
 CODEBOOK = "quantizer.vq.layers.{}._codebook.{}"
 _FRAMES_A_CODE = 8
 """Exported counts have this mean, which is safely above the 2 at which the PyTorch tools replace a code."""
@@ -22,21 +25,15 @@ _BRANCHES = {"narrow": "block.1", "widen": "block.3", "shortcut": "shortcut"}
 _LSTM = {"input_kernel": "weight_ih", "hidden_kernel": "weight_hh", "input_bias": "bias_ih", "hidden_bias": "bias_hh"}
 
 
-def _conv_slots(
-    path: tuple[str, ...], name: str, kind: str, shapes: Mapping[str, Any], axes: tuple[int, ...]
-) -> Iterator[Slot]:
-    kernel = "weight_v" if "gain" in shapes else "weight"
-    yield Slot((*path, "kernel"), f"{name}.{kind}.{kernel}", axes, tuple(shapes["kernel"].shape[axis] for axis in axes))
-    vectors = {
-        "gain": f"{kind}.weight_g",
-        "bias": f"{kind}.bias",
-        "norm_scale": "norm.weight",
-        "norm_bias": "norm.bias",
+def _conv_slots(path: tuple[str, ...], name: str, kind: str, shapes: Mapping[str, Any], axes: Axes) -> Iterator[Slot]:
+    places = {
+        "kernel": (f"{kind}.weight_v" if "gain" in shapes else f"{kind}.weight", axes),
+        "gain": (f"{kind}.weight_g", (0, *[None] * (len(axes) - 1))),
+        "bias": (f"{kind}.bias", tensors.VECTOR),
+        "norm_scale": ("norm.weight", tensors.VECTOR),
+        "norm_bias": ("norm.bias", tensors.VECTOR),
     }
-    for ours, theirs in vectors.items():
-        if ours in shapes:
-            ones = (1,) * (len(axes) - 1) if ours == "gain" else ()
-            yield Slot((*path, ours), f"{name}.{theirs}", (0,), shapes[ours].shape + ones)
+    return (Slot((*path, ours), f"{name}.{theirs}", own) for ours, (theirs, own) in places.items() if ours in shapes)
 
 
 def seanet_slots(network: str, layers: list[Layer], shapes: Mapping[str, Any]) -> Iterator[Slot]:
@@ -46,61 +43,54 @@ def seanet_slots(network: str, layers: list[Layer], shapes: Mapping[str, Any]) -
         index += 2 if isinstance(layer, Upsample) or (isinstance(layer, Conv) and layer.activate) else 1
         path, name, own = (network, str(layer.name)), f"{network}.model.{index}", shapes[str(layer.name)]
         if isinstance(layer, Conv):
-            yield from _conv_slots(path, f"{name}.conv", "conv", own, (2, 1, 0))
+            yield from _conv_slots(path, f"{name}.conv", "conv", own, tensors.CONVOLUTION)
         elif isinstance(layer, Upsample):
-            yield from _conv_slots(path, f"{name}.convtr", "convtr", own, (0, 2, 1))
+            yield from _conv_slots(path, f"{name}.convtr", "convtr", own, tensors.TRANSPOSED_CONVOLUTION)
         elif isinstance(layer, LSTM):
-            for key, value in own.items():
+            for key in own:
                 role, depth = key.rsplit("_", 1)
-                yield Slot(
-                    (*path, key),
-                    f"{name}.lstm.{_LSTM[role]}_l{depth}",
-                    tuple(range(value.ndim))[::-1],
-                    value.shape[::-1],
-                )
+                axes = tensors.MATRIX if role.endswith("kernel") else tensors.VECTOR
+                yield Slot((*path, key), f"{name}.lstm.{_LSTM[role]}_l{depth}", axes)
         else:
             for branch, inner in own.items():
-                yield from _conv_slots((*path, branch), f"{name}.{_BRANCHES[branch]}.conv", "conv", inner, (2, 1, 0))
+                theirs = f"{name}.{_BRANCHES[branch]}.conv"
+                yield from _conv_slots((*path, branch), theirs, "conv", inner, tensors.CONVOLUTION)
 
 
-def _slots(config: ModelConfig) -> list[Slot]:
-    shapes = variable_shapes(config)["params"]
-    return [
-        *seanet_slots("encoder", config.encoder_layers(), shapes["encoder"]),
-        *seanet_slots("decoder", config.decoder_config.decoder_layers(), shapes["decoder"]),
-    ]
+def _slots(config: ModelConfig, params: Variables) -> Iterator[Slot]:
+    """Takes the parameters or their shapes."""
+    yield from seanet_slots("encoder", config.encoder_layers(), params["encoder"])
+    yield from seanet_slots("decoder", config.decoder_config.decoder_layers(), params["decoder"])
 
 
-def expected_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+def expected_shapes(config: ModelConfig) -> Shapes:
     table = (config.codebook_size, config.latent_dim)
     buffers = {"inited": (1,), "cluster_size": table[:1], "embed": table, "embed_avg": table}
     codebooks = {
         CODEBOOK.format(stage, key): shape for stage in range(config.codebooks) for key, shape in buffers.items()
     }
-    return {slot.name: slot.shape for slot in _slots(config)} | codebooks
+    shapes = variable_shapes(config)["params"]
+    return tensors.shapes_of(_slots(config, shapes), shapes) | codebooks
 
 
-def from_torch(config: ModelConfig, tensors: Tensors, origin: object = "The checkpoint") -> Variables:
-    expected = expected_shapes(config)
-    tensors = restore_weight_norm(tensors, expected)
-    check(expected, tensors, origin)
+def from_torch(config: ModelConfig, stored: Tensors, origin: object = "The checkpoint") -> Variables:
+    stored = tensors.fitted(expected_shapes(config), stored, origin)
 
     def stacked(key: str) -> np.ndarray:
-        return np.stack([tensors[CODEBOOK.format(stage, key)] for stage in range(config.codebooks)]).astype(np.float32)
+        return np.stack([stored[CODEBOOK.format(stage, key)] for stage in range(config.codebooks)]).astype(np.float32)
 
     # The counts are on the scale of the source run's batch; shares are not. `embed` is what that model coded with.
     centroids, counts = stacked("embed"), np.maximum(stacked("cluster_size"), 1e-20)
     usage = counts / counts.sum(-1, keepdims=True)
     return {
-        "params": unflatten_dict({slot.path: slot.from_torch(tensors[slot.name]) for slot in _slots(config)}),
+        "params": tensors.params_of(_slots(config, variable_shapes(config)["params"]), stored),
         "codebook": {"quantizer": {"centroids": centroids}},
         "ema": {"quantizer": {"usage": usage, "sums": centroids * usage[..., None]}},
     }
 
 
 def to_torch(config: ModelConfig, variables: Variables) -> Tensors:
-    params = flatten_dict(variables["params"])
-    tensors = {slot.name: slot.to_torch(params[slot.path]) for slot in _slots(config)}
+    stored = tensors.tensors_of(_slots(config, variables["params"]), variables["params"])
     centroids = np.asarray(variables["codebook"]["quantizer"]["centroids"], np.float32)
     counts = np.asarray(variables["ema"]["quantizer"]["usage"], np.float32) * (_FRAMES_A_CODE * config.codebook_size)
     for stage, (embed, count) in enumerate(zip(centroids, counts, strict=True)):
@@ -110,8 +100,8 @@ def to_torch(config: ModelConfig, variables: Variables) -> Tensors:
             "embed": embed,
             "embed_avg": embed * count[:, None],
         }
-        tensors |= {CODEBOOK.format(stage, key): value for key, value in buffers.items()}
-    return tensors
+        stored |= {CODEBOOK.format(stage, key): value for key, value in buffers.items()}
+    return stored
 
 
 def discriminator_slots(shapes: Mapping[str, Any]) -> Iterator[Slot]:
@@ -123,22 +113,14 @@ def discriminator_slots(shapes: Mapping[str, Any]) -> Iterator[Slot]:
             yield from _conv_slots((scale, layer), name, "conv", own, (3, 2, 0, 1))
 
 
-def discriminator_from_torch(
-    shapes: Mapping[str, Any], tensors: Tensors, origin: object = "The discriminator"
-) -> Variables:
+def discriminator_from_torch(shapes: Variables, stored: Tensors) -> Variables:
     slots = list(discriminator_slots(shapes))
-    check({slot.name: slot.shape for slot in slots}, tensors, origin)
-    return unflatten_dict({slot.path: slot.from_torch(tensors[slot.name]) for slot in slots})
+    tensors.check(tensors.shapes_of(slots, shapes), stored, "The discriminator")
+    return tensors.params_of(slots, stored)
 
 
-def as_encodec(config: ModelConfig) -> EncodecConfig:
-    """The config of a model that is to be written for a PyTorch tool. Those know only one family and one quantizer."""
-    if not isinstance(config, EncodecConfig):
-        obstacle = f"of the family {config.family}"
-    elif config.quantizer.kind != "rvq":
-        obstacle = f"with the quantizer {config.quantizer.kind}"
-    elif config.codebook_size != 1 << config.bits:
-        obstacle = f"whose codebook_size={config.codebook_size} is not a power of two"
-    else:
-        return config
-    raise CodecError(f"The PyTorch tools for EnCodec cannot express a model {obstacle}. Use --to native.")
+def imported_discriminator(windows: tuple[int, ...], leaky_slope: float, stored: Tensors) -> ImportedDiscriminator:
+    """The tensors are those of Meta's `MultiScaleSTFTDiscriminator`."""
+    filters = max(1, len(stored.get("discriminators.0.convs.0.conv.bias", ())))
+    settings = {"windows": windows, "filters": filters, "leaky_slope": leaky_slope, "extra": ()}
+    return ImportedDiscriminator(settings, partial(discriminator_from_torch, stored=stored))

@@ -2,18 +2,18 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, cast
 
-from codec.config import ModelConfig, validate
+from codec.config import validate
 from codec.errors import CodecError
-from codec.families.encodec import tensors as encodec_tensors
+from codec.families.encodec import tensors
 from codec.families.encodec.model import EncodecConfig
 from codec.families.seanet import SEANetConfig
-from codec.formats import tensors
 from codec.formats.folders import Folder
-from codec.formats.imported import NORMS, PADDINGS, count_codebooks, their_kbps, translate
+from codec.formats.interface import Imported, Storable, odd_codebook_size, translate
+from codec.formats.tensors import Tensors, fitted
+from codec.formats.transformers import KIND, ModelType, Settings
 from codec.identity import OWN_NAME, meta_name
-from codec.inference.model import Model
 
 _SAME = {
     "sampling_rate": "sample_rate", "audio_channels": "channels", "normalize": "loudness_scale",
@@ -24,22 +24,20 @@ _SAME = {
     "codebook_size": "codebook_size", "use_causal_conv": "causal",
 }  # fmt: skip
 _TRANSLATED: dict[str, tuple[str, dict[Any, str]]] = {
-    "norm_type": ("norm", NORMS),
-    "pad_mode": ("padding", PADDINGS),
+    "norm_type": ("norm", tensors.NORMS),
+    "pad_mode": ("padding", tensors.PADDINGS),
     "use_conv_shortcut": ("shortcut", {True: "conv", False: "identity"}),
 }
 _NAME_KEY = "ecdc_model_name"
 
 
-def read(settings: dict[str, Any], stored: tensors.Tensors, folder: Folder) -> Model:
-    stages = count_codebooks(name.replace("quantizer.", "quantizer.vq.") for name in stored)
-    config = _config_from(settings, max(1, stages), folder)
-    expected = encodec_tensors.expected_shapes(config)
-    their_shapes = {_their_name(name): shape for name, shape in expected.items()}
-    stored = tensors.restore_weight_norm(stored, their_shapes)
-    tensors.check(their_shapes, stored, folder)
-    variables = encodec_tensors.from_torch(config, {name: stored[_their_name(name)] for name in expected}, folder)
-    return Model(config, variables, str(settings.get(_NAME_KEY) or meta_name(config) or OWN_NAME))
+def read(settings: Settings, stored: Tensors, folder: Folder) -> Imported:
+    stages = {name.split(".")[2] for name in stored if name.startswith("quantizer.layers.")}
+    config = _config_from(settings, max(1, len(stages)), folder)
+    expected = tensors.expected_shapes(config)
+    stored = fitted({_their_name(name): shape for name, shape in expected.items()}, stored, folder)
+    variables = tensors.from_torch(config, {name: stored[_their_name(name)] for name in expected}, folder)
+    return Imported(KIND, config, variables, str(settings.get(_NAME_KEY) or meta_name(config) or OWN_NAME))
 
 
 def _their_name(name: str) -> str:
@@ -47,7 +45,7 @@ def _their_name(name: str) -> str:
     return re.sub(r"\.conv(tr)?\.(conv|norm)(tr)?\.", r".\2.", name)
 
 
-def _config_from(settings: dict[str, Any], codebooks: int, origin: object) -> EncodecConfig:
+def _config_from(settings: Settings, codebooks: int, origin: object) -> EncodecConfig:
     # A missing key means the 24 kHz model's value, there as here.
     values = {ours: settings[theirs] for theirs, ours in _SAME.items() if theirs in settings}
     for theirs, (ours, choices) in _TRANSLATED.items():
@@ -65,21 +63,24 @@ def _config_from(settings: dict[str, Any], codebooks: int, origin: object) -> En
     config = validate(
         EncodecConfig, values | {"strides": ratios, "codebooks": codebooks, "bandwidths": ()}, str(origin)
     )
-    unit = their_kbps(config.sample_rate, config.hop, config.bits, 1)
+    unit = _their_kbps(config, 1)
     return config.with_codebook_counts([math.floor(kbps / unit + 1e-9) for kbps in offered] or [codebooks])
 
 
-def expressible(any_config: ModelConfig) -> EncodecConfig:
-    config = encodec_tensors.as_encodec(any_config)
-    if reasons := _inexpressible(config):
-        raise CodecError(
-            f"transformers cannot express a model {' or '.join(reasons)}. Use --to encodec or --to native."
-        )
-    return config
+def limits(config: EncodecConfig) -> dict[str, bool]:
+    decoder = cast(EncodecConfig, config.decoder_config)
+    differs = any(getattr(decoder, key) != getattr(config, key) for key in SEANetConfig.model_fields)
+    return odd_codebook_size(config) | {
+        "without a norm": config.norm == "none",
+        "with blocks that lack the norm": config.plain_outer_blocks > 0,
+        "without an LSTM": config.lstm_layers == 0,
+        "whose decoder differs from its encoder": differs,
+        "that ends in tanh": decoder.output_tanh,
+    }
 
 
-def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensors]:
-    config = expressible(model.config)
+def export(model: Storable[EncodecConfig]) -> tuple[Settings, Settings, Tensors]:
+    config, decoder = model.config, cast(EncodecConfig, model.config.decoder_config)
     settings = {theirs: getattr(config, ours) for theirs, ours in _SAME.items()}
     for theirs, (ours, choices) in _TRANSLATED.items():
         settings[theirs] = next(key for key, value in choices.items() if value == getattr(config, ours))
@@ -91,7 +92,7 @@ def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensor
         "architectures": ["EncodecModel"],
         "upsampling_ratios": config.strides[::-1],
         "codebook_dim": config.latent_dim,
-        "trim_right_ratio": config.trim_right if config.causal else 1.0,
+        "trim_right_ratio": decoder.trim_right if config.causal else 1.0,
         "target_bandwidths": [_bandwidth_for(config, count) for count in counts],
     }
     extractor = {
@@ -99,23 +100,19 @@ def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensor
         "feature_size": config.channels,
         "sampling_rate": config.sample_rate,
     }
-    stored = {_their_name(name): value for name, value in encodec_tensors.to_torch(config, model.variables).items()}
+    stored = {_their_name(name): value for name, value in tensors.to_torch(config, model.variables).items()}
     return settings, extractor | segments, stored
+
+
+def _their_kbps(config: EncodecConfig, codebooks: int) -> float:
+    """transformers rounds the frame rate up before it counts codebooks."""
+    return codebooks * config.bits * math.ceil(config.frame_rate) / 1000
 
 
 def _bandwidth_for(config: EncodecConfig, count: int) -> float:
     """transformers derives the number of codebooks by rounding down, so the product must not fall a bit short."""
-    kbps = their_kbps(config.sample_rate, config.hop, config.bits, count)
+    kbps = _their_kbps(config, count)
     return kbps if kbps * 1000 >= round(kbps * 1000) else math.nextafter(kbps, math.inf)
 
 
-def _inexpressible(config: EncodecConfig) -> list[str]:
-    differs = any(getattr(config.decoder_config, key) != getattr(config, key) for key in SEANetConfig.model_fields)
-    reasons = {
-        "without a norm": config.norm == "none",
-        "with blocks that lack the norm": config.plain_outer_blocks > 0,
-        "without an LSTM": config.lstm_layers == 0,
-        "whose decoder differs from its encoder": differs,
-        "that ends in tanh": config.output_tanh,
-    }
-    return [reason for reason, holds in reasons.items() if holds]
+FORMATS = [ModelType(EncodecConfig, ("encodec", ""), r"encoder\.layers\.0\.conv", read, limits, export)]

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from codec.config import ModelConfig, validate
+from codec.config import validate
 from codec.errors import CodecError
-from codec.families.mimi import tensors as mimi_tensors
+from codec.families.mimi import moshi, tensors
 from codec.families.mimi.model import MimiConfig
-from codec.formats import tensors
 from codec.formats.folders import Folder
-from codec.formats.imported import translate
-from codec.inference.model import Model
+from codec.formats.interface import Imported, Storable, odd_codebook_size, translate
+from codec.formats.tensors import Tensors, check, fold_weight_norm, renamed
+from codec.formats.transformers import KIND, ModelType, Settings
 
 _SAME = {
     "sampling_rate": "sample_rate", "audio_channels": "channels", "hidden_size": "latent_dim", "num_filters": "filters",
@@ -52,10 +52,10 @@ _IN_MEMORY = {
 """From the names in a newer transformers' `state_dict()` to those in its files."""
 
 
-def read(settings: dict[str, Any], stored: tensors.Tensors, folder: Folder) -> Model:
+def read(settings: Settings, stored: Tensors, folder: Folder) -> Imported:
     config = _config_from(settings, folder)
-    stored = tensors.fold_weight_norm({mimi_tensors.renamed(name, _IN_MEMORY): value for name, value in stored.items()})
-    expected = mimi_tensors.expected_shapes(config)
+    stored = fold_weight_norm({renamed(name, _IN_MEMORY): value for name, value in stored.items()})
+    expected = tensors.expected_shapes(config)
     if _lacks_projections(config):
         identity = np.eye(config.latent_dim, dtype=np.float32)[..., None]
         stored = {_their_names(name)[0]: identity for name in expected if "put_proj." in name} | stored
@@ -63,22 +63,22 @@ def read(settings: dict[str, Any], stored: tensors.Tensors, folder: Folder) -> M
     for name, (rows, *others) in expected.items():
         pieces = _their_names(name)
         their_shapes |= dict.fromkeys(pieces, (rows // len(pieces), *others))
-    tensors.check(their_shapes, stored, folder)
+    check(their_shapes, stored, folder)
     joined = {name: np.concatenate([stored.pop(piece) for piece in _their_names(name)]) for name in expected}
-    return Model(config, mimi_tensors.from_torch(config, joined))
+    return Imported(KIND, config, tensors.from_torch(config, joined))
 
 
 def _their_names(name: str) -> list[str]:
     """The tensors that make up one of moshi's: three for the queries, keys and values, and else one."""
-    name = mimi_tensors.renamed(name, _NAMES)
-    if name.endswith(mimi_tensors.QKV):
+    name = renamed(name, _NAMES)
+    if name.endswith(tensors.QKV):
         return [name.replace("in_proj_weight", f"{role}_proj.weight") for role in "qkv"]
     return [name]
 
 
 def _lacks_projections(config: MimiConfig) -> bool:
     """transformers leaves the quantizer's projections out if they would not change the width."""
-    return mimi_tensors.codebook_dim(config) == config.latent_dim
+    return tensors.codebook_dim(config) == config.latent_dim
 
 
 def _derived(config: MimiConfig) -> dict[str, Any]:
@@ -87,11 +87,11 @@ def _derived(config: MimiConfig) -> dict[str, Any]:
         "upsample_groups": config.latent_dim,
         "num_key_value_heads": config.heads,
         "head_dim": config.latent_dim // config.heads,
-        "vector_quantization_hidden_dimension": mimi_tensors.codebook_dim(config),
+        "vector_quantization_hidden_dimension": tensors.codebook_dim(config),
     }
 
 
-def _config_from(settings: dict[str, Any], origin: object) -> MimiConfig:
+def _config_from(settings: Settings, origin: object) -> MimiConfig:
     for half in ("encoder", "decoder"):
         if settings.get(f"{half}_config", {}) is None:
             raise CodecError(f"{origin} has {half}_config=null: it was saved without its {half}. Use a whole model.")
@@ -117,7 +117,7 @@ def _config_from(settings: dict[str, Any], origin: object) -> MimiConfig:
     return config.with_codebook_counts([*(1 << power for power in range(9)), config.codebooks])
 
 
-def _rope_base(settings: dict[str, Any], origin: object) -> Any:
+def _rope_base(settings: Settings, origin: object) -> Any:
     """Older files have `rope_theta` and `rope_scaling`, and newer ones `rope_parameters`."""
     base = settings.get("rope_theta", 10000.0)
     for key in ("rope_parameters", "rope_scaling"):
@@ -128,26 +128,20 @@ def _rope_base(settings: dict[str, Any], origin: object) -> Any:
     return base
 
 
-def expressible(any_config: ModelConfig) -> MimiConfig:
-    config = mimi_tensors.as_mimi(any_config)
-    reasons = {
-        f"whose codebook_size={config.codebook_size} is not a power of two": config.codebook_size != 1 << config.bits,
-        "whose quantizer.codebook_dim equals its latent_dim": _lacks_projections(config),
-    }
-    if obstacles := [reason for reason, holds in reasons.items() if holds]:
-        raise CodecError(f"transformers cannot express a Mimi {' or '.join(obstacles)}. Use --to moshi or --to native.")
-    return config
+def limits(config: MimiConfig) -> dict[str, bool]:
+    own = {"whose quantizer.codebook_dim equals its latent_dim": _lacks_projections(config)}
+    return moshi.limits(config) | odd_codebook_size(config) | own
 
 
-def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensors]:
-    config = expressible(model.config)
+def export(model: Storable[MimiConfig]) -> tuple[Settings, Settings, Tensors]:
+    config = model.config
     settings = {theirs: getattr(config, ours) for theirs, ours in _SAME.items()} | _FIXED | _derived(config)
     settings |= {
         "model_type": "mimi",
         "architectures": ["MimiModel"],
         "upsampling_ratios": config.strides[::-1],
         "use_conv_shortcut": config.shortcut == "conv",
-        "codebook_dim": mimi_tensors.codebook_dim(config),
+        "codebook_dim": tensors.codebook_dim(config),
         "rope_theta": config.rope_base,
         "frame_rate": config.frame_rate,
     }
@@ -156,8 +150,11 @@ def export(model: Model) -> tuple[dict[str, Any], dict[str, Any], tensors.Tensor
         "feature_size": config.channels,
         "sampling_rate": config.sample_rate,
     }
-    stored: tensors.Tensors = {}
-    for name, value in mimi_tensors.to_torch(config, model.variables).items():
+    stored: Tensors = {}
+    for name, value in tensors.to_torch(config, model.variables).items():
         pieces = _their_names(name)
         stored |= zip(pieces, np.split(value, len(pieces)), strict=True)
     return settings, extractor, stored
+
+
+FORMATS = [ModelType(MimiConfig, ("mimi",), r"encoder(_seanet)?\.layers\.0\.conv", read, limits, export)]

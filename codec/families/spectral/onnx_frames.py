@@ -17,9 +17,9 @@ from codec.families.spectral.frames import (
     sine_window,
 )
 from codec.families.spectral.gated import GatedBlock, Linear
+from codec.formats.onnx.forms import LayerForm, affine
 from codec.formats.onnx.graph import Value
 from codec.formats.onnx.stream_state import Scope
-from codec.nn.interface import Variables
 
 _LONGEST_HOP = 2048
 """The transform's matrix then takes 67 MB, and it grows with the square."""
@@ -92,11 +92,14 @@ def expanded(size: Value) -> Value:
     return raised(size.op("Softplus") + 1e-12, 1 / EXPONENT)
 
 
-def affine(params: Variables, x: Value) -> Value:
-    """A linear layer over the last axis."""
-    return x @ params["kernel"] + params["bias"]
-
-
 def _check_hop(hop: int) -> None:
     if hop > _LONGEST_HOP:
         raise CodecError(f"The ONNX export takes spectra with a stride of at most {_LONGEST_HOP}, not {hop}.")
+
+
+FORMATS = [
+    LayerForm(Linear, linear),
+    LayerForm(GatedBlock, gated_block),
+    LayerForm(Analysis, analysis),
+    LayerForm(Synthesis, synthesis),
+]

@@ -19,6 +19,7 @@ from codec.families.spectral.source_filter import (
     SourceFilterAnalysis,
     SourceFilterSynthesis,
 )
+from codec.formats.onnx.forms import LayerForm
 from codec.formats.onnx.graph import Value
 from codec.formats.onnx.stream_state import Scope
 from codec.nn.spectrum import band_means
@@ -71,3 +72,6 @@ def _noise(bands: Bands, scope: Scope, seeds: Value) -> Value:
     noise = (direction @ bands.scrambler).op("Sin")
     earlier = scope.after_the_past(noise, (1, scope.channels, bands.hop), 1, what="noise").slice(1, 0, -1)
     return seeds.graph.concat(3, earlier, noise) * sine_window(bands.hop)
+
+
+FORMATS = [LayerForm(SourceFilterAnalysis, analysis), LayerForm(SourceFilterSynthesis, synthesis)]

@@ -2,21 +2,36 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from codec import files
 from codec.errors import CodecError
+from codec.formats.interface import Storable, Writer
 from codec.formats.onnx import offline, streams
 from codec.formats.onnx.graph import Graph
 from codec.formats.onnx.networks import Networks
-from codec.inference.model import Model
 
-FORMAT, VERSION = "encodec-jax-onnx", 1
+FORMAT = "encodec-jax-onnx"
 DESCRIPTION = "codec.json"
+_USAGE = """import onnxruntime
+
+# `audio` is float32 [batch, channels, samples]. codec.json lists the bitrates and describes any streaming graphs.
+encoder, decoder = (onnxruntime.InferenceSession(f"{name}.onnx") for name in ("encoder", "decoder"))
+inputs = [value.name for value in decoder.get_inputs()]
+encoded = dict(zip([value.name for value in encoder.get_outputs()], encoder.run(None, {"audio": audio})))
+decoded = decoder.run(["audio"], {name: encoded[name] for name in inputs})[0]"""
 
 
-def write(model: Model, folder: Path) -> None:
-    networks = Networks(model)
+class Exportable(Storable, Protocol):
+    """The streaming graphs take their delays from the model's own streams."""
+
+    def encoder_stream(self) -> Any: ...
+
+    def decoder_stream(self) -> Any: ...
+
+
+def write(model: Exportable, folder: Path) -> None:
+    networks = Networks(model.config, model.variables)
     graphs = [offline.encoder(networks), offline.decoder(networks)]
     stream_graphs, stream_description = _streams(model, networks)
     description = _description(model, networks.codebooks) | {"streams": stream_description}
@@ -26,17 +41,20 @@ def write(model: Model, folder: Path) -> None:
         (draft / DESCRIPTION).write_text(json.dumps(description, indent=2) + "\n")
 
 
-def _description(model: Model, codebooks: int) -> dict[str, Any]:
+def _description(model: Storable, codebooks: int) -> dict[str, Any]:
     config = model.config
     counts = {bandwidth: config.codebooks_at(bandwidth) for bandwidth in config.bandwidths}
     return {
         "format": FORMAT,
-        "version": VERSION,
+        # A reader of version 1 knows one sample rate, and would play a higher one too slowly.
+        "version": 1 if config.output_rate == config.sample_rate else 2,
         "family": config.family,
         "fingerprint": str(model.fingerprint),
         "sample_rate": config.sample_rate,
         "channels": config.channels,
         "hop": config.hop,
+        "output_rate": config.output_rate,
+        "output_hop": config.output_hop,
         "codebooks": codebooks,
         "codebook_size": config.codebook_size,
         "bandwidths": [{"kbps": bandwidth, "codebooks": count} for bandwidth, count in counts.items()],
@@ -47,7 +65,7 @@ def _description(model: Model, codebooks: int) -> dict[str, Any]:
     }
 
 
-def _streams(model: Model, networks: Networks) -> tuple[list[Graph], dict[str, Any] | None]:
+def _streams(model: Exportable, networks: Networks) -> tuple[list[Graph], dict[str, Any] | None]:
     """The streaming pair and what the description says of it, or neither for a model that cannot stream."""
     try:
         encoding, decoding = model.encoder_stream(), model.decoder_stream()
@@ -61,3 +79,6 @@ def _streams(model: Model, networks: Networks) -> tuple[list[Graph], dict[str, A
         "encoder": {"first_samples": first_samples, "final_zeros": encoding.delay - hop, "state": encoder.entries},
         "decoder": {"first_frames": first_frames, "state": decoder.entries},
     }
+
+
+WRITER = Writer("onnx", write, library="onnx", usage=_USAGE)

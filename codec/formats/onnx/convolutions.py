@@ -1,10 +1,11 @@
-"""The convolutional layers of EnCodec, DAC and Mimi. Each takes and gives [batch, channels, steps]."""
+"""The convolutional layers of `codec.nn`. Each takes and gives [batch, channels, steps]."""
 
 from typing import Any
 
 import numpy as np
 
 from codec.errors import CodecError
+from codec.formats.onnx.forms import LayerForm
 from codec.formats.onnx.graph import Value
 from codec.formats.onnx.stream_state import Scope
 from codec.nn.frames import WholeFrames
@@ -131,3 +132,16 @@ def _snake(scope: Scope, x: Value) -> Value:
     alpha = scope.params["alpha"][:, None]
     sine = (x * alpha).op("Sin")
     return x + sine * sine * (1 / (alpha + 1e-9))
+
+
+FORMATS = [
+    LayerForm(WholeFrames, whole_frames),
+    LayerForm(Conv, conv),
+    LayerForm(Upsample, upsample),
+    LayerForm(Residual, residual),
+    LayerForm(SnakeConv, snake_conv),
+    LayerForm(SnakeUpsample, snake_upsample),
+    LayerForm(SnakeResidual, snake_residual),
+    LayerForm(Downsample, downsample),
+    LayerForm(DepthwiseUpsample, depthwise_upsample),
+]

@@ -1,24 +1,14 @@
-"""The built-in quantizers. `variables` are a quantizer's own, as its `apply` takes them."""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+"""The quantizers of `codec.quantizers`."""
 
 import numpy as np
 
-from codec.families.spectral.onnx_frames import affine
+from codec.formats.onnx.forms import QuantizerForm, affine
 from codec.formats.onnx.graph import Value
 from codec.nn.interface import Variables
 from codec.quantizers.factorized import FactorizedQuantizer
 from codec.quantizers.fsq import FiniteScalarQuantizer
 from codec.quantizers.residual import ResidualQuantizer
 from codec.quantizers.split import PARTS, SplitQuantizer
-
-
-class Coder(NamedTuple):
-    encode: Callable[[Any, Variables, Value, int], Value]
-    """From [frames, dim] latents and a number of codebooks to [frames, codebooks] codes."""
-    decode: Callable[[Any, Variables, Value], Value]
-    """From [batch, frames, codebooks] codes, of any number of leading codebooks, to [batch, frames, dim]."""
 
 
 def _encode_residual(quantizer: ResidualQuantizer, variables: Variables, latents: Value, codebooks: int) -> Value:
@@ -119,9 +109,9 @@ def _projections(params: Variables) -> list[Variables]:
     return [{"kernel": kernel, "bias": bias} for kernel, bias in zip(kernels, params["bias"], strict=True)]
 
 
-CODERS: dict[type, Coder] = {
-    ResidualQuantizer: Coder(_encode_residual, _decode_residual),
-    SplitQuantizer: Coder(_encode_split, _decode_split),
-    FactorizedQuantizer: Coder(_encode_factorized, _decode_factorized),
-    FiniteScalarQuantizer: Coder(_encode_scalars, _decode_scalars),
-}
+FORMATS = [
+    QuantizerForm(ResidualQuantizer, _encode_residual, _decode_residual),
+    QuantizerForm(SplitQuantizer, _encode_split, _decode_split),
+    QuantizerForm(FactorizedQuantizer, _encode_factorized, _decode_factorized),
+    QuantizerForm(FiniteScalarQuantizer, _encode_scalars, _decode_scalars),
+]

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from codec.formats.onnx.forms import LayerForm
 from codec.formats.onnx.graph import Value
 from codec.formats.onnx.stream_state import Scope
 from codec.nn.attention import TransformerLayer
@@ -104,3 +105,6 @@ def _rotate(x: Value, positions: Value, size: int, base: float) -> Value:
     angles = (coarse.cast(np.float32) + fine.cast(np.float32) / 2.0**11) * (2 * math.pi / 2**12)
     first, second = x.split(3, half, half)
     return x * angles.op("Cos") + x.graph.concat(3, second, first) * angles.op("Sin")
+
+
+FORMATS = [LayerForm(LSTM, lstm), LayerForm(TransformerLayer, transformer)]

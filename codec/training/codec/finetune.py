@@ -10,8 +10,6 @@ from codec.config import Config, ModelConfig, resolve, validate
 from codec.config.resolve import is_for_fine_tuning, layered, parse_override, read_values
 from codec.config.schema import DiscriminatorConfig
 from codec.errors import CodecError
-from codec.families.encodec import tensors
-from codec.formats.imported import Imported
 from codec.nn.interface import Variables
 from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import CHECKPOINTS, CONFIG, Run
@@ -28,8 +26,8 @@ def configure(
     source: str, preset: str | None, name: str | None, overrides: Sequence[str], flags: Mapping[str, Any]
 ) -> tuple[Config, state.Start]:
     """The architecture is the model's. The recipe is `name`, or else the family's for fine-tuning."""
-    imported, place = loading.read(source, preset), loading.locate(source)
-    model = imported.model.config
+    loaded, place = loading.read(source, preset), loading.locate(source)
+    model = loaded.model.config
     _refuse_another_architecture(source, model, overrides)
     if is_for_fine_tuning(name) and name != model.fine_tuning_recipe:
         raise CodecError(f"{name} is for other models. Leave it out, and {source} takes {model.fine_tuning_recipe}.")
@@ -44,7 +42,7 @@ def configure(
         layers.append({"distillation": {"warmup_steps": config.distillation.warmup_steps or alone}})
     found = None
     if config.discriminator.start_step is not None:
-        found = _from_run(place.run, imported) if place else _from_checkpoint(imported, config)
+        found = _from_run(place.run, loaded) if place else _from_checkpoint(loaded, config)
         settings: dict[str, Any] = {"warmup_steps": config.discriminator.warmup_steps or alone}
         if found:
             settings = {
@@ -62,7 +60,7 @@ def configure(
         raise CodecError(
             f"The discriminator is that of {source}. Leave out {', '.join(changed)}, or `codec convert` it away."
         )
-    start = imported.model
+    start = loaded.model
     return config, state.Start(start.variables, found.params if found else None, str(start.fingerprint), start.credit())
 
 
@@ -95,9 +93,9 @@ class _Discriminator:
     params: Variables
 
 
-def _from_run(run: Run, imported: Imported) -> _Discriminator | None:
+def _from_run(run: Run, loaded: loading.Loaded) -> _Discriminator | None:
     """The discriminator of the model's own checkpoint, or of an earlier one. A later one may have collapsed."""
-    config, link = validate(Config, run.record().config, str(run)), imported.model.run_link
+    config, link = validate(Config, run.record().config, str(run)), loaded.model.run_link
     try:
         restored = Checkpoints(run / CHECKPOINTS).read_newest(state.shapes(config), up_to=link.step if link else None)
     except Damaged:
@@ -107,12 +105,9 @@ def _from_run(run: Run, imported: Imported) -> _Discriminator | None:
     return _Discriminator({key: getattr(config.discriminator, key) for key in _SHAPE}, restored[1].discriminator)
 
 
-def _from_checkpoint(imported: Imported, config: Config) -> _Discriminator | None:
-    if (found := imported.discriminator()) is None:
+def _from_checkpoint(loaded: loading.Loaded, config: Config) -> _Discriminator | None:
+    if (found := loaded.discriminator()) is None:
         return None
-    first = found.tensors.get("discriminators.0.convs.0.conv.bias", ())
-    settings = {"windows": found.windows, "filters": max(1, len(first)), "leaky_slope": found.leaky_slope, "extra": ()}
-    shaped = config.model_copy(
-        update={"discriminator": validate(DiscriminatorConfig, settings, "The imported discriminator")}
-    )
-    return _Discriminator(settings, tensors.discriminator_from_torch(state.shapes(shaped).discriminator, found.tensors))
+    discriminator = validate(DiscriminatorConfig, found.settings, "The imported discriminator")
+    shapes = state.shapes(config.model_copy(update={"discriminator": discriminator})).discriminator
+    return _Discriminator(found.settings, found.params(shapes))
