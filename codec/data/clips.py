@@ -21,9 +21,8 @@ _CLIPS_A_TASK = 16
 _BATCHES_AHEAD, _TASKS_A_READER = 4, 3
 """Reading is ahead of training by at least this much."""
 _PATIENCE_SECONDS = 1
-
-_Fill = Callable[[np.ndarray, int, Sequence[int]], None]
-"""Fills an array with the clips of a step that have these indices in its global batch."""
+_Order = tuple[np.ndarray, list[Future[None]]]
+"""A batch, and the tasks that are filling it."""
 
 
 class ClipSampler:
@@ -40,12 +39,11 @@ class ClipSampler:
 
         `default_workers` is the number of worker processes if the config gives none.
         """
-        model, data = config.model, config.data
-        self._recordings = recordings
-        self._ends = np.cumsum(shares or [recording.seconds for recording in recordings])
-        self._settings = ClipSettings(data, config.train.seed, config.clip_rate, model.channels, config.drawn_samples)
+        data = config.data
+        ends = np.cumsum(shares or [recording.seconds for recording in recordings])
+        settings = ClipSettings(data, config.train.seed, config.clip_rate, config.model.channels, config.drawn_samples)
         self.unreadable = Unreadable(recordings)
-        self._drawer = Drawer(recordings, self._ends, self._settings, self.unreadable.add)
+        self._drawer = Drawer(recordings, ends, settings, self.unreadable.add)
         self.has_arrays = any(recording.is_in_memory for recording in recordings)
         self.workers = default_workers if data.workers is None else data.workers
         """The number of processes that read the clips of `batches`. With 0, threads of this process do."""
@@ -64,48 +62,39 @@ class ClipSampler:
 
         They end early if one after the first is late while `impatient()` holds, since a read can hang for good.
         """
-        readers = self.workers or self._settings.data.threads
+        settings = self._drawer.settings
+        readers = self.workers or settings.data.threads
+        parts = [slice(first, first + _CLIPS_A_TASK) for first in range(0, len(examples), _CLIPS_A_TASK)]
+        ahead = max(_BATCHES_AHEAD, math.ceil(_TASKS_A_READER * readers / len(parts)))
         with ExitStack() as cleanup:
             threads = ThreadPoolExecutor(readers, "clips")
             cleanup.callback(threads.shutdown, cancel_futures=True)
-            fill: _Fill = self._fill
-            if self.workers:
-                # Each thread then waits for a worker. The workers are ended first, which ends those waits.
-                started = workers.started(self.workers, self._recordings, self._ends, self._settings, self.unreadable)
-                fill = cleanup.enter_context(started).fill
-            tasks_a_batch = math.ceil(len(examples) / _CLIPS_A_TASK)
-            ahead = max(_BATCHES_AHEAD, math.ceil(_TASKS_A_READER * readers / tasks_a_batch))
-            orders = (self._order(threads, fill, step, examples) for step in steps)
+            # With workers, each thread waits for one. The workers are ended first, which ends those waits.
+            draw = cleanup.enter_context(workers.started(readers, self._drawer)) if self.workers else self.batch
+
+            def fill(batch: np.ndarray, step: int, part: slice) -> None:
+                batch[part] = draw(step, examples[part])
+
+            def order(step: int) -> _Order:
+                batch = np.empty((len(examples), settings.samples, settings.channels), np.float32)
+                return batch, [threads.submit(fill, batch, step, part) for part in parts]
+
+            orders = map(order, steps)
             yield _delivered(deque(islice(orders, ahead)), orders, impatient)
-
-    def _fill(self, clips: np.ndarray, step: int, examples: Sequence[int]) -> None:
-        clips[:] = self.batch(step, examples)
-
-    def _order(self, threads: ThreadPoolExecutor, fill: _Fill, step: int, examples: Sequence[int]) -> "_Order":
-        batch = np.empty((len(examples), self._settings.samples, self._settings.channels), np.float32)
-        parts = [slice(first, first + _CLIPS_A_TASK) for first in range(0, len(examples), _CLIPS_A_TASK)]
-        return _Order(batch, [threads.submit(fill, batch[part], step, examples[part]) for part in parts])
-
-
-class _Order(NamedTuple):
-    """A batch, and the tasks that are filling it."""
-
-    batch: np.ndarray
-    tasks: list[Future[None]]
 
 
 def _delivered(placed: deque[_Order], further: Iterator[_Order], impatient: Callable[[], bool]) -> Iterator[np.ndarray]:
     """The batches of the orders that are placed. For each one that is taken, a further one is placed."""
     is_first = True
     while placed:
-        order = placed.popleft()
+        batch, tasks = placed.popleft()
         placed.extend(islice(further, 1))
-        while wait(order.tasks, _PATIENCE_SECONDS).not_done:
+        while wait(tasks, _PATIENCE_SECONDS).not_done:
             if impatient() and not is_first:
                 return
-        for task in order.tasks:
+        for task in tasks:
             task.result()
-        yield order.batch
+        yield batch
         is_first = False
 
 

@@ -60,12 +60,9 @@ class Recording:
         return os.path.abspath(self.path)
 
     @property
-    def reading_order(self) -> tuple[str, int]:
-        """Recordings are cheap to read in the order of this key, and in any order where it is equal.
-
-        It is the same for all but those in a compressed shard, which is unpacked a stretch at a time.
-        """
-        return "", 0
+    def reading_order(self) -> str:
+        """A key that brings the recordings of one compressed shard together. They are cheap to read only in turn."""
+        return ""
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Generator[np.ndarray, None, None]:
         """Float32 [samples, channels] from `start` to the end, about `size` at a time."""

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -55,25 +56,16 @@ class ClipSettings(NamedTuple):
     samples: int
 
 
-class NumberedRecordings(Protocol):
-    def __getitem__(self, number: int, /) -> Recording: ...
-
-
+@dataclass
 class Drawer:
     """Draws training clips. A clip depends only on the seed, the step and its index in the global batch."""
 
-    def __init__(
-        self,
-        recordings: NumberedRecordings,
-        ends: np.ndarray,
-        settings: ClipSettings,
-        on_failure: Callable[[int, str], None],
-    ) -> None:
-        """`ends` is the running sum of the recordings' chances.
-
-        `on_failure` is given the number of a recording that cannot be read, and the reason.
-        """
-        self._recordings, self._ends, self._settings, self._on_failure = recordings, ends, settings, on_failure
+    recordings: Sequence[Recording]
+    ends: np.ndarray
+    """The running sum of the recordings' chances."""
+    settings: ClipSettings
+    on_failure: Callable[[int, str], None]
+    """Is given the number of a recording that cannot be read, and the reason."""
 
     def batch(self, step: int, examples: Sequence[int]) -> np.ndarray:
         """The clips of a step with these indices in its global batch, as [examples, samples, channels]."""
@@ -81,9 +73,9 @@ class Drawer:
 
     def clip(self, step: int, example: int) -> np.ndarray:
         """One [samples, channels] clip, with the augmentation that the config asks for."""
-        random = np.random.default_rng([self._settings.seed, step, example])
+        random = np.random.default_rng([self.settings.seed, step, example])
         clip = self._with_gain(random)
-        chance_of_two, chance_of_three = self._settings.data.mix
+        chance_of_two, chance_of_three = self.settings.data.mix
         roll = random.random()
         if roll < chance_of_two + chance_of_three:
             extra_draws = 2 if roll < chance_of_three else 1
@@ -92,7 +84,7 @@ class Drawer:
         return clip
 
     def _with_gain(self, random: np.random.Generator) -> np.ndarray:
-        data = self._settings.data
+        data = self.settings.data
         clip = self._draw(random) if data.loudness_lufs is None else self._at_loudness(random, data.loudness_lufs)
         if data.rotate_phase:
             clip = _amplify(augmentation.rotate_phase(clip, random.uniform(-math.pi, math.pi)), gain=1, least=0)
@@ -105,7 +97,7 @@ class Drawer:
         """A clip at this loudness, or as near as its peak allows. Silence stays as it is."""
         for _ in range(QUIET_DRAWS):
             clip = self._draw(random)
-            if (loudness := augmentation.lufs(clip, self._settings.sample_rate)) > QUIET_LUFS:
+            if (loudness := augmentation.lufs(clip, self.settings.sample_rate)) > QUIET_LUFS:
                 break
         if loudness <= augmentation.SILENCE_LUFS:
             return clip
@@ -113,12 +105,15 @@ class Drawer:
 
     def _draw(self, random: np.random.Generator) -> np.ndarray:
         """A random part of a random recording. One that cannot be read is noted, and another is drawn."""
-        samples, channels = self._settings.samples, self._settings.channels
+        samples, channels = self.settings.samples, self.settings.channels
+        # Speeds are even in pitch, and a run with one speed makes no draw for it.
+        lowest, highest = self.settings.data.speed
+        speed = lowest if lowest == highest else lowest * (highest / lowest) ** random.random()
         # Audio that is read at a lower rate plays faster at the model's.
-        rate = round(self._settings.sample_rate / self._draw_speed(random))
+        rate = round(self.settings.sample_rate / speed)
         for _ in range(MAX_DRAWS):
-            number = int(np.searchsorted(self._ends, random.uniform(0, self._ends[-1])))
-            recording = self._recordings[number]
+            number = int(np.searchsorted(self.ends, random.uniform(0, self.ends[-1])))
+            recording = self.recordings[number]
             spare = recording.frames - math.ceil(samples * recording.sample_rate / rate)
             start = int(random.integers(max(0, spare) + 1))
             try:
@@ -126,13 +121,8 @@ class Drawer:
             except CodecError as error:
                 # Keeping the error would keep its traceback, and a resampler in it, alive until the program's exit.
                 failure = str(error)
-                self._on_failure(number, failure)
+                self.on_failure(number, failure)
         raise CodecError(f"{MAX_DRAWS} clips in a row could not be read. The last: {failure}")
-
-    def _draw_speed(self, random: np.random.Generator) -> float:
-        """Even in pitch. A run without this augmentation makes no draw for it."""
-        lowest, highest = self._settings.data.speed
-        return lowest if lowest == highest else lowest * (highest / lowest) ** random.random()
 
 
 def _amplify(clip: np.ndarray, gain: float, least: float) -> np.ndarray:

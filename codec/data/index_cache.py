@@ -1,9 +1,13 @@
-"""Remembering what each file of a source holds, until the file changes."""
+"""Remembering what each file of a source holds, until the file changes.
+
+A source's cache has a line for each file: a hash of its path, size and time, and the JSON of [result, damage reports].
+Lines stay bytes until they are used, which takes a third of the memory.
+"""
 
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -14,15 +18,11 @@ from codec.audio import damage
 from codec.errors import CodecError
 
 Progress = Callable[[int, int], None]
-"""Is told the files done and the files in all (0 while they are being listed), from any thread, as often as any work
-gets done."""
+"""Is told the files done and the files in all (0 while they are being listed), from any thread, as work gets done."""
 
-Entry = bytes
-"""The JSON of [[size, modification time], result, *damage reports], which takes a third of the memory of the lists."""
-
-_VERSION = 8
-_THREADS = 8
-_FILES_A_TASK = 256
+_VERSION = 9
+"""Raise it when any probe's result changes, in its form or in its values."""
+_THREADS, _FILES_A_TASK, _KEY_LENGTH = 8, 256, 20
 
 
 def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], progress: Progress) -> Iterator[Any]:
@@ -31,20 +31,23 @@ def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], p
     Results are stored as they come, so an index that is interrupted goes on where it was. Damage that `probe` met is
     stored too, and is warned of each time.
     """
-    key = hashlib.sha256(os.fsencode(f"{_VERSION} {source.resolve()}")).hexdigest()[:20]
-    store = files.cache_folder() / "index" / f"{key}.jsonl"
-    known = dict(_stored_entries(store))
-    results: list[Entry | str] = []
+    store = files.cache_folder() / "index" / _key(_VERSION, str(source.resolve())).decode()
+    known: dict[bytes, bytes] = {}
+    with suppress(OSError):  # Here and below: a cache that cannot be used only costs time.
+        store.parent.mkdir(parents=True, exist_ok=True)
+        known = {line[:_KEY_LENGTH]: line for line in store.read_bytes().splitlines() if line}
+    results: list[bytes | str] = []
     stopped = False
 
-    def look(path: str) -> Entry | str:
+    def look(path: str) -> bytes | str:
         try:
             status = os.stat(path)
-            stamp = [status.st_size, status.st_mtime_ns]
-            if path in known and json.loads(known[path])[0] == stamp:
-                return known[path]
+            key = _key(path, status.st_size, status.st_mtime_ns)
+            with suppress(KeyError, ValueError):
+                json.loads(known[key][_KEY_LENGTH:])  # A kill may have cut the line short.
+                return known[key]
             with damage.collected() as reports:
-                return json.dumps([stamp, probe(path), *reports]).encode()
+                return key + json.dumps([probe(path), reports]).encode()
         except CodecError as error:
             return str(error)
         except OSError as error:
@@ -52,50 +55,30 @@ def probe_all(source: Path, paths: Sequence[str], probe: Callable[[str], Any], p
         finally:
             progress(len(results), len(paths))
 
-    def look_at(group: Sequence[str]) -> dict[str, Entry | str]:
-        return {path: look(path) for path in group if not stopped}
-
-    group_size = min(_FILES_A_TASK, len(paths) // (8 * _THREADS) + 1)
-    groups = (paths[start : start + group_size] for start in range(0, len(paths), group_size))
-    added = False
+    size = min(_FILES_A_TASK, len(paths) // (8 * _THREADS) + 1)
+    groups = (paths[start : start + size] for start in range(0, len(paths), size))
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
-            for found in pool.map(look_at, groups):
-                results += found.values()
-                if new := [(path, entry) for path, entry in _readable(found.items()) if entry is not known.get(path)]:
-                    _store(store, new, append=True)
-                    added = True
+            for found in pool.map(lambda group: [look(path) for path in group if not stopped], groups):
+                results += found
+                if new := [line for line in _lines(found) if known.pop(line[:_KEY_LENGTH], None) != line]:
+                    with suppress(OSError), store.open("ab") as file:
+                        file.write(b"\n" + b"\n".join(new))
         finally:
             stopped = True
-    if added or sum(isinstance(entry, Entry) for entry in results) != len(known):
-        _store(store, _readable(zip(paths, results, strict=True)), append=False)
+    if known:  # What is left is of files that have changed or gone.
+        with suppress(OSError, CodecError):
+            files.write_bytes(store, b"\n".join(_lines(results)))
     with damage.limited():
-        for _, entry in _readable(zip(paths, results, strict=True)):
-            for name, message in json.loads(entry)[2:]:
+        for line in _lines(results):
+            for name, message in json.loads(line[_KEY_LENGTH:])[1]:
                 damage.report(name, message)
-    return (entry if isinstance(entry, str) else json.loads(entry)[1] for entry in results)
+    return (result if isinstance(result, str) else json.loads(result[_KEY_LENGTH:])[0] for result in results)
 
 
-def _readable(results: Iterable[tuple[str, Entry | str]]) -> Iterator[tuple[str, Entry]]:
-    return ((path, entry) for path, entry in results if isinstance(entry, Entry))
+def _key(*parts: object) -> bytes:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:_KEY_LENGTH].encode()
 
 
-def _stored_entries(store: Path) -> Iterator[tuple[str, Entry]]:
-    """Each line is a path and its entry. One that a kill cut short is passed over."""
-    with suppress(OSError), store.open("rb") as file:
-        for line in file:
-            with suppress(ValueError, KeyError, TypeError):
-                row = json.loads(line)
-                yield row["path"], json.dumps(row["entry"]).encode()
-
-
-def _store(store: Path, entries: Iterable[tuple[str, Entry]], append: bool) -> None:
-    rows = ({"path": path, "entry": json.loads(entry)} for path, entry in entries)
-    # A cache that cannot be written only costs time.
-    with suppress(OSError, CodecError):
-        store.parent.mkdir(parents=True, exist_ok=True)
-        if append:
-            with store.open("a") as file:
-                file.writelines("\n" + json.dumps(row) for row in rows)
-        else:
-            files.write_rows(store, rows)
+def _lines(results: list[bytes | str]) -> list[bytes]:
+    return [result for result in results if isinstance(result, bytes)]

@@ -1,5 +1,6 @@
 """Any source as a sharded TFDS dataset of short records, from which a clip is quick to read."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -37,10 +38,19 @@ def prepare(
     audio = tfds.features.Tensor(shape=(None,), dtype=np.int16, encoding="bytes", doc="Interleaved samples.")
     features = tfds.features.FeaturesDict({"audio": audio, **texts, **numbers})
     failures = list(corpus.left_out)
+
+    def examples() -> Iterator[dict[str, Any]]:
+        done, total = 0.0, sum(item.seconds for item in corpus.recordings)
+        for item in corpus.recordings:
+            try:
+                yield from _records_of(item, sample_rate or item.sample_rate, channels)
+            except CodecError as error:
+                failures.append(str(error))
+            progress(done := done + item.seconds, total)
+
     with outputs.published(folder, folder=True) as draft:
         draft.mkdir()
-        examples = _examples(corpus, sample_rate, channels, failures, progress)
-        lengths, size = _write_shards(map(features.serialize_example, examples), draft)
+        lengths, size = _write_shards(map(features.serialize_example, examples()), draft)
         if not lengths:
             raise CodecError(f"No file could be read. The first: {failures[0]}")
         for index in range(len(lengths)):
@@ -57,41 +67,22 @@ def _write_shards(records: Iterator[bytes], folder: Path) -> tuple[list[int], in
     """Write the records into files named 0, 1 and so on. Returns the number of records in each, and the total bytes."""
     lengths: list[int] = []
     total = 0
-    record = next(records, None)
-    while record is not None:
-        path = folder / str(len(lengths))
-        count = size = 0
+    for first in records:
+        path, count, size = folder / str(len(lengths)), 0, 0
         try:
             # PCM hardly compresses, and a group of one record can be read alone.
             writer = optional.array_record().ArrayRecordWriter(str(path), "group_size:1,uncompressed")
-            while record is not None and size < SHARD_BYTES:
+            for record in itertools.chain([first], records):
                 writer.write(record)
-                count += 1
-                size += len(record)
-                record = next(records, None)
+                count, size = count + 1, size + len(record)
+                if size >= SHARD_BYTES:
+                    break
             writer.close()
         except RuntimeError as error:
             raise files.WriteError(path, str(error).partition(";")[0]) from None
         lengths.append(count)
         total += size
     return lengths, total
-
-
-def _examples(
-    corpus: Corpus,
-    sample_rate: int | None,
-    channels: int | None,
-    failures: list[str],
-    progress: Callable[[float, float], None],
-) -> Iterator[dict[str, Any]]:
-    done, total = 0.0, sum(item.seconds for item in corpus.recordings)
-    for item in corpus.recordings:
-        try:
-            yield from _records_of(item, sample_rate or item.sample_rate, channels)
-        except CodecError as error:
-            failures.append(str(error))
-        done += item.seconds
-        progress(done, total)
 
 
 def _records_of(item: Recording, rate: int, channels: int | None) -> Iterator[dict[str, Any]]:

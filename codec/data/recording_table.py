@@ -1,71 +1,37 @@
-"""A corpus's recordings in one file that worker processes map, so that they neither parse nor copy a long list.
+"""A long list of recordings as one run of bytes: a pickle of each, and then the offsets of those pickles.
 
-The file holds the number of recordings, the running sum of their chances, the offsets of their pickles, those pickles,
-and last a pickle of the packs of compressed shards. A pack is large, and many recordings share it.
+It takes half the memory of the objects, and processes that map it from a file need no copy of their own.
 """
 
-import io
-import mmap
 import pickle
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import IO
-
-import numpy as np
+from array import array
+from collections.abc import Iterable, Sequence
+from mmap import mmap
+from typing import IO, Any
 
 from codec.data.corpus import Recording
-from codec.data.unpacking import Pack
-
-_NUMBER_BYTES = 8
 
 
-@contextmanager
-def written(recordings: Sequence[Recording], ends: np.ndarray) -> Iterator[int]:
-    """The descriptor of such a file. The file has no name, so it goes with the last process that has it open."""
-    count = len(recordings)
-    offsets = np.empty(count + 1, np.int64)
-    with tempfile.TemporaryFile() as file:
-        offsets[0] = file.seek(_NUMBER_BYTES * (1 + count + len(offsets)))
-        pickler = _Pickler(file)
-        for number, recording in enumerate(recordings):
-            pickler.dump(recording)
-            pickler.clear_memo()
-            offsets[number + 1] = file.tell()
-        pickle.dump(list(pickler.packs), file)
-        file.seek(0)
-        file.writelines(array.tobytes() for array in (np.array(count, np.int64), ends.astype(np.float64), offsets))
-        file.flush()
-        yield file.fileno()
+def write_table(file: IO[bytes], recordings: Iterable[Recording]) -> None:
+    offsets = array("q", [0])
+    for recording in recordings:
+        offsets.append(offsets[-1] + file.write(pickle.dumps(recording)))
+    file.write(offsets)
 
 
-class RecordingTable:
-    def __init__(self, descriptor: int) -> None:
-        self._bytes = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-        count = int(np.frombuffer(self._bytes, np.int64, 1)[0])
-        self.ends = np.frombuffer(self._bytes, np.float64, count, offset=_NUMBER_BYTES)
-        self._offsets = np.frombuffer(self._bytes, np.int64, count + 1, offset=_NUMBER_BYTES * (1 + count))
-        self._packs: list[Pack] = pickle.loads(self._bytes[self._offsets[-1] :])
+class RecordingTable(Sequence[Recording]):
+    """Reads what `write_table` wrote. A `Recording` is made each time that it is asked for."""
 
-    def __getitem__(self, number: int) -> Recording:
-        return _Unpickler(self._bytes[self._offsets[number] : self._offsets[number + 1]], self._packs).load()
+    def __init__(self, content: bytes | mmap) -> None:
+        self._content = memoryview(content)
+        end_of_pickles = self._content[-8:].cast("q")[0]
+        self._offsets = self._content[end_of_pickles:].cast("q")
 
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
 
-class _Pickler(pickle.Pickler):
-    """Writes a number in the place of each pack."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
-        self.packs: dict[Pack, int] = {}
-
-    def persistent_id(self, value: object) -> int | None:
-        return self.packs.setdefault(value, len(self.packs)) if isinstance(value, Pack) else None
-
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, packs: Sequence[Pack]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._packs = packs
-
-    def persistent_load(self, number: int) -> Pack:
-        return self._packs[number]
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = range(len(self))[index]
+        if isinstance(chosen, range):
+            return [self[number] for number in chosen]
+        return pickle.loads(self._content[self._offsets[chosen] : self._offsets[chosen + 1]])

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import ClassVar
 
 import numpy as np
@@ -16,6 +17,8 @@ from codec.errors import CodecError
 
 TOLERANCE_SECONDS = 0.5
 """How far a segment may pass the end of its recording, and be clipped. Kaldi allows the same."""
+_HASHING = [threading.Lock() for _ in range(64)]
+"""Threads that want the checksum of one file take turns, so that only the first computes it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +40,6 @@ class Segment(Recording):
         return self.whole.offset + self.start / self.sample_rate
 
     @property
-    def reading_order(self) -> tuple[str, int]:
-        return self.whole.reading_order
-
-    @property
     def location(self) -> str:
         return f"{self.whole.location}#{_span(self.start, self.frames, self.channel)}"
 
@@ -59,8 +58,16 @@ class Segment(Recording):
         raise CodecError(f"{self.path} ends {left / self.sample_rate:.3g} s before its segment {self.name} does.")
 
     def checksum(self) -> str:
-        span = _span(self.start, self.frames, self.channel)
-        return hashlib.sha256(f"{_checksums.of(self.whole)}#{span}".encode()).hexdigest()[:32]
+        status = os.stat(self.path) if os.path.exists(self.path) else None
+        with _HASHING[hash(self.path) % len(_HASHING)]:
+            whole = _checksum_of(self.whole, status and (status.st_size, status.st_mtime_ns))
+        return hashlib.sha256(f"{whole}#{_span(self.start, self.frames, self.channel)}".encode()).hexdigest()[:32]
+
+
+@lru_cache(1024)
+def _checksum_of(whole: Recording, size_and_time: object) -> str:
+    """A long file is hashed once for all its segments, until it changes."""
+    return whole.checksum()
 
 
 def segment_of(
@@ -105,22 +112,3 @@ def _frames(seconds: float, sample_rate: int) -> int:
 
 def _span(start: int, frames: int, channel: int | None) -> str:
     return f"{start}+{frames}" if channel is None else f"{start}+{frames}:{channel}"
-
-
-class _Checksums:
-    """The checksums of whole recordings, so that a long file is hashed once for all its segments, until it changes."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[object, str]] = {}
-        self._locks = [threading.Lock() for _ in range(64)]
-
-    def of(self, whole: Recording) -> str:
-        location, status = whole.location, os.stat(whole.path) if os.path.exists(whole.path) else None
-        stamp = (whole.identity, status and (status.st_size, status.st_mtime_ns))
-        with self._locks[hash(location) % len(self._locks)]:
-            if location not in self._known or self._known[location][0] != stamp:
-                self._known[location] = stamp, whole.checksum()
-            return self._known[location][1]
-
-
-_checksums = _Checksums()

@@ -41,7 +41,7 @@ def test_shards_of_a_shard_writer(suffix, tmp_path):
             writer.write({"__key__": f"{'speaker' * 20}/{seed % 3}", "flac": encoded(seed), **transcript})
     found = checked(tmp_path)
     assert found[4].name == f"speech-000001.{suffix}/{'speaker' * 20}/1.flac"
-    assert {item.pack is None for item in found} == {suffix == "tar"}
+    assert {item.stream is None for item in found} == {suffix == "tar"}
 
 
 def test_a_dataset_laid_out_as_on_the_hub(tmp_path):
@@ -53,7 +53,7 @@ def test_a_dataset_laid_out_as_on_the_hub(tmp_path):
     with pytest.warns(CodecWarning, match="Took the train split"):
         found = checked(tmp_path)
     # `datasets` leaves audio uncompressed, so each recording is read alone.
-    assert [item.pack for item in found] == [None] * len(SEEDS)
+    assert [item.stream for item in found] == [None] * len(SEEDS)
 
 
 def test_a_dataset_of_paths(tmp_path):

@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import soundfile
 
+from codec.data import sources
+
 RATE = 8000
 _PLAIN = {"store_schema": False, "write_statistics": False}
 
@@ -69,6 +71,18 @@ def parquet_of(path, seeds, write=write_parquet, **options):
 def heard(recording, start=0):
     """A mono recording as 16-bit samples."""
     return np.round(np.concatenate(list(recording.blocks(start)))[:, 0] * 2**15).astype(np.int16)
+
+
+def recordings(source):
+    found = sources.index(str(source))
+    assert found.left_out == []
+    return found.recordings
+
+
+def assert_holds(found, seeds):
+    assert [item.frames for item in found] == [len(samples(seed)) for seed in seeds]
+    for item, seed in zip(found, seeds, strict=True):
+        np.testing.assert_array_equal(heard(item), samples(seed))
 
 
 def _header(name, size, kind=tarfile.REGTYPE):

@@ -1,22 +1,17 @@
-"""WebDataset and parquet shards as sources."""
+"""Shards of every format, and folders of them, as sources."""
 
-import json
 import os
 import shutil
-import tarfile
-import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from codec.config import resolve
 from codec.data import members, sources, unpacking
-from codec.data.sources.shards import parquet, webdataset
+from codec.data.sources.shards import columnar, webdataset
 from codec.errors import CodecError, CodecWarning
 from codec.files import read_rows
 from codec.formats import native
@@ -24,9 +19,11 @@ from codec.training.inputs import Inputs
 from tests.support.cases import ARCHITECTURES, random_model, variant
 from tests.support.shard_files import (
     RATE,
+    assert_holds,
     encoded,
     heard,
     parquet_of,
+    recordings,
     samples,
     tar_of,
     write_arrow,
@@ -54,34 +51,17 @@ def own_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture
-def small_packs(monkeypatch):
-    monkeypatch.setattr(unpacking, "STRETCH_BYTES", 6000)
+def little_kept(monkeypatch):
     monkeypatch.setattr(unpacking, "KEPT_BYTES", 12000)
 
 
-def recordings(source):
-    found = sources.index(str(source))
-    assert found.left_out == []
-    return found.recordings
-
-
-def texts(source):
-    return {item.member: item.text for item in recordings(source)}
-
-
-def assert_holds(found, seeds):
-    assert [item.frames for item in found] == [len(samples(seed)) for seed in seeds]
-    for item, seed in zip(found, seeds, strict=True):
-        np.testing.assert_array_equal(heard(item), samples(seed))
-
-
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_shard_gives_the_recordings_of_its_files_in_any_order(name, tmp_path, small_packs):
+def test_a_shard_gives_the_recordings_of_its_files_in_any_order(name, tmp_path, little_kept):
     seeds = [*range(10), 3]
     found = recordings(WRITERS[name](tmp_path / name, seeds))
     assert [item.text for item in found] == [f"say {seed}" for seed in seeds]
     assert [item.name for item in found] == [f"{name}/{seed}.flac" for seed in range(10)] + [f"{name}/3.flac~2"]
-    assert {item.pack is None for item in found} == {name in ("a.tar", "plain.parquet", "a.arrow")}
+    assert {item.stream is None for item in found} == {name in ("a.tar", "plain.parquet", "a.arrow")}
     (tmp_path / "3.flac").write_bytes(encoded(3))
     (plain,) = recordings(tmp_path / "3.flac")
     assert (found[3].identity, found[3].checksum()) == (plain.identity, plain.checksum())
@@ -89,147 +69,6 @@ def test_a_shard_gives_the_recordings_of_its_files_in_any_order(name, tmp_path, 
     with ThreadPoolExecutor(4) as pool:
         for index, audio in zip(order, pool.map(lambda index: heard(found[index], 500), order), strict=True):
             np.testing.assert_array_equal(audio, samples(seeds[index])[500:])
-
-
-@pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "shard", "shard.mp3"])
-def test_a_tar_of_mp3s_is_never_one_recording(name, tmp_path):
-    mp3s = [(f"{seed}.mp3", encoded(seed, "MP3", 2 * RATE)) for seed in range(3)]
-    found = recordings(write_tar(tmp_path / name, mp3s, "w:gz" if name.endswith("gz") else "w"))
-    assert [len(heard(item)) for item in found] == [item.frames for item in found] == [2 * RATE] * 3
-
-
-@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
-def test_members_find_their_transcripts(format, tmp_path):
-    audio, long = encoded(0), "ü" * 90 + "/" + "x" * 150
-    shard = [
-        tarfile.TarInfo("empty"),
-        ("./v1.0/a.txt", b"\xef\xbb\xbf first \r\n"), ("./v1.0/a.flac", audio), ("./v1.0/._a.flac", b"metadata"),
-        ("b.1.flac", audio), ("b.2.flac", audio), ("b.2.txt", b"007"),
-        ("c.clean.flac", audio), ("c.noisy.FLAC", audio), ("c.json", b'{"Text": "both"}'), ("c.noisy.TXT", b"own"),
-        ("d.flac", audio), ("d.json", b'{"speaker": 3}'), ("d.jpg", b"picture"),
-        (f"{long}.flac", audio), (f"{long}.transcript.txt", "größe".encode("utf-16")),
-        ("e.flac", audio), ("e.txt", b"one"), ("e.flac", audio), ("e.txt", b"two"),
-        ("../../f.flac", audio), ("/g.flac", audio),
-    ]  # fmt: skip
-    assert texts(write_tar(tmp_path / "a.tar", shard, format=format)) == {
-        "v1.0/a.flac": " first ",
-        "b.1.flac": None,
-        "b.2.flac": "007",
-        "c.clean.flac": "both",
-        "c.noisy.FLAC": "own",
-        "d.flac": None,
-        f"{long}.flac": "größe",
-        "e.flac": "one",
-        "e.flac~2": "two",
-        "f.flac": None,
-        "g.flac": None,
-    }
-
-
-@pytest.mark.parametrize("mode", ["w", "w:gz"])
-def test_hard_links_are_read_and_bad_members_are_named(mode, tmp_path):
-    hard, soft = tarfile.TarInfo("hard.flac"), tarfile.TarInfo("soft.flac")
-    hard.type, hard.linkname, soft.type, soft.linkname = tarfile.LNKTYPE, "0.flac", tarfile.SYMTYPE, "0.flac"
-    shard = [("0.flac", encoded(0)), ("0.txt", b"\xe9"), ("1.flac", encoded(1)), hard, soft, ("bad.wav", b"no")]
-    with pytest.warns(CodecWarning, match=r"a\.tar cannot be used.* 0\.txt is not UTF-8"):
-        found = sources.index(str(write_tar(tmp_path / "a.tar", shard, mode)))
-    assert_holds(found.recordings, [0, 1, 0])
-    assert [reason.split()[0] for reason in found.left_out] == ["soft.flac", "bad.wav"]
-
-
-def test_tars_that_were_joined_are_read_to_the_end(tmp_path):
-    parts = [tar_of(tmp_path / "part.tar", seeds).read_bytes() for seeds in ([0, 1], [2])]
-    (tmp_path / "all.tar").write_bytes(b"".join(parts))
-    assert_holds(recordings(tmp_path / "all.tar"), [0, 1, 2])
-
-
-def test_a_long_member_is_read_in_constant_memory(tmp_path):
-    shard = write_tar(tmp_path / "a.tar", [("long.wav", encoded(0, "WAV", 8_000_000))])
-    tracemalloc.start()
-    (item,) = recordings(shard)
-    assert sum(map(len, item.blocks())) == 8_000_000 and item.checksum()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 4_000_000
-
-
-def floats(seed):
-    return (samples(seed) / 2**15).tolist()
-
-
-COLUMNS = {
-    "raw bytes": {"id": [7, 8], "wav": [encoded(0), encoded(1)]},
-    "large bytes": {"blob": pa.array([encoded(0), encoded(1)], pa.large_binary())},
-    "array": {"audio": [{"array": floats(seed), "path": None, "sampling_rate": RATE} for seed in (0, 1)]},
-    "array beside its rate": {"audio": [floats(0), floats(1)], "sampling_rate": [RATE] * 2, "embedding": [[0.5]] * 2},
-    "integers": {"speech": [samples(0).tolist(), samples(1).tolist()], "sr": [RATE] * 2},
-    "channels first": {"audio": [{"array": [floats(seed)] * 2, "sampling_rate": RATE} for seed in (0, 1)]},
-    "beside an image": {
-        "image": [{"bytes": b"picture", "path": "a.png"}] * 2,
-        "audio": [{"bytes": encoded(seed), "path": f"/home/writer/{seed}.flac"} for seed in (0, 1)],
-    },
-}
-
-
-@pytest.mark.parametrize("form", COLUMNS)
-@pytest.mark.parametrize(("name", "write"), [("a.parquet", write_parquet), ("a.arrow", write_arrow)])
-def test_a_table_holds_audio_in_many_forms(form, name, write, tmp_path):
-    found = recordings(write(tmp_path / name, COLUMNS[form] | {"Sentence": ["007", None]}))
-    assert_holds(found, [0, 1])
-    assert [(item.sample_rate, item.text) for item in found] == [(RATE, "007"), (RATE, None)]
-    names = {"raw bytes": ["7", "8"], "beside an image": ["0.flac", "1.flac"]}.get(form, ["0", "1"])
-    assert [item.member for item in found] == names
-
-
-@pytest.mark.parametrize(
-    ("name", "options"), [("a.parquet", {}), ("a.parquet", {"compression": "none"}), ("a.arrow", {})]
-)
-def test_each_recording_in_a_list_of_audio_counts_and_a_shared_text_is_no_transcript(name, options, tmp_path):
-    turns = [[{"bytes": encoded(seed), "path": "a.flac"} for seed in row] for row in ([0, 1], [], [2])]
-    write = write_arrow if name == "a.arrow" else write_parquet
-    found = sources.index(str(write(tmp_path / name, {"turns": turns, "text": ["both", "", "one"]}, **options)))
-    assert_holds(found.recordings, [0, 1, 2])
-    assert [(item.member, item.text, item.columns) for item in found.recordings] == [
-        ("0/0-a.flac", None, {"row_text": "both"}),
-        ("0/1-a.flac", None, {"row_text": "both"}),
-        ("a.flac", "one", {}),
-    ]
-    assert found.left_out == [f"Row 1 of {tmp_path / name} has no audio in its column turns."]
-
-
-def test_a_dataset_that_was_saved_to_disk_gives_its_splits_and_not_its_caches(tmp_path):
-    for name, seed in (("train/data-00000-of-00001", 0), ("train/cache-0123456789abcdef", 0), ("test/data-0", 1)):
-        parquet_of(tmp_path / f"{name}.arrow", [seed], write_arrow)
-    (tmp_path / "train/dataset_info.json").write_text("{}")
-    assert_holds(recordings(f"{tmp_path}@train"), [0])
-    assert_holds(recordings(tmp_path / "test"), [1])
-
-
-@pytest.mark.parametrize("as_struct", [False, True])
-def test_parquet_may_only_name_its_files(as_struct, tmp_path):
-    (tmp_path / "clips").mkdir()
-    for seed in (0, 1):
-        (tmp_path / f"clips/{seed}.flac").write_bytes(encoded(seed))
-    paths = ["clips/0.flac", str(tmp_path / "clips/1.flac"), "clips/gone.flac"]
-    audio = [{"bytes": None, "path": path} for path in paths] if as_struct else paths
-    found = sources.index(str(write_parquet(tmp_path / "data/a.parquet", {"audio": audio, "text": [*"abc"]})))
-    assert_holds(found.recordings, [0, 1])
-    assert [item.text for item in found.recordings] == ["a", "b"]
-    assert len(found.left_out) == 1 and "gone.flac" in found.left_out[0]
-
-
-def test_each_audio_column_counts_and_empty_rows_are_named(tmp_path):
-    def column(*seeds):
-        return [None if seed is None else {"bytes": encoded(seed), "path": "a.flac"} for seed in seeds]
-
-    features = {"clean": {"_type": "Audio"}, "noisy": {"_type": "Audio"}, "cover": {"_type": "Image"}}
-    table = pa.table({"clean": column(0, 1), "noisy": column(2, None), "cover": column(3, 4)})
-    table = table.replace_schema_metadata({"huggingface": json.dumps({"info": {"features": features}})})
-    pq.write_table(table, tmp_path / "a.parquet")
-    found = sources.index(str(tmp_path / "a.parquet"))
-    assert_holds(found.recordings, [0, 1, 2])
-    assert [item.member for item in found.recordings] == ["clean/a.flac", "clean/a.flac~2", "noisy/a.flac"]
-    assert found.left_out == [f"Row 1 of {tmp_path / 'a.parquet'} has no audio in its column noisy."]
 
 
 @pytest.mark.parametrize(
@@ -340,22 +179,37 @@ def test_only_a_shard_that_changed_is_indexed_again(tmp_path, monkeypatch):
         heard(before[0])
 
 
-@pytest.mark.parametrize("kind", [webdataset, parquet])
-def test_reading_in_order_unpacks_a_shard_once_and_keeps_little(kind, tmp_path, monkeypatch, small_packs):
+@pytest.mark.parametrize("kind", [webdataset, columnar])
+def test_reading_about_in_order_unpacks_a_shard_once_and_keeps_little(kind, tmp_path, monkeypatch, little_kept):
     unpacked, unpack = [], kind.unpack
     monkeypatch.setattr(kind, "unpack", lambda *given: (unpacked.append(1) or pair for pair in unpack(*given)))
     seeds = range(30)
-    shard = parquet_of(tmp_path / "a.parquet", seeds) if kind is parquet else tar_of(tmp_path / "a.tgz", seeds, "w:gz")
-    ordered = sorted(recordings(shard), key=lambda item: (item.reading_order, item.identity))
-    assert len({item.reading_order for item in ordered}) > 5
-    for item in ordered:
-        heard(item)
+    shard = parquet_of(tmp_path / "a.parquet", seeds) if kind is columnar else tar_of(tmp_path / "a.tgz", seeds, "w:gz")
+    found = recordings(shard)
+    for seed in seeds:
+        assert_holds([found[seed ^ 1]], [seed ^ 1])
     assert len(unpacked) == 30
-    assert sum(len(data) for pack in unpacking.UNPACKER._kept.values() for data in pack.values()) <= 12000
+    assert sum(map(len, unpacking.UNPACKER._kept.values())) <= 12000 and not unpacking.UNPACKER._open
+
+
+def test_a_member_that_is_larger_than_what_is_kept_can_be_read_twice_without_a_new_start(tmp_path, monkeypatch):
+    starts, unpack = [], webdataset.unpack
+    monkeypatch.setattr(unpacking, "KEPT_BYTES", 100)
+    monkeypatch.setattr(webdataset, "unpack", lambda *given: starts.append(1) or unpack(*given))
+    for seed, item in enumerate(recordings(tar_of(tmp_path / "a.tgz", range(4), "w:gz"))):
+        assert_holds([item, item], [seed, seed])
+    assert len(starts) == 1
+
+
+@pytest.mark.parametrize("name", ["a.tar.gz", "snappy.parquet"])
+def test_what_was_unpacked_is_not_taken_for_a_later_shard_at_its_path(name, tmp_path):
+    assert_holds(recordings(WRITERS[name](tmp_path / name, [0, 1])), [0, 1])
+    os.utime(WRITERS[name](tmp_path / name, [2, 3]), ns=(1, 1))
+    assert_holds(recordings(tmp_path / name), [2, 3])
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.tar.gz", "snappy.parquet", "plain.parquet"])
-def test_start_up_advises_to_prepare_only_compressed_shards(name, tmp_path, monkeypatch, small_packs):
+def test_start_up_advises_to_prepare_only_compressed_shards(name, tmp_path, monkeypatch, little_kept):
     monkeypatch.setattr(members, "_SLOW_BYTES", 3000)
     config = resolve("demo", [f"data.sources=[{WRITERS[name](tmp_path / name, range(20))}]"])
     said = []
@@ -405,24 +259,8 @@ def test_damage_gives_the_right_audio_or_is_reported(name, trials, tmp_path):
     assert reported > trials // 3
 
 
-def test_damage_to_a_parquet_footer_never_aborts_the_process(tmp_path):
-    content = parquet_of(tmp_path / "a.parquet", [0], compression="none").read_bytes()
-    footer = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
-    refused = 0
-    # The footer starts with the schema. A bit there can change a column's type, or whether it may be null.
-    for place in range(footer, footer + 60):
-        (tmp_path / "a.parquet").write_bytes(content[:place] + bytes([content[place] ^ 2]) + content[place + 1 :])
-        try:
-            scan = parquet.scan(str(tmp_path / "a.parquet"), lambda: None)
-        except CodecError:
-            refused += 1
-        else:
-            assert scan.left_out or scan.files or [member.frames for member in scan.members] == [len(samples(0))]
-    assert refused
-
-
 @pytest.mark.slow
-def test_a_folder_and_its_shards_give_the_same_tokens(ok, tmp_path, small_packs):
+def test_a_folder_and_its_shards_give_the_same_tokens(ok, tmp_path, little_kept):
     native.save(random_model(variant(ARCHITECTURES["causal"], lstm_layers=0, residual_layers=0)), tmp_path / "model")
     (tmp_path / "files").mkdir()
     for seed in range(8):

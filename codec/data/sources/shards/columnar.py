@@ -2,23 +2,26 @@
 
 import io
 import json
+import mmap
 import posixpath
 import re
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from datetime import timedelta
 from decimal import Decimal
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow
+from pyarrow import types
 
 from codec.audio.decoders import check_rate
-from codec.data import unpacking
-from codec.data.members import Member, Scan, probe
 from codec.data.sources.lists.fields import columns_json, text_of
-from codec.data.sources.shards.allowance import Allowance, Excess
+from codec.data.sources.shards import tables
+from codec.data.sources.shards.scanning import Member, Scan, probe
+from codec.data.unpacking import Contents
 from codec.errors import CodecError
 
 _AUDIO_WORDS = re.compile("audio|speech|sound|wav|flac|mp3|opus|ogg|^array$|^samples$", re.IGNORECASE)
@@ -26,93 +29,198 @@ _PATH_COLUMNS = ("audio", "audio_filepath", "audio_path", "path", "file", "file_
 _NAME_COLUMNS = ("path", "file", "file_name", "filename", "id", "__key__")
 _RATE_COLUMNS = ("sampling_rate", "sample_rate", "sr")
 _MAX_CHANNELS = 64
-_LARGE_ROW_GROUP = threading.Lock()
+_LARGE_GROUP_BYTES, _LARGE_GROUP = 1 << 26, threading.Lock()
 """A page may be as large as its row group and is read whole, so the threads that index take turns at large ones."""
 
 
-class Table(Protocol):
-    """An open parquet or Arrow file."""
+class _Item(NamedTuple):
+    """One recording in a column."""
 
-    path: str
-    format: str
-    schema: Any
-    groups: list[tuple[int, int]]
-    """The rows and the unpacked bytes of each part that is read by itself."""
+    row: int
+    name: str
+    path: str | None
+    """The path that the table states for it."""
+    cells: dict[str, Any]
+    """The other columns of its row, as values that JSON can hold."""
+    content: bytes
+    """Its audio as the bytes of a file. If there are none, `fault` says why, unless it is the file at `path`."""
+    fault: str
+    place: int
+    """The bytes of the items before it in its row group."""
 
-    def batches(self, group: int, columns: list[str], allowance: Allowance) -> Iterator[Any]:
-        """The group's record batches. `allowance` is told what they take before they are read."""
 
-    def locator(self, group: int, column: str) -> Callable[[bytes], int | None]:
-        """A function that is given the column's values in turn, and tells where each lies in the file, if it does."""
-
-
-def scan(table: Table, member_done: Callable[[], None]) -> Scan:
+def scan(path: str, member_done: Callable[[], None]) -> Scan:
     """Go through the shard once, for its recordings and their transcripts."""
-    found, path = Scan([], [], [], []), table.path
-    if not (columns := _audio_columns(table.schema)):
-        names = ", ".join(table.schema.names)
-        return found._replace(no_audio=f"{path} has no column of audio, or of paths. Its columns are {names}.")
-    allowance = _allowance(path)
-    allowance.spend(entries=len(columns) * sum(max(0, count) for count, _ in table.groups))
-    first_row = 0
-    for group, (count, size) in enumerate(table.groups):
-        rows = range(first_row, first_row + count)
-        for column in columns:
-            prefix = f"{column}/" if len(columns) > 1 else ""
-            turn = _LARGE_ROW_GROUP if size > unpacking.STRETCH_BYTES else nullcontext()
-            try:
-                with turn, damage_reported(path, table.format):
-                    part = _scan_column(table, group, column, rows, prefix, allowance, member_done)
-            except Excess:
-                raise
-            except CodecError as error:
-                found.left_out.append(f"Rows {rows.start:,} to {rows.stop - 1:,} are lost: {error}")
-                continue
-            found.members.extend(part.members)
-            found.files.extend(part.files)
-            found.left_out.extend(part.left_out)
-        first_row = rows.stop
-    return found
+    found: list[Member | str] = []
+    files = []
+    with tables.opened(path) as table:
+        if not (columns := _audio_columns(table.schema)):
+            names = ", ".join(table.schema.names)
+            return Scan(no_audio=f"{path} has no column of audio, or of paths. Its columns are {names}.")
+        table.allowance.spend(entries=len(columns) * sum(max(0, rows) for rows, _ in table.groups))
+        for group, (_, size) in enumerate(table.groups):
+            for column in columns:
+                prefix, locator = f"{column}/" * (len(columns) > 1), _Locator(path, table.plain_start(group, column))
+                with _LARGE_GROUP if size > _LARGE_GROUP_BYTES else nullcontext():
+                    for item in _items(table, group, column):
+                        if item.content or item.fault:
+                            found.append(item.fault or _member(item, prefix, f"{group} {column}", locator))
+                        else:
+                            files.append((item.row + 1, str(item.path), item.cells))
+                        member_done()
+    return Scan(found, files)
 
 
-def unpack(table: Table, stream: str, members: Sequence[Member]) -> unpacking.Contents:
-    """The bytes of `members`, which ascend, from one column of one row group."""
+def unpack(path: str, stream: str) -> Contents:
+    """The recordings in one column of one row group."""
     group, _, column = stream.partition(" ")
-    wanted = {member.place for member in members}
-    allowance = _allowance(table.path)
-    rows = _rows(table, int(group), column, allowance)
-    for place, item in enumerate(item for row in rows for item in _items(row, column, allowance)):
-        if place in wanted:
-            yield place, _content(item, column, table.path) or b""
+    with tables.opened(path) as table:
+        yield from ((item.place, item.content) for item in _items(table, int(group), column) if item.content)
 
 
-def _allowance(path: str) -> Allowance:
-    return Allowance(path, "If it is sound, write it again without compression and without dictionaries.")
+class _Locator:
+    """Finds where the values of an uncompressed column lie in the file, so that each can be read alone.
+
+    pyarrow does not tell. But values are stored in their order, so each is looked for after the last.
+    """
+
+    def __init__(self, path: str, start: int) -> None:
+        self.path, self._position = path, start
+        self._offsets: dict[int, int] = {}
+        """Where each value so far was found, by its hash. A dictionary page stores a repeated value once."""
+
+    def find(self, content: bytes) -> int:
+        """The offset of the column's next value, or -1. After one that is not there as it is, none is looked for."""
+        if self._position < 0:
+            return -1
+        with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            offset = self._offsets[hash(content)] = mapped.find(
+                content, self._offsets.get(hash(content), self._position)
+            )
+        self._position = -1 if offset < 0 else max(self._position, offset + len(content))
+        return offset
 
 
-@contextmanager
-def damage_reported(path: str, format: str) -> Iterator[None]:
-    import pyarrow
+def _member(item: _Item, prefix: str, stream: str, locator: _Locator) -> Member | str:
+    offset = locator.find(item.content)
+    if isinstance(facts := probe(io.BytesIO(item.content), f"Row {item.row:,} of {locator.path}"), str):
+        return facts
+    stream, place = (stream, item.place) if offset < 0 else ("", offset)
+    text = text_of(item.cells)
+    others = columns_json(item.cells, item.path, text)
+    return Member(prefix + item.name, stream, place, len(item.content), *facts, text, others)
 
+
+def _items(table: tables.Table, group: int, column: str) -> Iterator[_Item]:
+    """The recordings in one column of one row group. A row without any counts as one, so that it is reported."""
+    place = 0
+    for number, (cell, row) in enumerate(_rows(table, group, column), sum(rows for rows, _ in table.groups[:group])):
+        described, cells = f"Row {number:,} of {table.path}", {key: _for_json(value) for key, value in row.items()}
+        values = cell.values if _holds_several(cell.type) and cell.is_valid and len(cell) else [cell]
+        table.allowance.spend(entries=len(values) - 1)
+        if len(values) > 1:  # The row's text is not the transcript of any one of its recordings.
+            cells = {f"row_{key}" if text_of({key: ""}) is not None else key: value for key, value in cells.items()}
+        for turn, fields in enumerate(map(_fields, values)):
+            path, content, fault = _first(fields, ["path"], str), _first(fields, ["bytes"], bytes) or b"", ""
+            if not content and (samples := _first(fields, ["array"], pyarrow.Array)) is not None:
+                try:
+                    content = _as_wav(samples, _first(row | fields, _RATE_COLUMNS, int | float), described)
+                except CodecError as error:
+                    fault = str(error)
+            elif not content and (not path or "\0" in path):
+                fault = f"{described} has no audio in its column {column}."
+            table.allowance.spend(
+                sum(len(of) for of in (content, path, *cells.values()) if isinstance(of, str | bytes))
+            )
+            name = _name(path or _first(row, _NAME_COLUMNS, str | int), number)
+            yield _Item(
+                number, f"{number}/{turn}-{name}" if len(values) > 1 else name, path, cells, content, fault, place
+            )
+            place += len(content)
+
+
+def _rows(table: tables.Table, group: int, column: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each row's Arrow scalar in `column`, and its values in the columns that hold neither bytes nor lists."""
+    simple = (field for field in table.schema if not field.type.num_fields and field.name != column)
+    names = [field.name for field in simple if not re.search("binary|extension", str(field.type))]
+    for batch in table.batches(group, [column, *names]):
+        batch.validate(full=True)
+        for scalars in zip(*batch.columns, strict=True):
+            row = dict(zip(batch.schema.names, scalars, strict=True))
+            yield row.pop(column), {name: _value(scalar) for name, scalar in row.items()}
+
+
+def _fields(cell: Any) -> dict[str, Any]:
+    """The fields of a struct. Any other cell stands for whichever of `bytes`, `path` and `array` has its type."""
+    if not cell.is_valid or _holds_several(cell.type):
+        return {}
+    if types.is_struct(cell.type):
+        return {name: _value(scalar) for name, scalar in cell.items()}
+    return dict.fromkeys(("bytes", "path", "array"), _value(cell))
+
+
+def _value(scalar: Any) -> Any:
+    """An Arrow scalar as Python's value. A list stays an Arrow array, and anything else that is nested is None."""
+    if scalar.type.num_fields:
+        return scalar.values if _is_list(scalar.type) else None
     try:
-        yield
-    except (pyarrow.ArrowException, OSError, UnicodeError, KeyError, struct.error) as error:
-        reason = " ".join(str(error).split())[:200].rstrip(".")
-        raise CodecError(f"{path} is not {format}, or is cut short or damaged ({reason}). Fetch it again.") from None
+        return scalar.as_py()
+    except (ValueError, OverflowError):  # Python's times have a smaller range than Arrow's, and no nanoseconds.
+        return str(scalar.cast("string"))
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, timedelta | Decimal):
+        return value.total_seconds() if isinstance(value, timedelta) else float(value)
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
+def _first(values: dict[str, Any], keys: Sequence[str], kind: Any) -> Any:
+    """The value of the first of `keys`, in any case, that has one of this kind, or None."""
+    values = {key.lower(): value for key, value in values.items()}
+    return next((values[key] for key in keys if isinstance(values.get(key), kind)), None)
+
+
+def _name(stated: str | int | None, row: int) -> str:
+    """An absolute path is one on the machine that wrote the shard, and only its last part means anything here."""
+    name = str(row if stated in (None, "") else stated).replace("\\", "/")
+    return posixpath.basename(name) if re.match(r"/|\w+:/", name) else name
+
+
+def _as_wav(values: Any, sample_rate: float | None, described: str) -> bytes:
+    """A list of numbers, or of lists of them, as a float WAV file. Integers are 16-bit PCM."""
+    if sample_rate is None or not np.isfinite(sample_rate):
+        raise CodecError(f"{described} has samples but no sampling_rate.")
+    check_rate(rate := round(sample_rate), described)
+    is_nested = _is_list(values.type)
+    if is_nested and (values.null_count or len(values.value_lengths().unique()) > 1):
+        raise CodecError(f"{described} has channels of different lengths.")
+    audio = (values.flatten() if is_nested else values).to_numpy(zero_copy_only=False)
+    if audio.dtype.kind not in "if" or not audio.size:
+        raise CodecError(f"{described} holds no samples, as floats or as signed integers.")
+    if audio.dtype.kind == "i" and (audio.itemsize == 1 or audio.min() < -(2**15) or audio.max() >= 2**15):
+        raise CodecError(f"{described} has integer samples that are not 16-bit. Store floats, with 1 as full scale.")
+    audio = audio.reshape(len(values), -1)
+    audio = audio if audio.shape[0] >= audio.shape[1] else audio.T
+    if (channels := audio.shape[1]) > _MAX_CHANNELS:
+        raise CodecError(f"{described} has {channels:,} channels. The limit is {_MAX_CHANNELS}.")
+    with np.errstate(over="ignore"):
+        data = (audio / 2**15 if audio.dtype.kind == "i" else audio).astype("<f4").tobytes()
+    # libsndfile would put the time in the header, and so change the recording's identity.
+    size = min(len(data), 2**32 - 37)
+    layout = struct.pack("<IHHIIHH", 16, 3, channels, rate, 4 * channels * rate, 4 * channels, 32)
+    return b"RIFF" + struct.pack("<I", 36 + size) + b"WAVEfmt " + layout + b"data" + struct.pack("<I", size) + data
 
 
 def _audio_columns(schema: Any) -> list[str]:
     """The columns that hold audio, or else the one that holds the paths of audio files."""
-    import pyarrow
-
     declared = _declared_features(schema)
     holding = [field.name for field in schema if _can_hold_audio(field.type, declared.get(field.name))]
     named = [name for name in holding if declared.get(name) == "Audio" or _AUDIO_WORDS.search(name)]
     # A list of numbers is as likely to be an embedding, so it needs a name that says audio.
     unnamed = [name for name in holding if not _is_list(kind := schema.field(name).type) or _holds_several(kind)]
     strings = {field.name.lower(): field.name for field in schema if field.type in ("string", pyarrow.large_string())}
-    paths = [strings[name] for name in _PATH_COLUMNS if name in strings]
-    return named or unnamed or paths[:1]
+    return named or unnamed or [strings[name] for name in _PATH_COLUMNS if name in strings][:1]
 
 
 def _declared_features(schema: Any) -> dict[str, str | None]:
@@ -127,8 +235,6 @@ def _declared_features(schema: Any) -> dict[str, str | None]:
 
 
 def _can_hold_audio(kind: Any, declared: str | None) -> bool:
-    from pyarrow import types
-
     kind = kind.value_type if _holds_several(kind) else kind
     if types.is_struct(kind):
         return declared in (None, "Audio", "Video") and any(field.name in ("bytes", "array", "path") for field in kind)
@@ -139,172 +245,9 @@ def _can_hold_audio(kind: Any, declared: str | None) -> bool:
 
 
 def _is_list(kind: Any) -> bool:
-    from pyarrow import types
-
     return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
 
 
 def _holds_several(kind: Any) -> bool:
     """Whether a column has a list of recordings in each row, as `List(Audio)` does."""
-    from pyarrow import types
-
     return _is_list(kind) and types.is_struct(kind.value_type)
-
-
-def _rows(table: Table, group: int, column: str, allowance: Allowance) -> Iterator[dict[str, Any]]:
-    """Each row of a row group as Arrow scalars: its audio under the name of `column`, and what describes it."""
-    names = [field.name for field in table.schema if field.name == column or _is_plain(field.type)]
-    for batch in table.batches(group, names, allowance):
-        batch.validate(full=True)
-        for values in zip(*batch.columns, strict=True):
-            yield dict(zip(batch.schema.names, values, strict=True))
-
-
-def _items(row: dict[str, Any], column: str, allowance: Allowance) -> Iterator[dict[str, Any]]:
-    """The row once for each recording in it. A row without any counts as one, so that it is reported."""
-    cell = row[column]
-    if not (_holds_several(cell.type) and cell.is_valid and len(cell)):
-        return iter([row])
-    allowance.spend(entries=len(cell))
-    return (row | {column: value} for value in cell.values)
-
-
-def _is_plain(kind: Any) -> bool:
-    """Whether a column holds text, numbers or the like, and neither bytes nor lists."""
-    return not kind.num_fields and not re.search("binary|extension", str(kind))
-
-
-def _cells(row: dict[str, Any], column: str) -> dict[str, Any]:
-    """The row without its audio, as values that JSON can hold."""
-
-    def plain(scalar: Any) -> Any:
-        try:
-            value = scalar.as_py()
-        except (ValueError, OverflowError):  # Python's times have a smaller range than Arrow's, and no nanoseconds.
-            return str(scalar.cast("string"))
-        if isinstance(value, timedelta | Decimal):
-            return value.total_seconds() if isinstance(value, timedelta) else float(value)
-        return value if isinstance(value, str | int | float | None) else str(value)
-
-    return {name: plain(scalar) for name, scalar in row.items() if name != column}
-
-
-def _scan_column(
-    table: Table,
-    group: int,
-    column: str,
-    rows: range,
-    prefix: str,
-    allowance: Allowance,
-    member_done: Callable[[], None],
-) -> Scan:
-    """One column of one row group. `rows` are its numbers in the shard, and `prefix` goes before each name."""
-    found = Scan([], [], [], [])
-    locate = None
-    number, place = rows.start, 0
-    for row in _rows(table, group, column, allowance):
-        described, cells = f"Row {number:,} of {table.path}", _cells(row, column)
-        is_shared = _holds_several(row[column].type) and row[column].is_valid and len(row[column]) > 1
-        if is_shared:  # The row's text is not the transcript of any one of its recordings.
-            cells = {f"row_{key}" if text_of({key: ""}) is not None else key: value for key, value in cells.items()}
-        for turn, item in enumerate(_items(row, column, allowance)):
-            stated = _first(_fields(item[column]), ["path"], str) or _first(item, [column], str)
-            allowance.spend(sum(len(value) for value in (stated, *cells.values()) if isinstance(value, str)))
-            try:
-                if (content := _content(item, column, described)) is not None:
-                    allowance.spend(len(content))
-                    locate = locate or table.locator(group, column)
-                    offset = locate(content)
-                    stream, position = (f"{group} {column}", place) if offset is None else (None, offset)
-                    name = _name(stated or _first(item, _NAME_COLUMNS, (str, int)), number)
-                    name = f"{prefix}{number}/{turn}-{name}" if is_shared else prefix + name
-                    facts, text = probe(io.BytesIO(content), described), text_of(cells)
-                    others = columns_json(cells, stated, text)
-                    found.members.append(Member(name, stream, position, len(content), *facts, text, others))
-                elif stated and "\0" not in stated:
-                    found.files.append((number + 1, stated, cells))
-                else:
-                    raise CodecError(f"{described} has no audio in its column {column}.")
-            except Excess:
-                raise
-            except CodecError as error:
-                found.left_out.append(str(error))
-            place += 1
-            member_done()
-        number += 1
-    if number != rows.stop:
-        raise CodecError(
-            f"{table.path} is damaged: a row group has {number - rows.start:,} of its {len(rows):,} rows. "
-            "Fetch it again."
-        )
-    return found
-
-
-def _name(stated: str | int | None, row: int) -> str:
-    """An absolute path is one on the machine that wrote the shard, and only its last part means anything here."""
-    if stated in (None, ""):
-        return str(row)
-    name = str(stated).replace("\\", "/")
-    return posixpath.basename(name) if re.match(r"/|\w+:/", name) else name
-
-
-def _fields(value: Any) -> dict[str, Any]:
-    """The fields of a struct scalar. Any other has none."""
-    import pyarrow
-
-    return dict(value.items()) if isinstance(value, pyarrow.StructScalar) and value.is_valid else {}
-
-
-def _first(values: dict[str, Any], keys: Sequence[str], kind: Any) -> Any:
-    """The first of `keys` whose Arrow scalar is a Python value of this kind, or None."""
-    values = {key.lower(): value for key, value in values.items()}
-    keys = [key.lower() for key in keys]
-    simple = (values[key].as_py() for key in keys if key in values and not values[key].type.num_fields)
-    return next((value for value in simple if isinstance(value, kind)), None)
-
-
-def _content(row: dict[str, Any], column: str, described: str) -> bytes | None:
-    """The row's audio as the bytes of a file, or None if it holds none."""
-    fields = _fields(row[column])
-    if content := _first(fields, ["bytes"], bytes) or _first(row, [column], bytes):
-        return content
-    samples = fields.get("array", row[column])
-    if not _is_list(samples.type) or _holds_several(samples.type) or not samples.is_valid:
-        return None
-    sample_rate = _first(row | fields, _RATE_COLUMNS, (int, float))
-    if sample_rate is None or not np.isfinite(sample_rate):
-        raise CodecError(f"{described} has samples but no sampling_rate.")
-    check_rate(round(sample_rate), described)
-    return _as_wav(_samples(samples.values, described), round(sample_rate))
-
-
-def _samples(values: Any, described: str) -> np.ndarray:
-    """A list of numbers, or of lists of them, as float32 [samples, channels]. Integers are 16-bit PCM."""
-    outer = len(values)
-    if _is_list(values.type):
-        if values.null_count or len(values.value_lengths().unique()) > 1:
-            raise CodecError(f"{described} has channels of different lengths.")
-        values = values.flatten()
-    audio = values.to_numpy(zero_copy_only=False)
-    if audio.dtype.kind not in "if" or not audio.size:
-        raise CodecError(f"{described} holds no samples, as floats or as signed integers.")
-    audio = audio.reshape(outer, -1)
-    audio = audio if audio.shape[0] >= audio.shape[1] else audio.T
-    if audio.shape[1] > _MAX_CHANNELS:
-        raise CodecError(f"{described} has {audio.shape[1]:,} channels. The limit is {_MAX_CHANNELS}.")
-    if audio.dtype.kind == "i":
-        if audio.itemsize == 1 or audio.min() < -(2**15) or audio.max() >= 2**15:
-            raise CodecError(
-                f"{described} has integer samples that are not 16-bit. Store floats, with 1 as full scale."
-            )
-        audio = audio / 2**15
-    with np.errstate(over="ignore"):
-        return audio.astype("<f4")
-
-
-def _as_wav(audio: np.ndarray, sample_rate: int) -> bytes:
-    """A float WAV file. libsndfile would put the time in its header, and so change the recording's identity."""
-    frame_bytes, size = 4 * audio.shape[1], min(audio.nbytes, 2**32 - 37)
-    layout = struct.pack("<IHHIIHH", 16, 3, audio.shape[1], sample_rate, sample_rate * frame_bytes, frame_bytes, 32)
-    header = b"RIFF" + struct.pack("<I", 36 + size) + b"WAVEfmt " + layout + b"data" + struct.pack("<I", size)
-    return header + audio.tobytes()

@@ -1,62 +1,45 @@
 """A WebDataset, parquet or Arrow shard, or a folder of them, optionally followed by `@SPLIT`."""
 
-import itertools
 import os
 import re
-import warnings
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from types import ModuleType
 
 from codec.audio.decoders import is_audio_name
-from codec.data import index_cache, unpacking
+from codec.data import index_cache
 from codec.data.corpus import Corpus, Recording
-from codec.data.members import Member, Scan, ShardRecording
+from codec.data.members import ShardRecording
 from codec.data.sources import walking
 from codec.data.sources.lists import pairing
-from codec.data.sources.lists.entries import Entry, to_corpus
+from codec.data.sources.lists.entries import to_corpus, warn
 from codec.data.sources.lists.fields import entry_of, text_of
 from codec.data.sources.request import Request
-from codec.data.sources.shards import arrow, parquet, splits, webdataset
-from codec.errors import CodecError, CodecWarning
+from codec.data.sources.shards import splits, webdataset
+from codec.data.sources.shards.scanning import Member, Scan
+from codec.data.unpacking import Stream
+from codec.errors import CodecError
 
-_CACHE_NAME = "shards-5"
-"""The number is the version of what `Scan` stores in the index cache."""
+_TABLE_SUFFIXES = (".parquet", ".parq", ".pq", ".arrow")
+_ARROW_CACHE = re.compile(r"cache-[0-9a-f]{16}.*\.arrow")
+"""`Dataset.map` and `filter` leave such files, which repeat the dataset that they lie beside."""
 _NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<total>\d{5})[^/\\]*")
 _MAX_NAME_BYTES = 255
 
 
-class Format(Protocol):
-    """What the module of a shard format offers."""
-
-    @property
-    def SUFFIXES(self) -> tuple[str, ...]: ...
-
-    def has_signature(self, path: str) -> bool:
-        """Whether the file starts as this format does, whatever its name."""
-
-    def scan(self, path: str, member_done: Callable[[], None]) -> Scan:
-        """What the shard holds."""
-
-    def unpack(self, path: str, stream: str, members: Sequence[Member]) -> unpacking.Contents:
-        """The bytes of the members of one compressed stream."""
-
-
-_FORMATS: list[Format] = [webdataset, parquet, arrow]
-
-
 def is_shard_name(path: str) -> bool:
-    return any(path.lower().endswith(kind.SUFFIXES) for kind in _FORMATS) and not arrow.is_cache(path)
+    has_suffix = path.lower().endswith(webdataset.SUFFIXES + _TABLE_SUFFIXES)
+    return has_suffix and not _ARROW_CACHE.fullmatch(os.path.basename(path))
 
 
 def recognises(path: Path) -> bool:
     """A folder that also holds audio files is read as any folder, unless a split is named."""
-    path, split = _without_split(path)
+    path, split = splits.named_in(path)
     if path.is_file():
-        return not split and _format_of(str(path)) is not None
+        return not split and (is_shard_name(str(path)) or _is_table(str(path)) or webdataset.is_tar(str(path)))
     has_shards = False
     for name in walking.files_in(path):
         if (is_audio_name(name) and not split) or os.path.basename(name) == "features.json":  # That marks TFDS.
@@ -66,7 +49,7 @@ def recognises(path: Path) -> bool:
 
 
 def index(path: Path, request: Request) -> Corpus:
-    path, split = _without_split(path)
+    path, split = splits.named_in(path)
     left_out: list[str] = []
     shards = [str(path)]
     if path.is_dir():
@@ -90,14 +73,14 @@ def joined_with(files: Sequence[Recording], folder: Path, shards: Iterable[str],
     except CodecError as error:
         if request.ask_split or isinstance(error, pairing.Ambiguity):
             raise
-        _warn(f"Only the audio files in {folder} are read, and none of its shards. {error}")
+        warn(f"Only the audio files in {folder} are read, and none of its shards. {error}")
         return Corpus(files, [])
     if others:
-        _warn(f"Passed over {len(others):,} of the archives and tables in {folder}. The first: {others[0]}")
-    loose = {item.identity for item in files}
+        warn(f"Passed over {len(others):,} of the archives and tables in {folder}. The first: {others[0]}")
+    joined = list(files)
+    loose = {item.identity for item in joined}
     with_more = {item.path for item in found.recordings if item.whole_identity not in loose}
     copies = {item.identity: item for item in found.recordings if item.path not in with_more}
-    joined = list(files)
     for place, item in enumerate(joined):
         if item.text is None and (copy := copies.get(item.identity)):
             joined[place] = replace(item, text=copy.text, columns_json=item.columns_json or copy.columns_json)
@@ -107,78 +90,65 @@ def joined_with(files: Sequence[Recording], folder: Path, shards: Iterable[str],
 def _of_split(folder: Path, shards: Iterable[str], split: str, request: Request) -> list[str]:
     names = sorted(os.path.relpath(shard, folder) for shard in shards)
     chosen = [os.path.join(folder, name) for name in splits.chosen(folder, names, split, request.ask_split)]
-    _warn_of_missing(chosen)
+    # Names such as train-00003-of-00064.parquet show when a download is not complete.
+    numbered = {match.groups() for match in map(_NUMBERED.fullmatch, chosen) if match}
+    for (stem, total), present in sorted(Counter((stem, int(total)) for stem, _, total in numbered).items()):
+        if present < total:
+            warn(f"Only {present:,} of the {total:,} shards {stem}-*-of-{total:05} are there.")
     return chosen
 
 
 def _read(path: Path, shards: list[str], split: str, request: Request, no_audio: Callable[[str], None]) -> Corpus:
     """The recordings of these shards of the source `path`. `no_audio` is told of each shard that has none."""
-    root, progress = path if path.is_dir() else path.parent, request.progress
-    left_out: list[str] = []
-    # Taken before the shards are read, so that one that changes meanwhile is not trusted.
-    modified = {shard: os.stat(shard).st_mtime_ns if os.path.exists(shard) else 0 for shard in shards}
-    probe = partial(_scan, lambda: progress(0, 0))
-    scans = index_cache.probe_all(path / _CACHE_NAME / split, shards, probe, progress)
+
+    def scan_of(shard: str) -> tuple[int, Scan]:
+        with open(shard, "rb") as file:
+            if file.read(24) == b"version https://git-lfs.":
+                raise CodecError(f"{shard} is only a Git LFS pointer. Fetch its content with `git lfs pull`.")
+        # The time is taken first, so that a shard that changes meanwhile is not trusted.
+        return os.stat(shard).st_mtime_ns, _format_of(shard).scan(shard, lambda: request.progress(0, 0))
+
+    root = path if path.is_dir() else path.parent
     recordings: list[Recording] = []
-    named_files: list[Entry] = []
-    remarks: list[str] = []
+    left_out, named_files, lost_texts = [], [], []
+    scans = index_cache.probe_all(path / f"shards@{split}", shards, scan_of, request.progress)
     for shard, stored in zip(shards, scans, strict=True):
-        if isinstance(stored, str):
-            left_out.append(stored)
-            continue
-        scan = Scan(*stored)
+        modified, scan = (0, Scan([stored])) if isinstance(stored, str) else (stored[0], Scan(*stored[1]))
         if scan.doubts and not request.audio_only:
             raise pairing.Ambiguity(shard, scan.doubts)
-        members = [Member(*fields) for fields in scan.members]
-        recordings += _recordings(shard, Path(shard).relative_to(root).as_posix(), members, modified[shard])
-        for row, name, cells in scan.files:
-            named_files.append(entry_of(shard, row, _locate(name, shard, root), text_of(cells), cells))
         if scan.no_audio:
             no_audio(scan.no_audio)
-        left_out += scan.left_out
-        remarks += scan.warnings
+        members = [Member(*fields) for fields in scan.found if not isinstance(fields, str)]
+        recordings += _recordings(shard, Path(shard).relative_to(root).as_posix(), members, modified)
+        left_out += [reason for reason in scan.found if isinstance(reason, str)]
+        lost_texts += [pairing.losses(shard, list(scan.lost_texts))] if scan.lost_texts else []
+        for row, name, cells in scan.files:
+            named_files.append(entry_of(shard, row, _locate(name, shard, root), text_of(cells), cells))
     if named_files:
-        found = to_corpus(path, named_files, [str(root)], progress, times_in_doubt=True, is_all=not recordings)
+        found = to_corpus(path, named_files, [str(root)], request.progress, times_in_doubt=True, is_all=not recordings)
         recordings += found.recordings
         left_out += found.left_out
     if path.is_dir() and (cuts := next(path.glob("cuts.*.jsonl*"), None)):
-        _warn(f"{path} is read as plain shards, without the transcripts in Lhotse Shar's cuts, such as {cuts.name}.")
-    if remarks:
-        _warn(remarks[0] + (f" The same goes for {len(remarks) - 1:,} more." if len(remarks) > 1 else ""))
+        warn(f"{path} is read as plain shards, without the transcripts in Lhotse Shar's cuts, such as {cuts.name}.")
+    if lost_texts:
+        warn(lost_texts[0] + (f" The same goes for {len(lost_texts) - 1:,} more." if lost_texts[1:] else ""))
     return Corpus(recordings, left_out)
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, CodecWarning, stacklevel=3)
+def _is_table(path: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read(4) == b"PAR1":
+            return True
+    return path.lower().endswith(_TABLE_SUFFIXES)
 
 
-def _without_split(path: Path) -> tuple[Path, str]:
-    if path.exists() or "@" not in path.name:
-        return path, ""
-    name, _, split = str(path).rpartition("@")
-    return Path(name), split
+def _format_of(shard: str) -> ModuleType:
+    """The module that can `scan` the shard, and `unpack` its streams."""
+    if not _is_table(shard):
+        return webdataset
+    from codec.data.sources.shards import columnar  # Other sources need not wait for pyarrow.
 
-
-def _format_of(path: str) -> Format | None:
-    by_name = (kind for kind in _FORMATS if path.lower().endswith(kind.SUFFIXES))
-    return next(itertools.chain(by_name, (kind for kind in _FORMATS if kind.has_signature(path))), None)
-
-
-def _warn_of_missing(shards: Sequence[str]) -> None:
-    """Names such as train-00003-of-00064.parquet show when a download is not complete."""
-    numbers = defaultdict(set)
-    for match in filter(None, map(_NUMBERED.fullmatch, shards)):
-        numbers[match["stem"], int(match["total"])].add(match["number"])
-    for (stem, total), present in numbers.items():
-        if len(present) < total:
-            _warn(f"Only {len(present):,} of the {total:,} shards {stem}-*-of-{total:05} are there.")
-
-
-def _scan(member_done: Callable[[], None], shard: str) -> Any:
-    with open(shard, "rb") as file:
-        if file.read(24) == b"version https://git-lfs.":
-            raise CodecError(f"{shard} is only a Git LFS pointer. Fetch its content with `git lfs pull`.")
-    return (_format_of(shard) or webdataset).scan(shard, member_done)
+    return columnar
 
 
 def _locate(name: str, shard: str, root: Path) -> str:
@@ -189,58 +159,19 @@ def _locate(name: str, shard: str, root: Path) -> str:
 
 
 def _recordings(shard: str, shard_name: str, members: Sequence[Member], modified: int) -> Iterator[Recording]:
-    packs = _packs(shard, members)
-    for member, name in zip(members, _distinct_names(members), strict=True):
-        yield ShardRecording(
-            name=f"{shard_name}/{name}",
-            path=shard,
-            sample_rate=member.sample_rate,
-            frames=member.frames,
-            identity=member.identity,
-            text=member.text,
-            columns_json=member.columns_json,
-            member=name,
-            place=member.place,
-            size=member.size,
-            pack=packs.get((member.stream, member.place)),
-            modified=modified,
-        )
-
-
-def _distinct_names(members: Sequence[Member]) -> Iterator[str]:
-    """A name of its own for each member. `codec tokenize` makes it a path, which must stay in its folder."""
+    """Each member gets a name of its own. `codec tokenize` makes it a path, which must stay in its folder."""
+    last_places = dict(sorted((member.stream, member.place) for member in members if member.stream))
+    streams = {of: Stream(_format_of(shard).unpack, shard, of, last, modified) for of, last in last_places.items()}
     taken: set[str] = set()
-    repeats: dict[str, int] = defaultdict(lambda: 1)
+    repeats = Counter[str]()
     for member in members:
         *folders, last = re.split(r"[/\\\0]", member.name)
         folders = [os.fsdecode(os.fsencode(part)[:_MAX_NAME_BYTES]) for part in folders]
         name = plain = "/".join(part for part in [*folders, last] if part not in ("", ".", "..")) or "audio"
         while name in taken:
             repeats[plain] += 1
-            name = f"{plain}~{repeats[plain]}"
+            name = f"{plain}~{repeats[plain] + 1}"
         taken.add(name)
-        yield name
-
-
-def _packs(shard: str, members: Sequence[Member]) -> dict[tuple[str | None, int], unpacking.Pack]:
-    """The pack of each compressed member, by its stream and place."""
-    streams: dict[str, dict[int, Member]] = defaultdict(dict)
-    for member in members:
-        if member.stream is not None:
-            streams[member.stream][member.place] = member
-    packs: dict[tuple[str | None, int], unpacking.Pack] = {}
-    shard_bytes = 0
-    for name, by_place in streams.items():
-        ordered = list(by_place.values())
-        stream = partial((_format_of(shard) or webdataset).unpack, shard, name, ordered)
-        stretches = defaultdict(list)
-        for member in ordered:
-            stretches[shard_bytes // unpacking.STRETCH_BYTES].append(member)
-            shard_bytes += member.size
-        cost = 0
-        for stretch, held in stretches.items():
-            cost += sum(member.size for member in held)
-            places = range(held[0].place, held[-1].place + 1)
-            pack = unpacking.Pack(stream, places, stretch, cost, is_last=held[-1] is ordered[-1])
-            packs |= {(name, member.place): pack for member in held}
-    return packs
+        fields = member._asdict()
+        fields.update(name=f"{shard_name}/{name}", stream=streams.get(member.stream))
+        yield ShardRecording(**fields, path=shard, member=name, modified=modified)

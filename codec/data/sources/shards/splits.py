@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from codec.data.sources.lists.entries import warn
 from codec.errors import CodecError
@@ -10,6 +11,14 @@ _ALL, _TRAIN = "all", "train"
 _SPLIT = re.compile(
     r"(?<![a-z])(train(?:ing)?|val(?:id(?:ation)?)?|dev(?:el(?:opment)?|test)?|test(?:ing)?|eval(?:uation)?)(?![a-z])"
 )
+
+
+def named_in(source: Path) -> tuple[Path, str]:
+    """The path and the word of `PATH@WORD`. The word is "" if there is none."""
+    if source.exists() or "@" not in source.name:
+        return source, ""
+    path, _, word = str(source).rpartition("@")
+    return Path(path), word
 
 
 def chosen(source: object, names: Sequence[str], word: str, ask: bool) -> list[str]:
