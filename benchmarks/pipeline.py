@@ -7,22 +7,23 @@ from collections.abc import Callable
 
 from codec.config import resolve
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
+from codec.training.layout.mesh_step import MeshStep
 from examples import gpt_pipeline
 
 CLIPS = 8
 """In a microbatch."""
 
 
-def codec_step(stages: int, microbatches: int, schedule: str = "1f1b") -> Step:
+def codec_step(stages: int, microbatches: int, schedule: str = "1f1b") -> MeshStep:
     mesh = [f"mesh.stages={stages}", f"mesh.microbatches={microbatches}", f"mesh.schedule={schedule}", "mesh.data=1"]
     config = resolve("encodec_24khz", [f"train.batch_size={CLIPS * microbatches}", *mesh])
-    return Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL)
+    return build_step(config, meshes.mesh_for(config), Phase.ADVERSARIAL)
 
 
 def codec_bytes(microbatches: int, schedule: str) -> int:
-    return codec_step(4, microbatches, schedule).compiled.memory_analysis().temp_size_in_bytes
+    return codec_step(4, microbatches, schedule).compile().memory_analysis().temp_size_in_bytes
 
 
 def gpt_bytes(microbatches: int, schedule: str) -> int:

@@ -14,7 +14,7 @@ import jax
 from codec.config import resolve
 from codec.training.codec import state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.inputs import Inputs
 from codec.training.layout import meshes
 from codec.training.report.display import Display
@@ -33,9 +33,9 @@ def main(arguments: list[str]) -> None:
     for choice in layouts:
         config = resolve(name, [*overrides, *choice.split(",")])
         started = time.perf_counter()
-        step = Step(config, meshes.mesh_for(config), Phase.at(config, config.train.steps))
+        step = build_step(config, meshes.mesh_for(config), Phase.at(config, config.train.steps))
         current, audio = step.place(first), global_batch(step.mesh, rows, len(rows))
-        assert step.compiled
+        step.compile()
         figures[choice] = {"compile s": [time.perf_counter() - started], "wall s": [], "CPU s": []}
         runs[choice] = step, jax.block_until_ready(step(current, audio, 1)[0]), audio
     # In turn, so that a busy moment of the machine falls on every layout.

@@ -1,4 +1,4 @@
-"""Data shards that each keep a replica of a model, and only now and then agree on one."""
+"""Data shards that each keep a replica of a model, and only now and then sync."""
 
 from collections import defaultdict
 from typing import Any
@@ -19,7 +19,7 @@ def mesh_of_replicas(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices[:, None, :], (REPLICA, DATA, STAGE))
 
 
-def agree(tree: Any, rounded: bool) -> Any:
+def average_replicas(tree: Any, rounded: bool) -> Any:
     """Inside `shard_map`, return the replicas' mean of each float and their maximum of anything else.
 
     All replicas get the same bits. With `rounded`, floats travel as bfloat16. Without it, a value on which the
@@ -43,7 +43,7 @@ def _mean(flat: jax.Array, rounded: bool) -> jax.Array:
     """Each replica averages one slice and sends it to the others, which moves as many bytes as an all-reduce."""
 
     def sent(x: jax.Array) -> jax.Array:
-        # As integers, since a compiler may widen floats for a collective.
+        # As integers, since a compiler may upcast floats for a collective.
         return lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16) if rounded else x
 
     def received(x: jax.Array) -> jax.Array:

@@ -65,7 +65,7 @@ def train(folder: Path, shape: str, precision: str) -> Call:
         jax.jit(state.assemble, static_argnums=0)(config, codec.load(folder / "native").variables, judge)
     )
 
-    assert step.compiled  # Compiles it now.
+    step.compile()
 
     numbers = itertools.count(_FIRST_STEP)
 

@@ -1,4 +1,4 @@
-"""DAC's discriminator of complex spectrograms in frequency bands. Training uses one for each of several windows."""
+"""A discriminator of complex spectrograms in frequency bands (Kumar et al., 2023). Each window has one of its own."""
 
 from itertools import pairwise
 from typing import Annotated
@@ -10,7 +10,7 @@ from pydantic import Field
 
 from codec.config.registry import DISCRIMINATORS
 from codec.discriminators.interface import Discriminator, DiscriminatorOutput
-from codec.discriminators.layers import DAC_SLOPE, ImageConv, at_fixed_peak, feature_maps
+from codec.discriminators.layers import SLOPE, ImageConv, at_fixed_peak, feature_maps
 from codec.nn.spectrum import stft
 
 BAND_EDGES = (0.0, 0.1, 0.25, 0.5, 0.75, 1.0)
@@ -36,7 +36,7 @@ class BandedDiscriminator(Discriminator):
                 ImageConv(self.filters, taps, stride, small_start=True, name=f"band_{band}_conv_{index}")
                 for index, (taps, stride) in enumerate(_TAPS_AND_STRIDES)
             ]
-            features += feature_maps(layers, x[:, :, low:high], DAC_SLOPE)
+            features += feature_maps(layers, x[:, :, low:high], SLOPE)
             ends.append(features[-1])
         return ImageConv(1, 3, small_start=True, name="output")(jnp.concatenate(ends, axis=2)), features
 

@@ -12,8 +12,8 @@ from codec.nn.kernels.convolution import activate_and_convolve
 from codec.nn.kernels.geometry import Geometry
 from codec.nn.layers import Norm, declare_bias, declare_kernel, upcast
 
-DAC_SLOPE = 0.1
-"""The negative slope of the leaky ReLUs in DAC's discriminators."""
+SLOPE = 0.1
+"""The negative slope of the leaky ReLUs in the period and the banded discriminators."""
 
 
 class ImageConv(nn.Module):
@@ -36,7 +36,7 @@ class ImageConv(nn.Module):
 
     @nn.compact
     def after(self, activation: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-        """The results of `activate_and_convolve`."""
+        """Returns `activation(x)`, which an accelerator may rearrange, and its convolution."""
         inputs = x.shape[-1]
         fan_in = self.rows * self.taps * inputs * (3 if self.small_start else 1)
         kernel = declare_kernel(self, (self.rows, self.taps, inputs, self.features), fan_in, self.norm, axis=-1)

@@ -1,4 +1,4 @@
-"""DAC's discriminator of every Nth sample, which comes from HiFi-GAN. Training uses one for each of several periods."""
+"""HiFi-GAN's discriminator of every Nth sample. Training uses one for each of several periods."""
 
 from typing import Annotated
 
@@ -9,7 +9,7 @@ from pydantic import Field
 
 from codec.config.registry import DISCRIMINATORS
 from codec.discriminators.interface import Discriminator, DiscriminatorOutput
-from codec.discriminators.layers import DAC_SLOPE, ImageConv, at_fixed_peak, feature_maps
+from codec.discriminators.layers import SLOPE, ImageConv, at_fixed_peak, feature_maps
 
 Widths = Annotated[tuple[Annotated[int, Field(ge=1, le=8192)], ...], Field(min_length=1, max_length=16)]
 
@@ -25,7 +25,7 @@ class PeriodDiscriminator(Discriminator):
     @nn.compact
     def __call__(self, audio: Float[Array, "batch samples channels"]) -> DiscriminatorOutput:
         batch, samples, channels = audio.shape
-        # Like descript's, it adds a whole period when the length needs none.
+        # As in the reference implementation, it adds a whole period when the length needs none.
         x = jnp.pad(at_fixed_peak(audio), ((0, 0), (0, self.period - samples % self.period), (0, 0)), mode="reflect")
         x = x.reshape(batch, -1, self.period, channels).swapaxes(1, 2).astype(self.dtype or audio.dtype)
         last = len(self.widths) - 1
@@ -33,5 +33,5 @@ class PeriodDiscriminator(Discriminator):
             ImageConv(width, 5, 1 if index == last else 3, rows=1, small_start=True, name=f"conv_{index}")
             for index, width in enumerate(self.widths)
         ]
-        features = feature_maps(layers, x, DAC_SLOPE)
+        features = feature_maps(layers, x, SLOPE)
         return ImageConv(1, 3, rows=1, small_start=True, name="output")(features[-1]), features

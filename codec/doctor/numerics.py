@@ -45,7 +45,7 @@ class Numerics:
         """All devices, in two microbatches, against one CPU device with the whole batch."""
         step = Step(self._config("mesh.microbatches=2"), make_mesh(), Phase.ADVERSARIAL)
         first = self._job.from_first(self._first if self._job.leads else None, states.shapes(step.config))
-        step.compiled  # noqa: B018
+        step.compile()
         self._job.meet()
         self._job.doing("checking: training step", long=True)
         state, actual = self._take(step, first)
@@ -58,7 +58,7 @@ class Numerics:
         errors = {name: _relative_error(actual[name], expected[name]) for name in expected}
         limits = {name: _LOSS_ERROR if name.startswith("loss/") else _GRADIENT_ERROR for name in errors}
         if wrong := [f"{name} by {errors[name]:.1e}" for name in errors if not errors[name] <= limits[name]]:
-            raise CodecError(f"it differs from the CPU's: {', '.join(wrong)}. {_way_out()}")
+            raise CodecError(f"it differs from the CPU's: {', '.join(wrong)}. {_advice()}")
         return f"losses, gradients and codebooks are the CPU's within {max(errors.values()):.0e}"
 
     def step_time(self) -> str | None:
@@ -75,25 +75,25 @@ class Numerics:
         return timing if self._job.leads else None
 
     def codes(self) -> str:
-        audio, (expected, heard) = self._clips, self._on_the_cpu
+        audio, (expected, decoded) = self._clips, self._on_the_cpu
         differing, errors = [], []
         # The training step has tried every device, and each further one here would compile again.
         for device in dict.fromkeys([jax.local_devices()[0], jax.local_devices()[-1]]):
             with jax.default_device(device):
                 model = self._model()
                 differing.append(_differing_frames(model.encode(audio, model.bandwidths[-1]).codes, expected.codes))
-                errors.append(_relative_error(model.decode(expected), heard))
+                errors.append(_relative_error(model.decode(expected), decoded))
             _require_same(f"on {device}", differing[-1], errors[-1])
         return f"{max(differing):.1%} of frames differ from the CPU's, and decoded audio by {max(errors):.0e}"
 
     def stream(self) -> str:
-        model, (expected, heard) = self._model(), self._on_the_cpu
+        model, (expected, decoded) = self._model(), self._on_the_cpu
         encoder, decoder = model.encoder_stream(model.bandwidths[-1]), model.decoder_stream()
         pieces = np.split(self._clips[0], range(150, self._clips.shape[-1], 150), axis=-1)
         codes = np.concatenate([*map(encoder.push, pieces), encoder.flush()], axis=-1)
         frames = np.split(expected.codes[0], expected.codes.shape[-1], axis=-1)
         audio = np.concatenate([*map(decoder.push, frames), decoder.flush()], axis=-1)
-        differing, error = _differing_frames(codes, expected.codes[0]), _relative_error(audio, heard[0])
+        differing, error = _differing_frames(codes, expected.codes[0]), _relative_error(audio, decoded[0])
         _require_same("in a stream", differing, error)
         return f"{differing:.1%} of frames differ from the CPU's offline codes, and decoded audio by {error:.0e}"
 
@@ -153,8 +153,8 @@ class Numerics:
         with _reference():
             model = self._model()
             alone = [model.encode(self._clips[row], model.bandwidths[-1]) for row in range(_CLIPS)]
-            heard = np.stack([model.decode(encoded) for encoded in alone])
-        return Encoded(np.stack([encoded.codes for encoded in alone]), self._clips.shape[-1]), heard
+            decoded = np.stack([model.decode(encoded) for encoded in alone])
+        return Encoded(np.stack([encoded.codes for encoded in alone]), self._clips.shape[-1]), decoded
 
 
 @contextmanager
@@ -176,16 +176,16 @@ def _require_same(where: str, differing: float, error: float) -> None:
     if not (differing <= _NEAR_TIES and error <= _AUDIO_ERROR):
         raise CodecError(
             f"{where}, {differing:.1%} of frames get other codes than on the CPU, and decoded audio differs by "
-            f"{error:.0e}. {_way_out()}"
+            f"{error:.0e}. {_advice()}"
         )
 
 
-def _way_out() -> str:
-    forms = platforms.forced() or jax.default_backend()
-    if forms == "cpu":
+def _advice() -> str:
+    platform = platforms.forced() or jax.default_backend()
+    if platform == "cpu":
         return "Do not train here. Try another version of JAX, and report this."
-    other = "plain" if forms == "tpu" else "cpu"
+    other = "plain" if platform == "tpu" else "cpu"
     return (
-        f"Run the doctor with {platforms.VARIABLE}={other}. If it then passes, the fault is in the {forms.upper()}'s "
-        "forms, and training with that setting is safe. If not, try another version of JAX. Please report either."
+        f"Run the doctor with {platforms.VARIABLE}={other}. If it then passes, the fault is in our implementations for "
+        f"the {platform.upper()}, and that setting is safe. If not, try another version of JAX. Please report either."
     )

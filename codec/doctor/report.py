@@ -7,10 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import codec
 from codec.doctor import cluster
 from codec.doctor.numerics import Numerics
 from codec.errors import CodecError
+from codec.version import __version__
 from parallel.runtime.host import name_processes
 from parallel.runtime.job import Job
 
@@ -21,7 +21,7 @@ Check = Callable[[], str | None]
 def run(job: Job, folder: Path) -> bool:
     """Whether all is well. Process 0 prints the report as it goes, so that a hang shows where it is."""
     started, numerics = time.monotonic(), Numerics(job)
-    _say(job, f"codec doctor, encodec-jax {codec.__version__}, on {platform.platform()}")
+    _say(job, f"codec doctor, encodec-jax {__version__}, on {platform.platform()}")
     if not _check(job, "versions", partial(cluster.versions, job), together=True):
         _say(job, "The other checks were left out, since programs that differ may hang.")
         return False

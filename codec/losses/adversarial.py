@@ -12,7 +12,7 @@ from codec.losses.reconstruction import l1
 from codec.nn.layers import upcast
 
 Term = Callable[[DiscriminatorOutput, DiscriminatorOutput], Scalar]
-"""A loss, from one discriminator's outputs for the decoded audio and for the original."""
+"""Takes one discriminator's outputs for the decoded audio and for the original, and returns a loss."""
 
 
 def terms(settings: LossConfig) -> dict[str, Term]:
@@ -47,7 +47,7 @@ def feature(decoded_maps: Sequence[Array], original_maps: Sequence[Array]) -> Sc
 
 
 def hinge(decoded_logits: Array, original_logits: Array) -> Scalar:
-    """The loss that trains EnCodec's discriminator."""
+    """The loss that trains a discriminator to score decoded audio below -1 and original audio above 1."""
     return jnp.mean(jnp.maximum(1 + upcast(decoded_logits), 0)) + jnp.mean(jnp.maximum(1 - upcast(original_logits), 0))
 
 
@@ -57,5 +57,5 @@ def least_squares_generator(decoded_logits: Array) -> Scalar:
 
 
 def least_squares(decoded_logits: Array, original_logits: Array) -> Scalar:
-    """The loss that trains DAC's discriminators to score decoded audio 0 and original audio 1."""
+    """The loss that trains a discriminator to score decoded audio 0 and original audio 1."""
     return jnp.mean(jnp.square(upcast(decoded_logits))) + jnp.mean(jnp.square(1 - upcast(original_logits)))

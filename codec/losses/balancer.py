@@ -46,13 +46,13 @@ def example_norm(cotangent: Array) -> Array:
     return jnp.linalg.norm(cotangent.reshape(len(cotangent), -1) * len(cotangent), axis=1).mean()
 
 
-def update(state: Balancer, norms: Mapping[str, Array], decay: float, span: Array | int = 1) -> Balancer:
-    """Add measurements that each stand for `span` steps. With 0, nothing changes."""
+def update(state: Balancer, norms: Mapping[str, Array], decay: float, steps: Array | int = 1) -> Balancer:
+    """Add measurements that each count for so many `steps`. With 0, nothing changes."""
 
     def updated(old: RunningNorm, norm: Array) -> RunningNorm:
         each = jnp.asarray(decay, old.total.dtype)
-        kept = each**span
-        added = jnp.where(span == 1, 1, (1 - kept) / (1 - each))
+        kept = each**steps
+        added = jnp.where(steps == 1, 1, (1 - kept) / (1 - each))
         # Silence can give a norm of zero, which says nothing about the scale of later gradients.
         usable = jnp.isfinite(norm) & (norm > 0)
         return RunningNorm(

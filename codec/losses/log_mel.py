@@ -1,4 +1,4 @@
-"""DAC's reconstruction loss: the distance between logarithms of mel magnitudes, at several window sizes."""
+"""The distance between logarithms of mel magnitudes at several window sizes, as in Kumar et al. (2023)."""
 
 import jax.numpy as jnp
 from jaxtyping import Array

@@ -17,7 +17,7 @@ from codec.losses.log_mel import LogMelLoss
 from codec.losses.reconstruction import MelLoss, WaveformLoss
 
 LossFunction = Callable[[Array, Array], Array]
-"""From decoded and original audio, each [batch, samples, channels], to a mean over the examples."""
+"""Takes decoded and original audio, each [batch, samples, channels], and returns a mean over the examples."""
 OwnLosses = Mapping[str, tuple[LossFunction, float]]
 """The functions that a caller of `codec.train` gives, by name, each with its weight."""
 
@@ -42,7 +42,7 @@ class Objective:
 
 
 def objective_of(config: Config, own: OwnLosses | None = None) -> Objective:
-    settings, rate = config.loss, config.model.sample_rate
+    settings, rate = config.loss, config.model.output_rate
     mel = _MEL_FORMS[settings.mel_form]
     functions: dict[str, LossFunction] = {
         "waveform": WaveformLoss(sample_rate=rate),
@@ -53,8 +53,8 @@ def objective_of(config: Config, own: OwnLosses | None = None) -> Objective:
         name = f"{choice.kind}_{index}" if choice.kind in (*functions, *RESERVED) else choice.kind
         functions[name], weights[name] = choice.build(sample_rate=rate), choice.weight
         _check_result(name, functions[name], config)
-    if not isinstance(own or {}, Mapping):
-        raise CodecError('losses must be a dict, such as {"hiss": (function, 1.0)}.')
+    if not isinstance(own, Mapping | None):
+        raise CodecError(f'losses must be a dict, such as {{"hiss": (function, 1.0)}}, not {type(own).__name__}.')
     for name, given in (own or {}).items():
         _check_given(name, given, taken=(*functions, *RESERVED))
         functions[name], weights[name] = given[0], float(given[1])
@@ -74,7 +74,7 @@ def _check_given(name: str, given: object, taken: tuple[str, ...]) -> None:
 
 
 def _check_result(name: str, function: LossFunction, config: Config) -> None:
-    audio = jax.ShapeDtypeStruct((2, config.clip_samples, config.model.channels), jnp.float32)
+    audio = jax.ShapeDtypeStruct((2, config.drawn_samples, config.model.channels), jnp.float32)
     try:
         result = jax.eval_shape(lambda decoded, original: function(decoded, original), audio, audio)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:

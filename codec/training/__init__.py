@@ -1,1 +1,1 @@
-"""Losses, the balancer, the step, the loop, checkpoints and logs."""
+"""Training: `codec.train`, the loop that every run goes through, and its two tasks. Start reading at `loop.py`."""

@@ -14,7 +14,7 @@ from codec.inference.model import Model
 from codec.losses.objective import OwnLosses
 from codec.runs.folder import Run
 from codec.training import arguments, loop, side_effects
-from codec.training.arguments import Audio, Place
+from codec.training.arguments import Audio, PathOrName
 from codec.training.interruption import Interruption
 from codec.training.recorder import OnLog
 from codec.training.report import waiting
@@ -29,13 +29,13 @@ StartJob = Callable[[Path, float], AbstractContextManager[Job]]
 
 
 def train(
-    recipe: Place | None = None,
+    recipe: PathOrName | None = None,
     *,
     data: Audio | None = None,
     valid: Audio | None = None,
-    out: Place | None = None,
-    init: Place | None = None,
-    preset: Place | None = None,
+    out: PathOrName | None = None,
+    init: PathOrName | None = None,
+    preset: PathOrName | None = None,
     overrides: Mapping[str, Any] | Sequence[str] | None = None,
     losses: OwnLosses | None = None,
     on_log: OnLog | None = None,
@@ -78,7 +78,7 @@ def train_run(request: Request, run: Run, start_job: StartJob, options: loop.Opt
     A command and a program differ only in how the job starts, and in what `options` does with signals.
     """
     with damage.limited(), start_job(run.path, request.timeout_seconds(run)) as job:
-        with waiting.told(job, Display(quiet=not job.leads).say):
+        with waiting.reported(job, Display(quiet=not job.leads).say):
             task, command = request.task(run)
         return loop.train(job, task, run, command, options)
 

@@ -1,34 +1,38 @@
 """The arguments of `codec.train`, checked and turned into the request that a command line would make."""
 
 import os
+import reprlib
+import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
+import numpy as np
+import yaml
+
+from codec.config.resolve import flatten
 from codec.data.sources import arrays
 from codec.data.sources.arrays import Pairs
 from codec.errors import CodecError
 from codec.losses.objective import OwnLosses
-from codec.training.overrides import as_overrides
 from codec.training.request import Request
 
-Place = str | os.PathLike[str]
-Audio = Place | Sequence[Place] | Pairs
+PathOrName = str | os.PathLike[str]
+Audio = PathOrName | Sequence[PathOrName] | Pairs
 
 
 def request(
-    recipe: Place | None,
+    recipe: PathOrName | None,
     data: Audio | None,
     valid: Audio | None,
-    init: Place | None,
-    preset: Place | None,
+    init: PathOrName | None,
+    preset: PathOrName | None,
     overrides: Mapping[str, Any] | Sequence[str] | None,
     losses: OwnLosses | None,
 ) -> Request:
     """The arguments are those of `codec.train`. Arrays are only recognised here, and are checked when indexed."""
     if preset is not None and init is None:
         raise CodecError(f'preset describes the model given as init. To train a preset: codec.train("{preset}")')
-    if losses is not None and not isinstance(losses, Mapping):
-        raise CodecError(f'losses must be a dict, such as {{"hiss": (function, 1.0)}}, not {type(losses).__name__}.')
     data_section: dict[str, Any] = {}
     in_memory: dict[str, Pairs] = {}
     if data is not None:
@@ -48,13 +52,45 @@ def request(
     )
 
 
-def name_of(place: Place | None, argument: str, expected: str) -> str | None:
+def as_overrides(given: Mapping[str, Any] | Sequence[str] | None) -> list[str]:
+    """Overrides as the `key=value` text of a command line, so that one set of rules and messages serves both."""
+    if isinstance(given, Mapping):
+        # Inside a list, a scalar gets the quotes that it needs and no end-of-document mark.
+        in_list: Any = partial(yaml.safe_dump, default_flow_style=True, width=sys.maxsize)
+        return [f"{key}={in_list([value]).strip()[1:-1]}" for key, value in flatten(_plain(given)).items()]
+    listed = [] if given is None else [given] if isinstance(given, str) else given
+    if not isinstance(listed, Sequence) or not all(isinstance(item, str) for item in listed):
+        raise CodecError(
+            'overrides must be a mapping, as in {"train.steps": 500}, or a list, as in ["train.steps=500"], not '
+            f"{reprlib.repr(given)}."
+        )
+    return list(listed)
+
+
+def _plain(value: Any, *path: str) -> Any:
+    """`value` in the built-in types that YAML has. `path` leads to it, for the error."""
+    if getattr(value, "ndim", None) == 0:
+        return str(np.asarray(value)[()])  # As its shortest text, a float32 0.1 does not become 0.10000000149.
+    if hasattr(value, "ndim") or isinstance(value, list | tuple | range):
+        return [_plain(item, *path) for item in value]
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item, *path, str(name)) for name, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    raise CodecError(
+        f"{'.'.join(path)}={reprlib.repr(value)}: give a number, a string, a path, None, or a list of those."
+    )
+
+
+def name_of(given: PathOrName | None, argument: str, expected: str) -> str | None:
     """A string or a path as a string."""
-    if place is None:
+    if given is None:
         return None
-    if not isinstance(place, str | os.PathLike):
-        raise CodecError(f"{argument} must be a string or a path that names {expected}, not {type(place).__name__}.")
-    if not (name := os.fspath(place)):
+    if not isinstance(given, str | os.PathLike):
+        raise CodecError(f"{argument} must be a string or a path that names {expected}, not {type(given).__name__}.")
+    if not (name := os.fspath(given)):
         raise CodecError(f"{argument} is an empty string. It must name {expected}.")
     return name
 

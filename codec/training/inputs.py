@@ -76,7 +76,7 @@ class Inputs:
         self._excerpts = spread(self.held_out or self.training, settings.valid_clip_seconds, settings.valid_clips)
         if config.train.validate_every:
             seconds = sum(min(item.seconds, item.recording.seconds) for item in self._excerpts)
-            size = round(seconds * config.model.sample_rate) * config.model.channels * 4
+            size = round(seconds * config.clip_rate) * config.model.channels * 4
             memory.check([memory.Need("the validation clips", "data.valid_clips", host=2 * size)])
 
     def fingerprint(self) -> str:
@@ -85,12 +85,11 @@ class Inputs:
         return f"{corpus.amount(self.training)} with hash {hashlib.sha256(listing.encode()).hexdigest()[:12]}"
 
     def validation_clips(self) -> list[np.ndarray]:
-        """The clips to validate on, each [channels, samples]. Silent and damaged ones are left out."""
-        model = self._config.model
+        """The clips to validate on, each [channels, samples] at `clip_rate`. Silent and damaged ones are left out."""
         clips = []
         for excerpt in self._excerpts:
             with suppress(CodecError):
-                clips.append(excerpt.read(model.sample_rate, model.channels).T)
+                clips.append(excerpt.read(self._config.clip_rate, self._config.model.channels).T)
         return [clip for clip in clips if clip.any()]
 
     def _tell_changes(self) -> None:

@@ -1,45 +1,36 @@
-"""The training loop. Every process runs it; process 0 alone writes."""
+"""The training loop. Every process runs it; process 0 alone writes.
+
+`train` prepares a run, and `_Loop.run` takes its steps. What one step computes is in the task's step, which for a codec
+is `codec/step.py`.
+"""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import dataclass
-from functools import cache
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from codec import files
-from codec.config import differences
 from codec.errors import CodecError
 from codec.runs.folder import TENSORBOARD, Run
-from codec.runs.history import Command, describe_loss_change
-from codec.training import startup
-from codec.training.layout import compiling, memory, meshes, notes
-from codec.training.layout.mesh_step import MeshStep, Metrics, State, without_moments
+from codec.runs.history import Command
+from codec.training import finished, startup
+from codec.training.layout import compiling, memory
+from codec.training.layout.mesh_step import MeshStep, Metrics, Placed, without_moments
 from codec.training.recorder import OnLog, Recorder, due
 from codec.training.report import waiting
 from codec.training.report.display import Display
 from codec.training.report.forecast import Forecast
-from codec.training.report.health import DataHealth, Health, PaceHealth
-from codec.training.report.logs import Logs
+from codec.training.report.health import DataHealth, PaceHealth
 from codec.training.report.profiling import Profiler
-from codec.training.startup import Beginning
+from codec.training.startup import Setup
 from codec.training.task import Task
-from codec.training.validator import Validator, missed_step
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.runtime.job import Job
 from parallel.runtime.signals import StopRequest, stop_requests
-
-_SAME_MODEL_KEYS = (
-    *("train.steps", "train.log_every", "train.checkpoint_every", "train.validate_every", "train.keep_"),
-    "train.stop_if_worse_by",
-    *("data.sources", "data.valid", "data.workers", "data.threads", "mesh."),
-)
-"""How the keys start that do not change the steps so far. The data may have moved, so its recordings are compared."""
 
 
 @dataclass(frozen=True)
@@ -54,98 +45,19 @@ class Options:
 
 def train(job: Job, task: Task, run: Run, command: Command, options: Options) -> int:
     """Train or resume. Returns the signal that stopped the run early, or 0."""
-    config = task.config
-    with ExitStack() as cleanup:
-
-        @cache
-        def lock() -> None:
-            """Make this process the run's only writer until training ends. Further calls do nothing."""
-            cleanup.enter_context(files.locked(run.path))
-
-        cleanup.enter_context(jax.enable_x64(task.float64))
-        display = Display(quiet=not job.leads)
-        cleanup.enter_context(waiting.told(job, display.say))
-        job.agree(startup.setup_facts(config) | {"the added losses": str(dict(command.losses or {}))})
-        task.introduce(display)
-        memory.check([*task.needs(), memory.of_activations(config)])
-        mesh = task.mesh()
-        notes.show(config, mesh, display)
-        if advice := meshes.idle_gpu_advice():
-            display.warn(advice)
-
-        beginning = startup.begin(job, task, run, command, display, lock)
-        steps = range(beginning.done + 1, config.train.steps + 1)
-        signal = 0
-        if steps:
-            if job.leads:
-                lock()
-            sampler = beginning.inputs.sampler
-            health = task.health(run, int(beginning.state.skipped), display.warn)
-            # Each process reads other clips, so each warns of its own unreadable files.
-            own_display = display if job.leads else Display()
-            data_health = cleanup.enter_context(closing(DataHealth(sampler.unreadable, own_display.warn)))
-            pace = PaceHealth(sampler, own_display.warn)
-            examples = local_examples(mesh, config.train.batch_size)
-            can_always_save = job.alone and config.mesh.sync_every == 1
-            batches = cleanup.enter_context(
-                sampler.batches(steps, examples, lambda: can_always_save and job.signal > 0)
-            )
-            profiler = None
-            if options.profile and job.leads:
-                profiler = cleanup.enter_context(closing(Profiler(run / TENSORBOARD, steps, display)))
-            forecast = Forecast(config, mesh.devices.flat[0].platform == "cpu", display.say)
-            loop = _Loop(task, mesh, job, display, health, data_health, pace, forecast, profiler, options, cleanup)
-            signal = loop.run(beginning, steps, pace.watch(batches))
-        else:
-            _refuse_changes(task, beginning)
-            if job.leads:
-                _leave_finished(job, task, beginning, display, lock)
-        if job.leads and not signal:
+    display = Display(quiet=not job.leads)
+    with jax.enable_x64(task.float64), waiting.reported(job, display.say), ExitStack() as cleanup:
+        setup = startup.prepare(job, task, run, command, display, cleanup)
+        if setup.done >= task.config.train.steps:
+            finished.revisit(setup)
+        elif signal := _Loop(setup, options, cleanup).run():
+            return signal
+        if job.leads:
             task.summarise(run, display)
-    return signal
+    return 0
 
 
-def _refuse_changes(task: Task, beginning: Beginning) -> None:
-    """With no step left, a command that asks for another model would be given the old one."""
-    changed = differences(beginning.earlier or task.config, task.config)
-    changes = [
-        f"{key} {old} -> {new}"
-        for key, (old, new) in changed.items()
-        if key == "mesh.sync_every" or not key.startswith(_SAME_MODEL_KEYS)
-    ]
-    changes += [describe_loss_change(name, *weights) for name, weights in beginning.loss_changes.items()]
-    changes += [
-        f"{count:,} recordings {kind.replace('_', ' ')}" for kind, count in beginning.inputs.changes.items() if count
-    ]
-    if changes:
-        raise CodecError(
-            f"{beginning.run} is already at step {beginning.done}, so no step is left to take with these changes: "
-            f"{'; '.join(changes)}. Choose another --out for a new run, or raise train.steps to go on with them."
-        )
-
-
-def _leave_finished(job: Job, task: Task, beginning: Beginning, display: Display, lock: Callable[[], None]) -> None:
-    """Say that no step is left, and export or validate the model if the last command ended before it could."""
-    ignored = [*differences(beginning.earlier or task.config, task.config)]
-    unapplied = f", so nothing was changed ({', '.join(ignored)})" if ignored else ""
-    display.say(f"The run is already at step {beginning.done}{unapplied}. Raise train.steps to go on.")
-    if not task.is_exported(beginning.state, beginning.done, beginning.run):
-        lock()
-        task.export(beginning.state, beginning.done, beginning.run)
-    earlier = beginning.earlier or task.config
-    same_clips = not beginning.inputs.changes and earlier.data == task.config.data
-    if same_clips and missed_step(beginning.run, earlier, beginning.done) is not None:
-        lock()
-        job.doing("validating", beginning.done, long=True)
-        with (
-            closing(Logs(beginning.run.path, beginning.done)) as logs,
-            closing(Validator(task, beginning, logs, job, display)) as validator,
-        ):
-            validator.make_up(beginning)
-            validator.wait()
-
-
-class _TakenStep(NamedTuple):
+class _LaunchedStep(NamedTuple):
     number: int
     metrics: Metrics
     """Still on the devices, where they may not be computed yet."""
@@ -153,191 +65,192 @@ class _TakenStep(NamedTuple):
     """The time spent waiting for the step's batch."""
 
 
-@dataclass
 class _Loop:
-    task: Task
-    mesh: Mesh
-    job: Job
-    display: Display
-    health: Health
-    data_health: DataHealth
-    pace: PaceHealth
-    forecast: Forecast
-    profiler: Profiler | None
-    options: Options
-    cleanup: ExitStack
-    recorder: Recorder | None = None
-    """Only process 0 has one, from its first step on."""
-    stop_announced: bool = False
+    """The steps of one command. What it opens is closed by `cleanup`."""
 
-    def run(self, beginning: Beginning, steps: range, batches: Iterator[np.ndarray]) -> int:
-        """Take `steps`. Returns the signal that stopped the run before their end or their last validation's, or 0."""
-        config, job = self.task.config, self.job
-        settings = config.train
-        phases = self.task.phases
-        state, beginning.state = beginning.state, without_moments(beginning.state)
-        tight = memory.is_tight(state)
-        unrecorded: _TakenStep | None = None
-        with self.options.stop_requests() as stop, self.display.steps(steps.start - 1, settings.steps):
+    def __init__(self, setup: Setup, options: Options, cleanup: ExitStack) -> None:
+        self.setup, self.options, self.cleanup = setup, options, cleanup
+        self.job, self.task, self.config, self.display = setup.job, setup.task, setup.task.config, setup.display
+        self.steps = range(setup.done + 1, self.config.train.steps + 1)
+        self.health = self.task.health(setup.run, int(setup.state.skipped), self.display.warn)
+        # Each process reads other clips, so each warns of its own unreadable files.
+        sampler, warn = setup.inputs.sampler, (self.display if self.job.leads else Display()).warn
+        self.data_health = cleanup.enter_context(closing(DataHealth(sampler.unreadable, warn)))
+        self.pace = PaceHealth(sampler, warn)
+        self.forecast = Forecast(self.config, setup.mesh.devices.flat[0].platform == "cpu", self.display.say)
+        profiled = self.steps if options.profile and self.job.leads else range(0)
+        self.profiler = cleanup.enter_context(closing(Profiler(setup.run / TENSORBOARD, profiled, self.display)))
+        self.recorder: Recorder | None = None
+        """Only process 0 has one, from its first step on."""
+        self.unrecorded: _LaunchedStep | None = None
+        self.shared_signal = 0
+        """The signal that any process had received before the last recorded step."""
+        self.stop_announced = False
+
+    def run(self) -> int:
+        """Returns the signal that stopped the run before the end of its steps or of their last validation, or 0."""
+        job, settings, first, phases = self.job, self.config.train, self.steps.start, self.task.phases
+        batches = self._start_loading()
+        state: Placed = self.setup.state
+        self.setup.state = without_moments(state)
+        low_on_memory = memory.is_tight(state)
+        with self.options.stop_requests() as stop, self.display.steps(first - 1, settings.steps):
             job.share(stop)
-            step = self._compile(steps.start)
-            for number in steps:
+            step = self._compile(first)
+            for number in self.steps:
+                # Get the batch.
                 job.doing("loading data", number)
                 asked_at = time.monotonic()
                 try:
-                    clips = next(batches, None)
+                    rows = next(batches, None)
                 except CodecError:
-                    self._save_without_clips(step, state, number - 1, unrecorded)
+                    self._save_without_clips(step, state, number - 1)
                     raise
-                if clips is None:  # The source hangs, and the run has been asked to stop.
-                    number, signal = number - 1, stop.signal
-                    self._save_without_clips(step, state, number, unrecorded)
-                    break
-                audio = global_batch(self.mesh, clips, settings.batch_size)
+                if rows is None:  # The source hangs, and the run has been asked to stop.
+                    self._save_without_clips(step, state, number - 1)
+                    return self._finish(number - 1, stop.signal)
+                clips = global_batch(self.setup.mesh, rows, settings.batch_size)
                 waited = time.monotonic() - asked_at
 
-                if number > steps.start and number in phases:  # The next program may keep the state on other stages.
+                # Each phase has a program of its own, which may keep the state on other stages.
+                if number > first and number in phases:
                     job.doing("gathering the state", number, long=True)
                     state = step.gather(state)
                     step = self._compile(number)
-                if number == steps.start or number in phases:
-                    state = self._prime(step, state, audio, number)
+                if number == first or number in phases:
+                    state = self._place_and_prime(step, state, clips, number)
                     memory.return_freed()
                     self.forecast.begin(number, phases)
 
+                # Take the step. The call returns before the devices are done.
                 job.doing("computing", number)
                 started_at = time.monotonic()
-                state, metrics = self._take(step, state, audio, number, stop.signal)
+                with self.profiler.step(number):
+                    state, metrics = step(state, clips, number, stop.signal)
+                self.profiler.after(number, metrics)
                 self.pace.check(metrics)
-                if number == steps.start or tight:
+                if number == first or low_on_memory:
                     jax.block_until_ready((state, metrics))
-                if number == steps.start:
-                    self._start_recording(beginning, waited + time.monotonic() - started_at)
+                if number == first:
+                    self._start_recording(waited + time.monotonic() - started_at)
 
-                # Reading the metrics of the step before, and not this one's, keeps the devices busy meanwhile.
-                shared_signal = self._record(unrecorded)
-                unrecorded = _TakenStep(number, metrics, waited)
-                # Several processes act only on the signal that a step has told them all about.
-                signal = stop.signal if job.alone else shared_signal
-                if not step.meets_after(number):
-                    if stop.signal:
-                        self._announce_stop(step, number)
-                    continue  # There is no one state to save, so even a signal waits.
+                # Log the step before, which keeps the devices busy with this one meanwhile.
+                self._record()
+                self.unrecorded = _LaunchedStep(number, metrics, waited)
+
+                # Save, validate or stop. Between local steps' syncs there is no one state, so even a signal waits.
+                if not step.syncs_after(number):
+                    self._announce_stop(step, number, stop)
+                    continue
                 if step.is_local:
-                    signal = self._record(unrecorded) or signal
-                    unrecorded = None
-
-                saving = bool(signal) or due(config, number, settings.checkpoint_every) or self.task.keeps(number)
+                    self._record()
+                # Several processes act only on a signal that a step has told them all about.
+                signal = stop.signal if job.alone else self.shared_signal
+                saving = due(self.config, number, settings.checkpoint_every) or self.task.keeps(number)
                 validating = self._validates_after(step, number)
-                if saving or validating:
-                    signal = self._record(unrecorded) or signal
-                    unrecorded = None
-                    if tight:
+                if saving or validating or signal:
+                    self._record()
+                    if low_on_memory:
                         memory.return_freed()
                     signal = self._save_and_validate(step, state, number, saving, validating, signal)
                 if signal:
                     break
-            signal = self._finish(number, signal)
-            if signal:
-                self.display.say(f"Saved step {number}. The same command goes on from there.")
-        return signal
+            return self._finish(number, signal)
 
-    def _validates_after(self, step: MeshStep, number: int) -> bool:
-        """An alarm counts only if all processes raise it alike. With local steps, each has metrics of its own."""
-        every = self.task.config.train.validate_every
-        alarmed, self.health.alarmed = self.health.alarmed and every > 0 and not step.is_local, False
-        if alarmed:
-            self.display.say(f"The mel loss has risen or fewer codes are in use, so step {number} is validated.")
-        return alarmed or due(self.task.config, number, every)
-
-    def _announce_stop(self, step: MeshStep, number: int) -> None:
-        """The next meeting may be minutes away, and a run that goes on in silence seems to have missed the signal."""
-        if not self.stop_announced:
-            meeting = next(filter(step.meets_after, count(number)))
-            self.display.say(
-                f"Stopping at step {meeting}, when the data shards next meet. Ctrl-C now ends the run without saving."
-            )
-            self.stop_announced = True
-
-    def _take(self, step: MeshStep, state: State, audio: jax.Array, number: int, signal: int) -> tuple[State, Metrics]:
-        if self.profiler is None:
-            return step(state, audio, number, signal)
-        self.profiler.before(number)
-        with jax.profiler.StepTraceAnnotation("train", step_num=number):
-            result = step(state, audio, number, signal)
-        self.profiler.after(number, result)
-        return result
+    def _start_loading(self) -> Iterator[np.ndarray]:
+        """This process's rows of each step's batch. If a source hangs, a signal ends them in a run that can save."""
+        job, examples = self.job, local_examples(self.setup.mesh, self.config.train.batch_size)
+        can_always_save = job.alone and self.config.mesh.sync_every == 1
+        loading = self.setup.inputs.sampler.batches(self.steps, examples, lambda: can_always_save and job.signal > 0)
+        return self.pace.watch(self.cleanup.enter_context(loading))
 
     def _compile(self, number: int) -> MeshStep:
         self.job.doing("compiling", number, long=True)
-        step = compiling.compiled_step(self.task, self.mesh, number, self.display.say)
+        step = compiling.compiled_step(self.task, self.setup.mesh, number, self.display.say)
         self.job.agree({f"the number of microbatches from step {number} on": step.microbatches})
         self.job.meet(number)
         return step
 
-    def _prime(self, step: MeshStep, state: State, audio: jax.Array, number: int) -> State:
+    def _place_and_prime(self, step: MeshStep, state: Placed, clips: jax.Array, number: int) -> Placed:
         """Place the state for a new program. If the program has to measure something first, run it once for that."""
         # A first collective fails if a peer is 30 s late, so everybody has a batch and a program before it.
         self.job.doing("placing the state", number, long=True)
         state = step.place(state)
         self.job.meet(number)
         self.job.doing("computing", number, long=True)
-        return jax.block_until_ready(step.prime(state, audio, number))
+        return jax.block_until_ready(step.prime(state, clips, number))
 
-    def _start_recording(self, beginning: Beginning, first_step_seconds: float) -> None:
-        self.job.doing("starting the logs and validating", beginning.done, long=True)
+    def _start_recording(self, first_step_seconds: float) -> None:
+        self.job.doing("starting the logs and validating", self.setup.done, long=True)
         if self.job.leads:
-            recorder = Recorder(self.task, beginning, self.job, self.display, first_step_seconds, self.options.on_log)
+            recorder = Recorder(self.setup, first_step_seconds, self.options.on_log)
             self.recorder = self.cleanup.enter_context(closing(recorder))
-        beginning.state = None
-        self.job.meet(beginning.done)
+        del self.setup.state
+        self.job.meet(self.setup.done)
 
-    def _record(self, taken: _TakenStep | None) -> int:
-        """Check, show and log a step's metrics. Returns the signal that any process had received before that step."""
-        if taken is None:
-            return 0
-        number, metrics, waited = taken
+    def _record(self) -> None:
+        """Wait for the metrics of the step that is still unrecorded, if any, and check, show and log them."""
+        if self.unrecorded is None:
+            return
+        (number, metrics, waited), self.unrecorded = self.unrecorded, None
         values = {key: float(value.item()) for key, value in jax.device_get(metrics).items()}
-        signal = int(values.pop("signal"))
+        self.shared_signal = int(values.pop("signal"))
         self.health.check(number, values)
         self.data_health.check()
         self.display.advance(number, values)
         self.forecast.after(number)
         if self.recorder:
             self.recorder.step(number, values, waited)
-        return signal
+
+    def _announce_stop(self, step: MeshStep, number: int, stop: StopRequest) -> None:
+        """The next sync may be minutes away, and a run that goes on in silence seems to have missed the signal."""
+        if stop.signal and not self.stop_announced:
+            sync = next(filter(step.syncs_after, count(number)))
+            self.display.say(
+                f"Stopping at step {sync}, when the data shards next sync. Ctrl-C now ends the run without saving."
+            )
+            self.stop_announced = True
+
+    def _validates_after(self, step: MeshStep, number: int) -> bool:
+        """Whether a validation is due, or the health checks ask for one. With local steps, processes would disagree."""
+        every = self.config.train.validate_every
+        alarmed = self.health.alarmed and every > 0 and not step.is_local
+        self.health.alarmed = False
+        if alarmed:
+            self.display.say(f"The mel loss has risen or fewer codes are in use, so step {number} is validated.")
+        return alarmed or due(self.config, number, every)
 
     def _save_and_validate(
-        self, step: MeshStep, state: State, number: int, saving: bool, validating: bool, signal: int
+        self, step: MeshStep, state: Placed, number: int, saving: bool, validating: bool, signal: int
     ) -> int:
         """Every process helps to gather the state. The others then wait on their hosts while process 0 hands it on.
 
         Returns `signal`, or one that any process has received meanwhile. The step is then being saved.
         """
-        job, recorder = self.job, self.recorder
+        job, recorder, signal = self.job, self.recorder, self.shared_signal or signal
         if recorder and signal:
             recorder.validator.abandon()
         job.doing("gathering the state", number, long=True)
         whole = step.gather(state)
-        host = to_host(whole) if recorder else None
+        on_host: Any = to_host(whole) if recorder else None
         del whole  # Validation may need its place on the device.
         job.doing("saving", number, long=True)
         if recorder and (saving or signal):
-            recorder.save(number, host)
+            recorder.save(number, on_host)
         job.doing("validating", number, long=True)
         if recorder and validating:
-            recorder.validate(number, host)
+            recorder.validate(number, on_host)
         signal = max(job.exchange(signal or job.signal))
         if recorder and signal:
             recorder.validator.abandon()
-            recorder.save(number, host)
+            recorder.save(number, on_host)
         return signal
 
-    def _save_without_clips(self, step: MeshStep, state: State, number: int, unrecorded: _TakenStep | None) -> None:
+    def _save_without_clips(self, step: MeshStep, state: Placed, number: int) -> None:
         """Keep the steps taken when the next one gets no batch. Other processes would be in that step already."""
-        if self.recorder and self.job.alone and step.meets_after(number):
+        if self.recorder and self.job.alone and step.syncs_after(number):
             self.recorder.validator.abandon()
-            self._record(unrecorded)
+            self._record()
             self.job.doing("saving", number, long=True)
             self.recorder.save(number, to_host(step.gather(state)))
             self.recorder.wait()
@@ -345,7 +258,8 @@ class _Loop:
     def _finish(self, number: int, signal: int) -> int:
         """Wait for the background work. Returns the signal that has left work for the next command, or 0."""
         self.job.doing("saving and validating", number, long=True)
-        work_is_left = False
-        if self.recorder:
-            work_is_left = not self.recorder.wait() or number < self.task.config.train.steps
-        return max(self.job.exchange((signal or self.job.signal) if work_is_left else 0))
+        work_is_left = self.recorder and (not self.recorder.wait() or number < self.config.train.steps)
+        signal = max(self.job.exchange((signal or self.job.signal) if work_is_left else 0))
+        if signal:
+            self.display.say(f"Saved step {number}. The same command goes on from there.")
+        return signal

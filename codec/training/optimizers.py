@@ -18,7 +18,7 @@ from codec.nn.interface import Variables, leading_input_axes
 from codec.training.codec import chain
 
 InputAxes = Callable[[Sequence[str], int], int]
-"""From a parameter's path and its number of axes to how many of those are a matrix's inputs."""
+"""Takes a parameter's path and its number of axes, and returns how many of those are a matrix's inputs."""
 _FROZEN = {"nothing": (), "quantizer": ("quantizer",), "encoder": ("encoder", "quantizer")}
 
 
@@ -28,21 +28,21 @@ def for_generator(config: Config, norm: Array | None = None) -> optax.GradientTr
     `norm` is that of the whole gradient, for a caller that updates only a part of the weights.
     """
     optimizer = chosen(config, partial(_input_axes_in, config.model))
-    slower = optax.masked(
+    encoder_rate = optax.masked(
         optax.scale(config.optimizer.encoder_rate_share),
         lambda params: {network: network in _FROZEN["encoder"] for network in params},  # type: ignore[union-attr]
     )
-    return _between([_clipping(config.optimizer.clip_norm, norm)], optimizer, [_decay(config), slower])
+    return _wrapped([_clipping(config.optimizer.clip_norm, norm)], optimizer, [_decay(config), encoder_rate])
 
 
 def trained(config: Config, networks: Variables) -> Variables:
     """The networks that `train.freeze` leaves to learn. Only they have moments."""
-    return {name: own for name, own in networks.items() if name not in _FROZEN[config.train.freeze]}
+    return {name: params for name, params in networks.items() if name not in _FROZEN[config.train.freeze]}
 
 
 def for_discriminator(config: Config, norm: Array | None = None) -> optax.GradientTransformation:
     clipping = _clipping(config.optimizer.discriminator_clip_norm, norm)
-    return _between([clipping], _adam(config), [_decay(config, "discriminator")])
+    return _wrapped([clipping], _adam(config), [_decay(config, "discriminator")])
 
 
 def chosen(config: RunConfig, input_axes: InputAxes | None = None) -> optax.GradientTransformation:
@@ -109,7 +109,7 @@ def check_decayed_blocks(config: Config, generator: Variables, discriminator: Va
             )
 
 
-def _between(before: Sequence[Any], optimizer: Any, after: Sequence[Any]) -> optax.GradientTransformation:
+def _wrapped(before: Sequence[Any], optimizer: Any, after: Sequence[Any]) -> optax.GradientTransformation:
     """`optax.chain` of stateless transformations around an optimiser, with the optimiser's state alone.
 
     A checkpoint then has the same structure whichever of them are on, so a run can switch them when it resumes.

@@ -14,12 +14,9 @@ from codec.runs.folder import CHECKPOINTS, METRICS, VALIDATION
 from codec.training.background import Background
 from codec.training.layout import memory
 from codec.training.layout.mesh_step import State
-from codec.training.report.display import Display
 from codec.training.report.logs import Logs
-from codec.training.startup import Beginning
-from codec.training.task import Task
+from codec.training.startup import Setup
 from codec.training.validator import Validator
-from parallel.runtime.job import Job
 
 OnLog = Callable[[int, dict[str, float]], object]
 """Takes a step and the metrics that were just logged for it, with its validation scores if it has any."""
@@ -36,36 +33,25 @@ class Recorder:
     It is made once the command's first step has been taken, so that a command which takes none writes nothing.
     """
 
-    def __init__(
-        self,
-        task: Task,
-        beginning: Beginning,
-        job: Job,
-        display: Display,
-        first_step_seconds: float,
-        on_log: OnLog | None,
-    ) -> None:
-        run, done, config = beginning.run, beginning.done, task.config
-        self._task = task
-        self._config = config
-        self._run = run
-        self._inputs = beginning.inputs
-        self._on_log = on_log
+    def __init__(self, setup: Setup, first_step_seconds: float, on_log: OnLog | None) -> None:
+        task, run, done = setup.task, setup.run, setup.done
+        self._task, self._config, self._run, self._on_log = task, task.config, run, on_log
+        self._unreadable = setup.inputs.sampler.unreadable
         self._checkpoints = Checkpoints(run / CHECKPOINTS)
-        self._write_history(beginning)
+        self._write_history(setup)
 
         self._logs = Logs(run.path, done)
-        self.validator = Validator(task, beginning, self._logs, job, display)
+        self.validator = Validator(setup, self._logs)
         self._saving = Background("saving")
         self._saved_step = done
-        self._takes_turns = memory.is_tight(task.shapes())
+        self._low_on_memory = memory.is_tight(task.shapes())
         if done:
-            self._saving.start(task.export, beginning.state, done, run)
+            self._saving.start(task.export, setup.state, done, run)
         else:
-            task.keep_start(beginning.state, run)
-        self._make_room()
-        self.validator.make_up(beginning)
-        self._make_room()
+            task.keep_start(setup.state, run)
+        self._wait_if_low_on_memory()
+        self.validator.start_missed()
+        self._wait_if_low_on_memory()
 
         self._logged_step = done
         self._logged_at = time.monotonic() - first_step_seconds
@@ -89,7 +75,7 @@ class Recorder:
         if number > self._logged_step:
             self._log(number)
         self.validator.start(number, state)
-        self._make_room()
+        self._wait_if_low_on_memory()
         if self._on_log:
             self.validator.wait()
             row = next((row for row in files.read_rows(self._run / VALIDATION) if row["step"] == number), {})
@@ -102,7 +88,7 @@ class Recorder:
         self._metrics |= {
             "train/steps_per_second": (number - self._logged_step) / seconds,
             "train/data_wait": self._seconds_waited / seconds,
-            "train/unreadable_files": float(len(self._inputs.sampler.unreadable)),
+            "train/unreadable_files": float(len(self._unreadable)),
         }
         self._logs.scalars(METRICS, number, self._metrics)
         self._logged_step = number
@@ -114,7 +100,7 @@ class Recorder:
         if number > self._saved_step:
             self._saved_step = number
             self._saving.start(self._save, number, state)
-            self._make_room()
+            self._wait_if_low_on_memory()
 
     def wait(self) -> bool:
         """Returns whether the last validation ran to its end."""
@@ -126,20 +112,20 @@ class Recorder:
         self._saving.close()
         self._logs.close()
 
-    def _make_room(self) -> None:
-        if self._takes_turns:
+    def _wait_if_low_on_memory(self) -> None:
+        if self._low_on_memory:
             self.wait()
             memory.return_freed()
 
-    def _write_history(self, beginning: Beginning) -> None:
+    def _write_history(self, setup: Setup) -> None:
         """Log what this command changes in the run, and store its config and its recordings."""
-        run, inputs, done = beginning.run, beginning.inputs, beginning.done
-        record = history.prepare(run, self._config, beginning.command, done)
+        run, inputs, done = setup.run, setup.inputs, setup.done
+        record = history.prepare(run, self._config, setup.command, done)
         counts = {"training": len(inputs.training), "validation": len(inputs.held_out)}
         changes: dict[str, Any] = {
             "from_version": 1 if done and not run.is_marked() else None,
-            "config": differences(beginning.earlier, self._config) if beginning.earlier else None,
-            "losses": beginning.loss_changes,
+            "config": differences(setup.earlier, self._config) if setup.earlier else None,
+            "losses": setup.loss_changes,
             "data": inputs.changes | counts if inputs.changes or not done else None,
             "damaged_checkpoints": self._checkpoints.set_aside_after(done),
         }

@@ -17,11 +17,12 @@ from codec.losses.objective import OwnLosses
 from codec.runs import folder, history
 from codec.runs.folder import CONFIG, RECORD, Init, Run
 from codec.runs.history import Command
-from codec.training import precision
 from codec.training.codec import finetune
 from codec.training.codec.task import CodecTask
 
 _DATA_KEYS = ("sources", "valid")
+_WITHOUT_BFLOAT16 = ("5.", "6.", "7.")
+"""The compute capabilities of NVIDIA's cards before the A100, such as the T4 and the V100."""
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,10 @@ class Request:
         return self._config(run).mesh.timeout_seconds
 
     def task(self, run: Run, device: jax.Device | None = None) -> tuple[CodecTask, Command]:
-        """What to train on such a device as this, and what that asks of `run`. This starts JAX."""
+        """The task, in a precision that suits `device`, and the command that `run` is to record. This starts JAX."""
         task, command = self._configured_task(run)
         if not self._states_precision(task.config):
-            task = replace(task, config=precision.chosen(task.config, run, device or jax.local_devices()[0]))
+            task = replace(task, config=_with_precision(task.config, run, device or jax.local_devices()[0]))
         for name in self.arrays:
             if name not in (*task.config.data.sources, task.config.data.valid):
                 raise CodecError("The overrides name other audio in place of the given arrays. Leave out one of them.")
@@ -98,10 +99,9 @@ class Request:
 
     def _data_layer(self, run: Run, recipe: str | Path) -> dict[str, Any]:
         """The config layer with the given sources, and with the run's own where none were given."""
-        own = {}
-        if not self._recipe_is(run):
-            own = own_data(run, read_values(recipe), data_keys(self.data, self.overrides))
-        return {"data": own | dict(self.data)}
+        given = data_keys(self.data, self.overrides)
+        inherited = {} if self._recipe_is(run) else inherited_data(run, read_values(recipe), given)
+        return {"data": inherited | dict(self.data)}
 
     def _fine_tuning(self, model: str, run: Run, given: tuple[str, ...]) -> tuple[CodecTask, Command]:
         recipe = self._recipe_file()
@@ -152,6 +152,15 @@ class Request:
         return str(named / CONFIG) if named else self.recipe
 
 
+def _with_precision(config: Config, run: Run, device: jax.Device) -> Config:
+    """The config with the run's own precision, or for a new run with the fastest one on this device."""
+    too_old = getattr(device, "compute_capability", "").startswith(_WITHOUT_BFLOAT16)
+    precision = "float32" if device.platform == "cpu" or too_old or config.train.true_float32 else "bfloat16"
+    if run.exists() and run.steps():
+        precision = run.record().config["train"].get("precision", "float32")
+    return config.model_copy(update={"train": config.train.model_copy(update={"precision": precision})})
+
+
 def data_keys(flags: Mapping[str, Any], overrides: Sequence[str]) -> tuple[str, ...]:
     """Which of `sources` and `valid` a command line gives."""
     return tuple(key for key in _DATA_KEYS if key in flags or f"data.{key}" in _overridden(overrides))
@@ -161,7 +170,7 @@ def _overridden(overrides: Sequence[str]) -> set[str]:
     return {key for item in overrides for key in flatten(parse_override(item))}
 
 
-def own_data(run: Run, recipe: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
+def inherited_data(run: Run, recipe: Mapping[str, Any], given: Sequence[str]) -> dict[str, Any]:
     """The keys of the `data` section that a command takes from the run, because it does not repeat them.
 
     `given` names the keys that the command line gives. A source that the recipe's file states replaces the run's,
@@ -172,14 +181,14 @@ def own_data(run: Run, recipe: Mapping[str, Any], given: Sequence[str]) -> dict[
     record = run.record()
     stored = record.config.get("data", {})
     stated = recipe["data"] if isinstance(recipe.get("data"), dict) else {}
-    own = {}
+    inherited = {}
     for key in _DATA_KEYS:
         recipe_decides = stated.get(key) and key not in record.given_on_command_line
         if stored.get(key) and key not in given and not recipe_decides:
-            own[key] = stored[key]
-    if "sources" in own and not stated.get("weights"):
-        own["weights"] = stored.get("weights", [])
-    return own
+            inherited[key] = stored[key]
+    if "sources" in inherited and not stated.get("weights"):
+        inherited["weights"] = stored.get("weights", [])
+    return inherited
 
 
 def _absolute(path: str) -> str:

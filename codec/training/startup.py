@@ -3,16 +3,19 @@
 import hashlib
 import platform
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-import codec
 import parallel
+from codec import files
 from codec.config import differences
 from codec.config.resolve import flatten
 from codec.config.run import RunConfig
@@ -23,6 +26,7 @@ from codec.runs.folder import CHECKPOINTS, Run
 from codec.runs.history import Command
 from codec.runs.used_recordings import EarlierData
 from codec.training.inputs import Inputs
+from codec.training.layout import memory, meshes
 from codec.training.layout.mesh_step import State
 from codec.training.report.display import Display
 from codec.training.report.forecast import describe_work
@@ -36,7 +40,8 @@ _LOCAL_KEYS = ("data.sources", "data.valid", "data.workers", "data.threads")
 
 def software() -> dict[str, str]:
     """The versions of all that decides a step's result."""
-    sources = sorted(path for package in (codec, parallel) for path in Path(package.__path__[0]).rglob("*.py"))
+    packages = Path(__file__).parents[1], Path(parallel.__path__[0])
+    sources = sorted(path for package in packages for path in package.rglob("*.py"))
     return {
         "Python": ".".join(platform.python_version_tuple()[:2]),
         **{name: metadata.version(name) for name in _PACKAGES},
@@ -44,20 +49,16 @@ def software() -> dict[str, str]:
     }
 
 
-def setup_facts(config: RunConfig) -> dict[str, Any]:
-    """What all processes must have in common. Programs that differ hang, or give wrong numbers in silence."""
-    return {
-        **{key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in _LOCAL_KEYS},
-        **{f"the version of {name}": version for name, version in software().items()},
-        platforms.VARIABLE: platforms.forced() or "unset",
-        "the kind of device": jax.local_devices()[0].device_kind,
-    }
-
-
 @dataclass
-class Beginning:
-    """The point from which a command trains a run: a new state, or the newest checkpoint."""
+class Setup:
+    """What one command trains with, and the point that it starts from: a new state, or the newest checkpoint."""
 
+    job: Job
+    task: Task
+    mesh: Mesh
+    display: Display
+    lock: Callable[[], None]
+    """Makes this process the run's only writer until training ends. Further calls do nothing."""
     run: Run
     command: Command
     earlier: RunConfig | None
@@ -68,15 +69,23 @@ class Beginning:
     done: int
     """The number of steps that the run has taken already."""
     state: State
-    """The state after step `done`, on the host. The loop lets go of it as soon as it can, since it is large."""
+    """The state after step `done`, on the host. It is large, so the loop deletes it after the first step."""
 
 
-def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lock: Callable[[], None]) -> Beginning:
-    """Check the command against the run, index the data, and restore or make the state. Writes nothing in the run.
+def prepare(job: Job, task: Task, run: Run, command: Command, display: Display, cleanup: ExitStack) -> Setup:
+    """Check the command against the machine and the run, index the data, and restore or make the state.
 
-    `lock` makes process 0 the run's only writer. A finished run is read without it.
+    It writes nothing in the run. If steps are left, process 0 holds the run's lock until `cleanup` closes.
     """
-    config = task.config
+    config, lock = task.config, cache(lambda: cleanup.enter_context(files.locked(run.path)))
+    job.agree(_common_facts(config) | {"the added losses": str(dict(command.losses or {}))})
+    task.introduce(display)
+    memory.check([*task.needs(), memory.of_activations(config)])
+    mesh = task.mesh()
+    meshes.explain_settings(config, mesh, display)
+    if advice := meshes.idle_gpu_advice():
+        display.warn(advice)
+
     if job.leads and max(run.steps(), default=0) < config.train.steps:
         lock()
         file_system.check(run.path)
@@ -99,10 +108,22 @@ def begin(job: Job, task: Task, run: Run, command: Command, display: Display, lo
         done, state = (restored[0], task.from_checkpoint(restored[1])) if restored else (0, task.begin(inputs, display))
         found = np.int32(done), state
     done, state = job.from_first(found, (np.int32(0), task.shapes()))
+    if job.leads and done < config.train.steps:
+        lock()  # The last checkpoint of a run that seemed finished may have been damaged.
     if earlier and done < config.train.steps:
         before = {key: "null" if old is None else old for key, (old, _) in differences(earlier, config).items()}
         changes = "".join(f"; {key} was {old}" for key, old in before.items())
         display.say(f"Resuming from step {done}{changes}.")
         for name, (old, new) in loss_changes.items():
             display.warn(f"from step {done + 1} on: {history.describe_loss_change(name, old, new)}.")
-    return Beginning(run, command, earlier, loss_changes, inputs, int(done), state)
+    return Setup(job, task, mesh, display, lock, run, command, earlier, loss_changes, inputs, int(done), state)
+
+
+def _common_facts(config: RunConfig) -> dict[str, Any]:
+    """What all processes must have in common. Programs that differ hang, or give wrong numbers in silence."""
+    return {
+        **{key: value for key, value in flatten(config.model_dump(mode="json")).items() if key not in _LOCAL_KEYS},
+        **{f"the version of {name}": version for name, version in software().items()},
+        platforms.VARIABLE: platforms.forced() or "unset",
+        "the kind of device": jax.local_devices()[0].device_kind,
+    }

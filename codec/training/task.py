@@ -1,7 +1,9 @@
 """What the training loop needs to know about the thing that it trains."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Protocol
+from dataclasses import dataclass
+from typing import ClassVar, Generic, TypeVar
 
 from jax.sharding import Mesh
 
@@ -14,69 +16,86 @@ from codec.training.report.display import Display
 from codec.training.report.health import Health
 from codec.training.validation import Occasion
 
+S = TypeVar("S", bound=State)
 
-class Task(Protocol):
+
+@dataclass(frozen=True)
+class Task(ABC, Generic[S]):
     """A codec or a language model, as the loop sees it. Every state that its methods take is on the host."""
 
-    @property
-    def config(self) -> RunConfig: ...
+    config: RunConfig
+    fixed_keys: ClassVar[tuple[str, ...]]
+    """Prefixes of the keys that give a checkpoint its shapes or its meaning."""
 
     @property
-    def fixed_keys(self) -> tuple[str, ...]:
-        """Prefixes of the keys that give a checkpoint its shapes or its meaning."""
-
-    @property
-    def float64(self) -> bool:
-        """Whether the run computes in double precision."""
-
-    @property
+    @abstractmethod
     def phases(self) -> Mapping[int, str]:
         """The first step of each program that the run needs, with a few words on it."""
 
+    @abstractmethod
     def introduce(self, display: Display) -> None:
         """Say what is trained, and warn of settings that are unlikely to be meant."""
 
+    @abstractmethod
     def needs(self) -> list[Need]:
         """Lower bounds on memory that follow from the config, without the step's activations."""
 
+    @abstractmethod
     def mesh(self) -> Mesh:
         """The devices in the config's layout. Raises if the layout does not fit them."""
 
-    def shapes(self) -> State:
+    @abstractmethod
+    def shapes(self) -> S:
         """The state with a shape and a dtype in place of each array."""
 
-    def begin(self, inputs: Inputs, display: Display) -> State:
-        """The state before step 1. Its `skipped` counts the steps that were not finite."""
+    @abstractmethod
+    def begin(self, inputs: Inputs, display: Display) -> S:
+        """The state before step 1."""
 
-    def for_checkpoint(self, state: State) -> State:
-        """The state without what `from_checkpoint` can make again."""
-
-    def from_checkpoint(self, state: State) -> State:
-        """The state to go on from, given one that has zeros in place of what its checkpoint left out."""
-
+    @abstractmethod
     def step(self, mesh: Mesh, number: int) -> MeshStep:
         """The program for the phase that step `number` is in."""
 
-    def health(self, run: Run, skipped: int, warn: Callable[[str], None]) -> Health:
-        """The checks of each step's metrics. `skipped` counts the steps skipped before this command."""
-
-    def validate(self, state: State, occasion: Occasion) -> Callable[[], None]:
+    @abstractmethod
+    def validate(self, state: S, occasion: Occasion) -> Callable[[], None]:
         """Run the networks over the clips on the default device, and leave nothing in its memory.
 
         `state` has no moments. Returns the rest of the work, which needs only the host: scoring, and logging.
         """
 
-    def keeps(self, number: int) -> bool:
-        """Whether this step must be saved, whatever `train.checkpoint_every` says."""
-
-    def keep_start(self, state: State, run: Run) -> None:
-        """Write what later steps are compared with, given the state before step 1."""
-
-    def export(self, state: State, number: int, run: Run) -> None:
+    @abstractmethod
+    def export(self, state: S, number: int, run: Run) -> None:
         """Write what users load, after a checkpoint."""
 
-    def is_exported(self, state: State, number: int, run: Run) -> bool:
+    @abstractmethod
+    def is_exported(self, state: S, number: int, run: Run) -> bool:
         """False if a command died between this step's checkpoint and its export."""
 
+    @abstractmethod
     def summarise(self, run: Run, display: Display) -> None:
         """Show a finished run's scores, and how to use its model."""
+
+    @property
+    def float64(self) -> bool:
+        """Whether the run computes in double precision."""
+        return False
+
+    def for_checkpoint(self, state: S) -> S:
+        """The state without what `from_checkpoint` can make again."""
+        return state
+
+    def from_checkpoint(self, state: S) -> S:
+        """The state to go on from, given one that has zeros in place of what its checkpoint left out."""
+        return state
+
+    def health(self, run: Run, skipped: int, warn: Callable[[str], None]) -> Health:
+        """The checks of each step's metrics. `skipped` counts the steps skipped before this command."""
+        return Health(skipped, warn)
+
+    def keeps(self, number: int) -> bool:
+        """Whether this step must be saved, whatever `train.checkpoint_every` says."""
+        return False
+
+    def keep_start(self, state: S, run: Run) -> None:
+        """Write what later steps are compared with, given the state before step 1."""
+        return None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from codec.audio.reading import fit, resample
 from codec.bitstream.encoded import Encoded
 from codec.config import ModelConfig
 from codec.evaluation import metrics
@@ -42,14 +43,14 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Occasion:
-    """One validation of a run."""
+    """One validation of a run: its step, its clips, and where its results go."""
 
     step: int
     clips: Sequence[np.ndarray]
-    """Each is [channels, samples]."""
+    """Each is [channels, samples] at the config's `clip_rate`. A codec's output is compared with these."""
     run: Run
     logs: Logs
-    go_on: Callable[[], None]
+    check_stop: Callable[[], None]
     """Call it between short pieces of work, until the first write. It raises if the validation is abandoned."""
     say: Callable[[str], None] = print
 
@@ -74,26 +75,26 @@ def validate(model: Model, occasion: Occasion, baseline: Baseline, limit: float 
         start = _reconstruct(Model(config, first.variables), occasion)
     best = models.saved_in(run / BEST)
     clips = _digest(occasion.clips)
-    rival = None
+    rescored = None  # The best model so far is run again if its score is from other clips.
     if best and best.step and (best.score is None or best.score.clips != clips):
-        rival_model = models.load(run, BEST)
-        rival = rival_model, _reconstruct(rival_model, occasion)
+        best_model = models.load(run, BEST)
+        rescored = best_model, _reconstruct(best_model, occasion)
 
     def finish() -> None:
-        results = _scores(coded, model.sample_rate, occasion)
+        results = _scores(coded, config.output_rate, occasion)
         if start:
-            baseline.results = _scores(start, model.sample_rate, occasion)
+            baseline.results = _scores(start, config.output_rate, occasion)
         elif not step and run.init():
             baseline.results = results
         to_beat = best.score.value if best and best.score else math.inf
-        if best and rival:
-            to_beat = _overall_score(_scores(rival[1], model.sample_rate, occasion))
-            _relabel(run, best, rival[0], models.Score(to_beat, clips))
+        if best and rescored:
+            to_beat = _overall_score(_scores(rescored[1], config.output_rate, occasion))
+            _relabel(run, best, rescored[0], models.Score(to_beat, clips))
         if baseline.results and (at_the_start := _overall_score(baseline.results)) <= to_beat:
             to_beat = at_the_start
             if best and best.step and (first := models.start_of(run)):  # It is the better one on today's clips.
                 models.keep_start(run, first)
-        _log_samples(coded.decoded, model.sample_rate, occasion)
+        _log_samples(coded.decoded, config.output_rate, occasion)
         # The scores come after the best model, since a command that finds them does not validate this step again.
         if step and (score := _overall_score(results)) < to_beat:
             models.save(model, step, run / BEST, models.Score(score, clips))
@@ -108,30 +109,36 @@ def validate(model: Model, occasion: Occasion, baseline: Baseline, limit: float 
     return finish
 
 
-def encode_in_batches(model: Model, occasion: Occasion) -> Iterator[tuple[Model, dict[int, Encoded]]]:
+def encode_in_batches(
+    model: Model, clips: Sequence[np.ndarray], check_stop: Callable[[], None]
+) -> Iterator[tuple[Model, dict[int, Encoded]]]:
     """Each batch's codes by the clips' numbers, with the copy of `model` that made them.
 
     That copy holds the weights on the device. They are freed with it, which leaves the memory to the next step.
     """
-    clips, coder = occasion.clips, Model(model.config, model.variables)
+    coder = Model(model.config, model.variables)
     size = coder.engine.prepare_for(len(clips))
     order = sorted(range(len(clips)), key=lambda index: -clips[index].shape[1])
     for first in range(0, len(order), size):
-        occasion.go_on()
+        check_stop()
         batch = order[first : first + size]
         yield coder, dict(zip(batch, coder.encode([clips[i] for i in batch], model.bandwidths[-1]), strict=True))
 
 
 def _reconstruct(model: Model, occasion: Occasion) -> Coded:
-    codes = []
-    decoded: dict[float, dict[int, np.ndarray]] = {bandwidth: {} for bandwidth in bandwidths_of(model.config)}
-    for coder, batch in encode_in_batches(model, occasion):
+    config, targets, codes = model.config, occasion.clips, []
+    inputs = targets
+    if config.output_rate != config.sample_rate:
+        inputs = [resample(clip, config.output_rate, config.sample_rate, config.channels) for clip in targets]
+    decoded: dict[float, dict[int, np.ndarray]] = {bandwidth: {} for bandwidth in bandwidths_of(config)}
+    for coder, batch in encode_in_batches(model, inputs, occasion.check_stop):
         codes += [encoded.codes for encoded in batch.values()]
         for bandwidth, done in decoded.items():
-            occasion.go_on()
-            codebooks = model.config.codebooks_at(bandwidth)
-            audio = coder.decode([replace(encoded, codes=encoded.codes[:codebooks]) for encoded in batch.values()])
-            done.update(zip(batch, audio, strict=True))
+            occasion.check_stop()
+            codebooks = config.codebooks_at(bandwidth)
+            outputs = coder.decode([replace(encoded, codes=encoded.codes[:codebooks]) for encoded in batch.values()])
+            # Two changes of rate may round a length by a sample.
+            done |= {i: fit(audio.T, targets[i].shape[1]).T for i, audio in zip(batch, outputs, strict=True)}
     in_order = {bandwidth: [done[index] for index in sorted(done)] for bandwidth, done in decoded.items()}
     return Coded(np.concatenate(codes, 1), in_order)
 
@@ -140,7 +147,7 @@ def _scores(coded: Coded, sample_rate: int, occasion: Occasion) -> Results:
     ratios, distances = np.zeros((2, len(coded.decoded), len(occasion.clips)))
     for row, versions in enumerate(coded.decoded.values()):
         for column, (clip, version) in enumerate(zip(occasion.clips, versions, strict=True)):
-            occasion.go_on()
+            occasion.check_stop()
             ratios[row, column] = metrics.si_snr(clip, version)
             distances[row, column] = metrics.mel_distance(clip, version, sample_rate)
     return Results(coded.codes, {"si_snr": ratios, "mel_distance": distances})
@@ -162,9 +169,9 @@ def _row(model: ModelConfig, results: Results, start: Results | None) -> dict[st
 
 def _log_samples(decoded: Mapping[float, Sequence[np.ndarray]], sample_rate: int, occasion: Occasion) -> None:
     versions = {"original": occasion.clips} | {f"{bandwidth:g}kbps": audio for bandwidth, audio in decoded.items()}
-    heard = np.unique(np.linspace(0, len(occasion.clips) - 1, SAMPLES).astype(int))
+    chosen = np.unique(np.linspace(0, len(occasion.clips) - 1, SAMPLES).astype(int))
     for name, audio in versions.items():
-        for number, index in enumerate(heard):
+        for number, index in enumerate(chosen):
             occasion.logs.sample(f"{number}_{name}", occasion.step, audio[index], sample_rate)
 
 

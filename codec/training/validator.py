@@ -18,12 +18,9 @@ from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import CHECKPOINTS, VALIDATION, Run
 from codec.training.background import Background
 from codec.training.layout.mesh_step import State, without_moments
-from codec.training.report.display import Display
 from codec.training.report.logs import Logs
-from codec.training.startup import Beginning
-from codec.training.task import Task
+from codec.training.startup import Setup
 from codec.training.validation import Occasion
-from parallel.runtime.job import Job
 
 
 class _Abandoned(Exception):
@@ -43,10 +40,9 @@ def missed_step(run: Run, config: RunConfig, done: int) -> int | None:
 class Validator:
     """Runs process 0's validations, one at a time."""
 
-    def __init__(self, task: Task, beginning: Beginning, logs: Logs, job: Job, display: Display) -> None:
-        self._task, self._run, self._logs, self._job = task, beginning.run, logs, job
-        self._say = display.say
-        self._clips = beginning.inputs.validation_clips() if task.config.train.validate_every else []
+    def __init__(self, setup: Setup, logs: Logs) -> None:
+        self._setup, self._logs = setup, logs
+        self._clips = setup.inputs.validation_clips() if setup.task.config.train.validate_every else []
         self._background = Background("validating")
         self._abandoning = threading.Event()
         self._complete = True
@@ -58,12 +54,12 @@ class Validator:
         state = without_moments(state)
         self._background.wait()
         self._complete = False
-        occasion = Occasion(number, self._clips, self._run, self._logs, self._go_on, self._say)
+        occasion = Occasion(number, self._clips, self._setup.run, self._logs, self._check_stop, self._setup.display.say)
 
         def run_networks() -> Callable[[], None]:
-            self._go_on()
+            self._check_stop()
             with jax.enable_x64(False):  # Users' models compute in float32, whatever the steps do.
-                return self._task.validate(state, occasion)
+                return self._setup.task.validate(state, occasion)
 
         if is_accelerated():
             with suppress(_Abandoned):
@@ -72,20 +68,21 @@ class Validator:
         else:
             self._background.start(self._finish, lambda: run_networks()())
 
-    def make_up(self, beginning: Beginning) -> None:
+    def start_missed(self) -> None:
         """Start the validation that the last command did not finish, or a new run's first.
 
         If the step in question has no checkpoint, the step that the run resumes from takes its place.
         """
-        missed = missed_step(self._run, beginning.earlier or self._task.config, beginning.done)
+        setup = self._setup
+        missed = missed_step(setup.run, setup.earlier or setup.task.config, setup.done)
         if missed is None:
             return
-        if missed < beginning.done and missed in self._run.steps():
+        if missed < setup.done and missed in setup.run.steps():
             with suppress(Damaged):
-                restored = Checkpoints(self._run / CHECKPOINTS).read_newest(self._task.shapes(), up_to=missed)
+                restored = Checkpoints(setup.run / CHECKPOINTS).read_newest(setup.task.shapes(), up_to=missed)
                 if restored and restored[0] == missed:
                     return self.start(*restored)
-        self.start(beginning.done, beginning.state)
+        self.start(setup.done, setup.state)
 
     def check(self) -> None:
         """Raise the error of a validation that has failed."""
@@ -104,10 +101,10 @@ class Validator:
         self.abandon()
         self._background.close()
 
-    def _go_on(self) -> None:
-        if self._abandoning.is_set() or self._job.signal:
+    def _check_stop(self) -> None:
+        if self._abandoning.is_set() or self._setup.job.signal:
             raise _Abandoned
-        self._job.progress()
+        self._setup.job.progress()
 
     def _finish(self, work: Callable[[], None]) -> None:
         with suppress(_Abandoned):

@@ -15,7 +15,7 @@ from codec.files import read_rows
 from codec.module import initial_variables
 from codec.training.codec import state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
 from parallel.mesh import to_host
 from tests.support.cases import assert_close, assert_identical, real_audio, relative_error, write_corpus
@@ -79,7 +79,7 @@ def assert_same_codes(actual, expected):
 def test_every_layout_takes_the_same_five_steps(pair):
     def five_steps(**mesh):
         config = config_of(pair, mesh=mesh, train={"precision": "float64"})
-        step = Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL)
+        step = build_step(config, meshes.mesh_for(config), Phase.ADVERSARIAL)
         current = take(step, first, 1)[0]
         for number in range(1, 6):
             current, metrics = take(step, current, number)

@@ -15,7 +15,7 @@ from codec.data import SAMPLE, sources
 from codec.data.clips import ClipSampler
 from codec.training.codec import state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
 from parallel.mesh import global_batch, local_examples, to_host
 from tests.support.cases import assert_close
@@ -57,7 +57,7 @@ def start(config):
 
 @cache
 def step_for(config, phase=Phase.ADVERSARIAL):
-    return Step(config, meshes.mesh_for(config), phase)
+    return build_step(config, meshes.mesh_for(config), phase)
 
 
 def take(step, current, number, audio=None):

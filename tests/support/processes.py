@@ -89,7 +89,7 @@ def _validate_for_ever(step):
         if occasion.step == step:
             print("validating for ever", flush=True)
         while occasion.step == step:
-            occasion.go_on()
+            occasion.check_stop()
             time.sleep(0.02)
         return validate(model, occasion)
 
@@ -146,7 +146,7 @@ def _layouts(expected, *layouts):
     for overrides in layouts:
         step = comparison.step_for(comparison.config_for(*overrides.split(",")))
         with jax.enable_x64(step.config.train.precision == "float64"):
-            assert step.compiled
+            step.compile()
         parallel.barrier()
         comparison.assert_same_as_one_device(step)
         print(f"agrees: {overrides}")

@@ -25,7 +25,7 @@ from codec.data.sources import arrays, index
 from codec.errors import CodecWarning
 from codec.files import read_rows
 from codec.runs.folder import Run
-from codec.training.overrides import as_overrides
+from codec.training.arguments import as_overrides
 from tests.support.cases import contents
 from tests.support.runs import after_step, stop_after
 

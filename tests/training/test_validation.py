@@ -47,7 +47,7 @@ def terminate_in_validation(monkeypatch, step, only_after=lambda: True):
         time.sleep(0.2)  # After the last step, the main thread is asleep by now.
         signal.raise_signal(signal.SIGTERM)  # This thread takes it, as any thread of a process may.
         for _ in range(2000):
-            occasion.go_on()
+            occasion.check_stop()
             time.sleep(0.01)
         pytest.fail("The validation was not abandoned.")
 

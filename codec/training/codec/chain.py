@@ -22,6 +22,7 @@ from codec.module import normalise, rescale
 from codec.nn.interface import Layer, Variables
 from codec.nn.kernels import platforms
 from codec.nn.layers import upcast
+from codec.nn.resampling import resample
 from codec.quantizers import usage
 from codec.quantizers.interface import TrainingStep
 from codec.training.codec import distillation
@@ -34,9 +35,18 @@ Gradients = dict[str, Array]
 
 
 class Batch(NamedTuple):
-    audio: Array
+    """Examples, each with an input that is encoded and a target that the decoded audio is compared with."""
+
+    target: Array
+    """[batch, samples, channels] at the decoder's rate."""
     position: Array
     """The index of each example in the global batch."""
+    resampled: Array | None = None
+    """The target at the encoder's rate. None if the rates are equal, so that a step holds its clips only once."""
+
+    @property
+    def input(self) -> Array:
+        return self.target if self.resampled is None else self.resampled
 
 
 class Shared(NamedTuple):
@@ -53,11 +63,25 @@ class Shared(NamedTuple):
     """What the gradient of each loss in use is multiplied by."""
     teacher: Wav2Vec2 | None = None
     """The frozen model that the first codebook learns from, if there is one."""
-    span: Array | None = None
-    """For how many steps this one measures the norms of the two adversarial losses' gradients. With 0 it does not,
-    and they share one backward pass. None if every step measures them."""
+    norm_steps: Array | int = 1
+    """For how many steps the balancer counts the adversarial losses' gradient norms that this step measures."""
     head_is_new: Array | bool = False
     """Whether the distillation head still learns alone."""
+
+    @property
+    def measures_norms(self) -> Array | bool:
+        """Measuring takes a backward pass for each of the two losses. In the other steps they share one."""
+        return self.norm_steps > 0
+
+
+def batch_of(config: Config, clips: Any) -> Batch:
+    """The examples for [batch, samples, channels] clips, which the sampler draws at the decoder's rate."""
+    model, batch = config.model, Batch(clips, jnp.arange(len(clips), dtype=jnp.int32))
+    if model.output_rate == model.sample_rate:
+        return batch
+    with jax.default_matmul_precision("highest"):  # Fewer bits would add noise that a user's audio does not have.
+        resampled = jax.vmap(lambda channel: resample(channel, model.output_rate, model.sample_rate), -1, -1)(clips)
+    return batch._replace(resampled=resampled[:, : config.clip_samples])
 
 
 def build(config: Config, phase: Phase, objective: Objective | None = None) -> list[Block]:
@@ -70,7 +94,7 @@ def build(config: Config, phase: Phase, objective: Objective | None = None) -> l
     return [
         block("normalise", partial(_normalise, config)),
         *(block(f"encoder/{layer.name}", partial(encoder_layer, layer)) for layer in model.encoder_layers()),
-        block("quantizer", partial(_quantize, config)),
+        block("quantizer", partial(quantize, config)),
         *([block("distillation/head", partial(_distil, config))] if config.distillation.teacher else []),
         *(block(f"decoder/{layer.name}", partial(_layer, layer)) for layer in model.decoder_config.decoder_layers()),
         block("rescale", partial(_rescale, config)),
@@ -81,6 +105,172 @@ def build(config: Config, phase: Phase, objective: Objective | None = None) -> l
             for member in discriminators
         ),
     ]
+
+
+def _normalise(config: Config, _: None, batch: Batch, context: Context) -> Array:
+    return normalise(config.model, batch.input)[0].astype(config.train.precision)
+
+
+def _layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
+    return layer.apply({"params": params or {}}, x)
+
+
+def _frozen_layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
+    return jax.lax.stop_gradient(_layer(layer, params, x, context))
+
+
+def _rescale(config: Config, _: None, x: Array, context: Context) -> Array:
+    batch = context.batch
+    decoded = config.model.decoder_config.finish(upcast(x))[:, : batch.target.shape[1]]
+    return rescale(decoded, normalise(config.model, batch.input)[1])
+
+
+def quantize(config: Config, params: Any, latents: Array, context: Context) -> Output:
+    """Gives the quantized latents and the quantizer's losses, and reports what its update and the metrics need."""
+    shared, positions = context.shared, context.batch.position
+    if config.train.freeze != "nothing":
+        params = jax.lax.stop_gradient(params)
+    keys = jax.random.wrap_key_data(shared.quantizer_keys)
+    step = TrainingStep(
+        keys,
+        positions,
+        config.train.batch_size,
+        shared.active.max(),
+        config.quantizer.skip_share,
+        config.quantizer.semantic_commitment,
+    )
+    variables = {"params": params or {}, **shared.quantizer}
+    run: Any = partial(config.model.build_quantizer().apply, variables, upcast(latents), method="quantize")
+    active = shared.active[positions]
+    result = run(active, step)
+    loss = jnp.zeros((), jnp.float32)
+    for name, value in result.losses.items():
+        loss += config.loss.commitment * value if name == "commitment" else value
+    values = result.values.astype(latents.dtype)
+    if distillation.is_active(config):
+        values = values, run(jnp.ones_like(active)).values
+    counts = usage.mean_counts(result.codes, active, config.model.codebook_size)
+    return Output(values, loss, {"statistics": result.statistics, "counts": counts, "losses": dict(result.losses)})
+
+
+def _distil(config: Config, head: Any, quantized: Any, context: Context) -> Any:
+    """Takes the latents from all codebooks, which it passes on, and from the first alone, which learn the teacher."""
+    if not distillation.is_active(config):
+        return quantized
+    values, first = quantized
+    first = jnp.where(context.shared.head_is_new, jax.lax.stop_gradient(first), first)
+    target = distillation.targets(config, context.shared.teacher, context.batch.input)
+    distance = distillation.loss(head, first, jax.lax.stop_gradient(target))
+    return Output(values, config.distillation.weight * distance, {"losses": {"distillation": distance}})
+
+
+def _loss_block(name: str, backward: Callable[[Any, Array, Context, Gradients], Backward]) -> Block:
+    """A block that passes the decoded audio on, and does all its work on the backward pass.
+
+    `backward` takes the block's weights, the decoded audio, the context, and the gradients of the later blocks' losses.
+    """
+
+    def rule(params: Any, decoded: Array, context: Context) -> tuple[Array, Callable[[Any], Backward]]:
+        return decoded, lambda later: backward(params, decoded, context, later or {})
+
+    return Block(name, rule)
+
+
+def _join_gradients(_: None, decoded: Array, context: Context, gradients: Gradients) -> Backward:
+    multipliers = context.shared.multipliers
+    weighted = (multiplier * gradients[name] for name, multiplier in multipliers.items())
+    joined = sum(weighted, jnp.zeros_like(decoded))
+    norms = {name: balancer.example_norm(gradients[name]) for name in multipliers}
+    return Backward(None, joined, report={"norms": norms})
+
+
+def _reconstruction(objective: Objective, _: None, decoded: Array, context: Context, later: Gradients) -> Backward:
+    values, gradients = {}, dict(later)
+    for name, loss in objective.reconstruction.items():
+        values[name], gradients[name] = jax.value_and_grad(loss)(decoded, context.batch.target)
+    return Backward(None, gradients, report={"losses": values})
+
+
+def _discriminate(
+    config: Config, network: Discriminator, count: int, params: Any, decoded: Array, context: Context, later: Gradients
+) -> Backward:
+    """One of `count` discriminators, whose losses are averaged or summed.
+
+    One pass over each audio serves both sides: the discriminator's loss reaches its weights, and the other two
+    losses reach the decoded audio.
+    """
+    shared = context.shared
+    decoded, target, later = _barrier((decoded, context.batch.target, later))
+
+    def score(params: Any, audio: Array) -> Any:
+        return network.apply({"params": params}, audio)
+
+    fake, pull_fake = jax.vjp(score, params, decoded)
+    real, pull_real = jax.vjp(lambda params: score(params, target), params)
+    terms = adversarial.terms(config.loss)
+    divisor = count if config.loss.adversarial_reduction == "mean" else 1
+
+    def audio_gradient(**weights: Any) -> Array:
+        """The gradient of a weighted sum of the named losses, in one backward pass."""
+
+        def loss(fake: Any) -> Array:
+            return jnp.array([weight * terms[name](fake, real) for name, weight in weights.items()]).sum()
+
+        return pull_fake(jax.grad(loss)(fake))[1] / divisor
+
+    gradients = dict(later)
+    for name, gradient in _adversarial_gradients(config, shared, audio_gradient).items():
+        gradients[name] = later.get(name, 0) + gradient
+
+    def weight_gradients() -> Any:
+        to_fake, to_real = jax.grad(terms["discriminator"], (0, 1))(fake, real)
+        return jax.tree.map(lambda a, b: (a + b) / divisor, pull_fake(to_fake)[0], pull_real(to_real)[0])
+
+    if config.discriminator.update_probability == 1:
+        grads = weight_gradients()
+    else:
+        zeros = partial(jax.tree.map, jnp.zeros_like, params)
+        grads = jax.lax.cond(shared.update_discriminator, weight_gradients, zeros)
+    losses = {name: term(fake, real) / divisor for name, term in terms.items()}
+    grads, gradients, losses = _barrier((grads, gradients, losses))
+    return Backward(grads, gradients, report={"losses": losses})
+
+
+def _barrier(values: Any) -> Any:
+    """On an accelerator, none of these is used until all are ready, so one discriminator ends before the next begins.
+
+    XLA would otherwise hold the feature maps of several at once. A CPU gains by running them side by side.
+    """
+    return platforms.choose(values, cpu=lambda values: values, gpu=jax.lax.optimization_barrier)
+
+
+def _adversarial_gradients(config: Config, shared: Shared, audio_gradient: Callable[..., Array]) -> Gradients:
+    """The gradient of each adversarial loss in use.
+
+    A step that does not measure their norms saves a backward pass. It gives the gradient of their weighted sum as the
+    adversarial loss's, and zero as the feature loss's, from which the balancer's multipliers make the same total.
+    """
+    if not may_share_a_pass(config, shared):
+        return {name: audio_gradient(**{name: 1}) for name in ADVERSARIAL if name in shared.multipliers}
+    # Every step needs one pass, which stays outside the condition: of the feature loss alone, or else of the sum.
+    feature_share = shared.multipliers["feature"] / shared.multipliers["adversarial"]
+    adversarial_weight = jnp.where(shared.measures_norms, 0, 1)
+    feature_weight = jnp.where(shared.measures_norms, 1, feature_share)
+    first_pass = audio_gradient(adversarial=adversarial_weight, feature=feature_weight)
+
+    def joined() -> Gradients:
+        return {"adversarial": first_pass, "feature": jnp.zeros_like(first_pass)}
+
+    def apart() -> Gradients:
+        return {"adversarial": audio_gradient(adversarial=1), "feature": first_pass}
+
+    # The usual case is the true branch, which is the one whose kernels a dry run counts.
+    return jax.lax.cond(jnp.logical_not(shared.measures_norms), joined, apart)
+
+
+def may_share_a_pass(config: Config, shared: Shared) -> bool:
+    """Whether the two adversarial losses share a backward pass in the steps that do not measure their norms."""
+    return config.loss.separate_norms_every > 1 and all(name in shared.multipliers for name in ADVERSARIAL)
 
 
 def cuts_for(config: Config, phase: Phase) -> tuple[str, ...] | None:
@@ -122,169 +312,3 @@ def total_losses(reports: Mapping[str, Any]) -> dict[str, Array]:
         for name, value in report.get("losses", {}).items():
             totals[name] = totals.get(name, 0) + value
     return totals
-
-
-def statistics_shapes(config: Config, params: Mapping[str, Any], batch: Batch, shared: Shared) -> Any:
-    """The shapes of the statistics that the quantizer's block reports, given those of the chain's arguments."""
-    shape = len(batch.audio), config.model.frames(config.clip_samples), config.model.latent_dim
-    latents = jax.ShapeDtypeStruct(shape, config.train.precision)
-
-    def statistics(params: Any, latents: Array, batch: Batch, shared: Shared) -> Any:
-        return _quantize(config, params, latents, Context(batch, shared)).report["statistics"]
-
-    return jax.eval_shape(statistics, params.get("quantizer"), latents, batch, shared)
-
-
-def _normalise(config: Config, _: None, batch: Batch, context: Context) -> Array:
-    return normalise(config.model, batch.audio)[0].astype(config.train.precision)
-
-
-def _layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
-    return layer.apply({"params": params or {}}, x)
-
-
-def _frozen_layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
-    return jax.lax.stop_gradient(_layer(layer, params, x, context))
-
-
-def _rescale(config: Config, _: None, x: Array, context: Context) -> Array:
-    original = context.batch.audio
-    return rescale(
-        config.model.decoder_config.finish(upcast(x))[:, : original.shape[1]], normalise(config.model, original)[1]
-    )
-
-
-def _quantize(config: Config, params: Any, latents: Array, context: Context) -> Output:
-    shared, positions = context.shared, context.batch.position
-    if config.train.freeze != "nothing":
-        params = jax.lax.stop_gradient(params)
-    keys = jax.random.wrap_key_data(shared.quantizer_keys)
-    step = TrainingStep(
-        keys,
-        positions,
-        config.train.batch_size,
-        shared.active.max(),
-        config.quantizer.skip_share,
-        config.quantizer.semantic_commitment,
-    )
-    variables = {"params": params or {}, **shared.quantizer}
-    quantize: Any = partial(config.model.build_quantizer().apply, variables, upcast(latents), method="quantize")
-    active = shared.active[positions]
-    result = quantize(active, step)
-    loss = jnp.zeros((), jnp.float32)
-    for name, value in result.losses.items():
-        loss += config.loss.commitment * value if name == "commitment" else value
-    values = result.values.astype(latents.dtype)
-    if distillation.is_active(config):
-        values = values, quantize(jnp.ones_like(active)).values
-    counts = usage.mean_counts(result.codes, active, config.model.codebook_size)
-    return Output(values, loss, {"statistics": result.statistics, "counts": counts, "losses": dict(result.losses)})
-
-
-def _distil(config: Config, head: Any, quantized: Any, context: Context) -> Any:
-    """Take what all codebooks and what the first alone give. Pass on the former, and compare the latter."""
-    if not distillation.is_active(config):
-        return quantized
-    values, first = quantized
-    first = jnp.where(context.shared.head_is_new, jax.lax.stop_gradient(first), first)
-    target = distillation.targets(config, context.shared.teacher, context.batch.audio)
-    distance = distillation.loss(head, first, jax.lax.stop_gradient(target))
-    return Output(values, config.distillation.weight * distance, {"losses": {"distillation": distance}})
-
-
-def _loss_block(name: str, backward: Callable[[Any, Array, Context, Gradients], Backward]) -> Block:
-    """A block that passes the decoded audio on, and does all its work on the backward pass."""
-
-    def rule(params: Any, decoded: Array, context: Context) -> tuple[Array, Callable[[Any], Backward]]:
-        return decoded, lambda later: backward(params, decoded, context, later or {})
-
-    return Block(name, rule)
-
-
-def _join_gradients(_: None, decoded: Array, context: Context, gradients: Gradients) -> Backward:
-    multipliers = context.shared.multipliers
-    weighted = (multiplier * gradients[name] for name, multiplier in multipliers.items())
-    joined = sum(weighted, jnp.zeros_like(decoded))
-    norms = {name: balancer.example_norm(gradients[name]) for name in multipliers}
-    return Backward(None, joined, report={"norms": norms})
-
-
-def _reconstruction(objective: Objective, _: None, decoded: Array, context: Context, later: Gradients) -> Backward:
-    values, gradients = {}, dict(later)
-    for name, loss in objective.reconstruction.items():
-        values[name], gradients[name] = jax.value_and_grad(loss)(decoded, context.batch.audio)
-    return Backward(None, gradients, report={"losses": values})
-
-
-def _discriminate(
-    config: Config, network: Discriminator, count: int, params: Any, decoded: Array, context: Context, later: Gradients
-) -> Backward:
-    """One of `count` discriminators, whose losses are averaged or summed.
-
-    One pass over each audio serves both sides: the discriminator's loss reaches its weights, and the other two
-    losses reach the decoded audio.
-    """
-    shared = context.shared
-    decoded, original, later = _together((decoded, context.batch.audio, later))
-
-    def score(params: Any, audio: Array) -> Any:
-        return network.apply({"params": params}, audio)
-
-    fake, pull_fake = jax.vjp(score, params, decoded)
-    real, pull_real = jax.vjp(lambda params: score(params, original), params)
-    terms = adversarial.terms(config.loss)
-    divisor = count if config.loss.adversarial_reduction == "mean" else 1
-
-    def to_audio(**factors: Any) -> Array:
-        """The gradient of a weighted sum of the named losses, in one backward pass."""
-
-        def loss(fake: Any) -> Array:
-            return jnp.array([factor * terms[name](fake, real) for name, factor in factors.items()]).sum()
-
-        return pull_fake(jax.grad(loss)(fake))[1] / divisor
-
-    gradients = dict(later)
-    for name, gradient in _each_gradient(to_audio, shared).items():
-        gradients[name] = later.get(name, 0) + gradient
-
-    def weight_gradients() -> Any:
-        to_fake, to_real = jax.grad(terms["discriminator"], (0, 1))(fake, real)
-        return jax.tree.map(lambda a, b: (a + b) / divisor, pull_fake(to_fake)[0], pull_real(to_real)[0])
-
-    if config.discriminator.update_probability == 1:
-        grads = weight_gradients()
-    else:
-        zeros = partial(jax.tree.map, jnp.zeros_like, params)
-        grads = jax.lax.cond(shared.update_discriminator, weight_gradients, zeros)
-    losses = {name: term(fake, real) / divisor for name, term in terms.items()}
-    grads, gradients, losses = _together((grads, gradients, losses))
-    return Backward(grads, gradients, report={"losses": losses})
-
-
-def _together(values: Any) -> Any:
-    """On an accelerator, none of these is used until all are ready, so one discriminator ends before the next begins.
-
-    XLA would otherwise hold the feature maps of several at once. A CPU gains by running them side by side.
-    """
-    return platforms.choose(values, cpu=lambda values: values, gpu=jax.lax.optimization_barrier)
-
-
-def _each_gradient(to_audio: Callable[..., Array], shared: Shared) -> Gradients:
-    """The gradients of the adversarial losses in use.
-
-    In a step that does not measure their norms, the adversarial loss's stands for both and the feature loss's is zero.
-    The balancer's multipliers then make the same sum of them.
-    """
-    if shared.span is None:
-        return {name: to_audio(**{name: 1}) for name in ADVERSARIAL if name in shared.multipliers}
-    measuring = shared.span > 0
-    ratio = shared.multipliers["feature"] / shared.multipliers["adversarial"]
-    first_pass = to_audio(adversarial=jnp.where(measuring, 0, 1), feature=jnp.where(measuring, 1, ratio))
-
-    def joined() -> Gradients:
-        return {"adversarial": first_pass, "feature": jnp.zeros_like(first_pass)}
-
-    def apart() -> Gradients:
-        return {"adversarial": to_audio(adversarial=1), "feature": first_pass}
-
-    return jax.lax.cond(shared.span == 0, joined, apart)

@@ -40,7 +40,7 @@ def check(config: Config, objective: Objective, warn: Callable[[str], None]) -> 
                 _check_discriminator(config, network)
         for name, loss in objective.reconstruction.items():
             if not is_built_in(type(loss)):
-                decoded, original = _noise(2, _BATCH, config.clip_samples, config.model.channels)
+                decoded, original = _noise(2, _BATCH, config.drawn_samples, config.model.channels)
                 _warn_unless_mean(f"the loss {name}", jax.jit(loss), (decoded, original), warn)
 
 
@@ -141,7 +141,7 @@ def _check_layer(layer: Layer, apply: Callable[..., Any], x: Any, y: Any) -> Non
 
 
 def _check_discriminator(config: Config, network: Discriminator) -> None:
-    audio = jax.ShapeDtypeStruct((_BATCH, config.clip_samples, config.model.channels), jnp.float32)
+    audio = jax.ShapeDtypeStruct((_BATCH, config.drawn_samples, config.model.channels), jnp.float32)
     output, variables = jax.eval_shape(network.init_with_output, jax.random.key(0), audio)
     require = _requiring(f"The discriminator {network.name}")
     paired = isinstance(output, tuple) and len(output) == 2 and isinstance(output[1], list | tuple)

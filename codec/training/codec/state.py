@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array
 
 from codec.config import Config, ModelConfig
-from codec.config.schema import DiscriminatorConfig
 from codec.data.clips import ClipSampler
 from codec.discriminators.ensemble import Ensemble
 from codec.formats.credit import Credit
@@ -22,7 +21,7 @@ from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 from codec.runs import models
 from codec.training import optimizers
-from codec.training.codec import distillation
+from codec.training.codec import chain, distillation
 from parallel.mesh import to_host
 
 Names = tuple[str, ...]
@@ -62,6 +61,16 @@ class TrainState(NamedTuple):
     skipped: Array
     """Steps dropped because something in them was not finite."""
 
+    @property
+    def moments(self) -> dict[str, Any]:
+        return {
+            "generator_optimizer": self.generator_optimizer,
+            "discriminator_optimizer": self.discriminator_optimizer,
+        }
+
+    def with_moments(self, moments: dict[str, Any]) -> "TrainState":
+        return self._replace(**moments)
+
 
 def assemble(config: Config, variables: Variables, discriminator: Variables, own_losses: Names = ()) -> TrainState:
     """The state before step 1, in float32 or, for comparing layouts, float64."""
@@ -86,9 +95,10 @@ def float_dtype(config: Config) -> np.dtype:
     return np.dtype(np.float64 if config.train.precision == "float64" else np.float32)
 
 
-def _initial_discriminator(settings: DiscriminatorConfig, samples: int, channels: int, key: Array) -> Variables:
-    audio = jnp.zeros((1, max(samples, *settings.windows, 1), channels), jnp.float32)
-    return Ensemble(settings).init(key, audio)["params"]
+def _initial_discriminator(config: Config, key: Array) -> Variables:
+    samples = max(config.drawn_samples, *config.discriminator.windows, 1)
+    audio = jnp.zeros((1, samples, config.model.channels), jnp.float32)
+    return Ensemble(config.discriminator).init(key, audio)["params"]
 
 
 @cache
@@ -98,8 +108,7 @@ def shapes(config: Config, own_losses: Names = ()) -> TrainState:
         Network(config.model, encoding).check()
 
     def build(key: Array) -> TrainState:
-        discriminator = _initial_discriminator(config.discriminator, config.clip_samples, config.model.channels, key)
-        return assemble(config, initial_variables(config.model, key), discriminator, own_losses)
+        return assemble(config, initial_variables(config.model, key), _initial_discriminator(config, key), own_losses)
 
     with jax.enable_x64(config.train.precision == "float64"):
         return jax.eval_shape(build, jax.random.key(0))
@@ -116,10 +125,10 @@ def initial(config: Config, sampler: ClipSampler, start: Start | None = None, ow
         discriminator = (start and start.discriminator) or _drawn_discriminator(config)
         if fits_quantizer(config):
             latents = _first_latents(config, variables, sampler)
-            own = _start_quantizer(model, start is not None, quantizer_variables(variables), keys[2], latents)
-            variables = with_quantizer_variables(variables, own)
+            fitted = _start_quantizer(model, start is not None, quantizer_variables(variables), keys[2], latents)
+            variables = with_quantizer_variables(variables, fitted)
         first = to_host(jax.jit(partial(assemble, config, own_losses=own_losses))(variables, discriminator))
-    if start:  # Its arrays stay in memory anyway, so they also serve in place of two copies.
+    if start:  # Its arrays stay in memory anyway, so the weights and their average share them and are not copied.
         weights = first.generator | jax.tree.map(partial(np.asarray, dtype=float_dtype(config)), variables["params"])
         first = first._replace(generator=weights, average=first.average._replace(generator=weights))
     return first
@@ -139,21 +148,20 @@ def with_first_discriminator(config: Config, state: TrainState) -> TrainState:
 
 
 def _first_keys(config: Config) -> Array:
-    """Those of the codec's weights, of the discriminator's, and of the quantizer's fit."""
+    """The random keys for the codec's weights, for the discriminator's, and for fitting the quantizer."""
     # The default generator takes three times as long to compile for so many shapes.
     return jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3)
 
 
 def _drawn_discriminator(config: Config) -> Variables:
-    draw = jax.jit(_initial_discriminator, static_argnums=(0, 1, 2))
-    return draw(config.discriminator, config.clip_samples, config.model.channels, _first_keys(config)[1])
+    return jax.jit(_initial_discriminator, static_argnums=0)(config, _first_keys(config)[1])
 
 
 def _first_latents(config: Config, variables: Variables, sampler: ClipSampler) -> np.ndarray:
     wanted, per_clip = config.quantizer.kmeans_frames, config.model.frames(config.clip_samples)
     pieces = []
     for first in range(0, -(-wanted // per_clip), _KMEANS_BATCH):
-        audio = sampler.batch(0, range(first, first + _KMEANS_BATCH))
+        audio = chain.batch_of(config, sampler.batch(0, range(first, first + _KMEANS_BATCH))).input
         pieces.append(np.asarray(_latents(config.model, variables["params"]["encoder"], audio)))
     return np.concatenate(pieces)[:wanted]
 
@@ -166,12 +174,12 @@ def _latents(config: ModelConfig, params: Variables, audio: Array) -> Array:
 
 
 @partial(jax.jit, static_argnums=(0, 1))
-def _start_quantizer(config: ModelConfig, trained: bool, own: Variables, key: Array, latents: Array) -> Variables:
-    return config.build_quantizer().start(own, key, latents, trained)
+def _start_quantizer(config: ModelConfig, trained: bool, variables: Variables, key: Array, latents: Array) -> Variables:
+    return config.build_quantizer().start(variables, key, latents, trained)
 
 
 def frozen_at_the_average(config: Config, state: TrainState) -> TrainState:
-    """Give the frozen parts the values of the run's model, whose tokens a freeze that begins on resuming must keep."""
+    """Set the frozen parts to their averages, so that a freeze which begins on resuming keeps the model's tokens."""
     if config.train.freeze == "nothing":
         return state
     codebook = {"codebook": state.average.codebook} if state.average.codebook else {}

@@ -1,11 +1,16 @@
-"""The codec's training step: draw, run the chain over the mesh, then update everything at once."""
+"""The codec's training step: draw what all devices share, run the chain of blocks over the mesh, and update.
 
-from functools import cached_property, partial
+Here every device holds the whole state, as in data-parallel training. `staged_step.py` divides the state over pipeline
+stages, and `local_steps.py` lets data shards step on their own. Both take the step that is written here.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from codec.config import Config
@@ -15,119 +20,66 @@ from codec.quantizers import usage
 from codec.training.codec import chain, distillation
 from codec.training.codec.chain import Batch, Shared
 from codec.training.codec.phases import Phase
-from codec.training.codec.placement import ByStage, Placement, StagedState, Whole, weights_by_block
 from codec.training.codec.state import TrainState, float_dtype, shapes
 from codec.training.codec.update import Measured, update
-from codec.training.layout.mesh_step import MeshStep, Metrics, State
+from codec.training.layout.mesh_step import MeshStep, Metrics
 from codec.wav2vec2.network import Wav2Vec2
 from parallel import Pipeline
-from parallel.mesh import stages_to_host, to_host
 from parallel.replicas import REPLICA
 
-_MEASURED_AT_FIRST = 100
+_EARLY_STEPS = 100
+"""The gradients' norms change fast in so many first steps of a phase, so each of those measures them."""
 
 
 class Step(MeshStep):
-    """The step of one phase on one mesh. On a mesh of replicas, it is the step of one replica."""
+    """The step of one phase on one mesh. `MeshStep` compiles `advance`, and the loop calls the result."""
+
+    config: Config
+    state_shapes: TrainState
 
     def __init__(self, config: Config, mesh: Mesh, phase: Phase, losses: OwnLosses | None = None) -> None:
-        self.config, self.phase, self._objective = config, phase, objective_of(config, losses)
         super().__init__(config, mesh, shapes(config, tuple(losses or ())))
-        self._weights = self._objective.in_use(phase is Phase.ADVERSARIAL)
-        self._constants = (distillation.teacher(config),)
-        self._has_discriminator = phase is not Phase.RECONSTRUCTION
+        self.phase, self._objective = phase, objective_of(config, losses)
+        self.loss_weights = self._objective.in_use(phase is Phase.ADVERSARIAL)
+        self.frozen = distillation.teacher(config)
 
-    @cached_property
-    def pipeline(self) -> Pipeline:
-        config, examples = self.config, self._examples
-        settings: dict[str, Any] = config.mesh.model_dump(include={"schedule", "chunks"})
-        settings["microbatches"] = self.microbatches
-        blocks = chain.build(config, self.phase, self._objective)
-        return Pipeline(blocks, self.mesh, *examples, cuts=chain.cuts_for(config, self.phase), **settings)
+    def advance(self, state: TrainState, clips: Array, number: Array, frozen: Any) -> tuple[TrainState, Metrics]:
+        state, metrics, _ = self.learn(state, self.batch_of(clips), number, frozen)
+        return state, metrics
 
-    @cached_property
-    def _examples(self) -> tuple[Any, ...]:
-        """The shapes of the pipeline's parameters, batch and shared values."""
-        clips = self.config.train.batch_size // self.mesh.shape.get(REPLICA, 1)
+    def batch_of(self, clips: Array) -> Batch:
+        return chain.batch_of(self.config, clips.astype(float_dtype(self.config)))
 
-        def arguments(state: TrainState, audio: Array, teacher: Wav2Vec2 | None) -> tuple[Any, ...]:
-            shared = self.draw(state, 1)._replace(teacher=teacher)
-            return weights_by_block(state, self._has_discriminator), self.batch_of(audio[:clips]), shared
+    def learn(
+        self, state: TrainState, batch: Batch, number: Array, teacher: Wav2Vec2 | None, local: bool = False
+    ) -> tuple[TrainState, Metrics, Any]:
+        """Returns the next state, the metrics and the quantizer's statistics. `local` is as in `update`."""
+        shared = self.draw(state, number, teacher)
+        _, grads, reports = self.pipeline(self.weights(state), batch, shared)
+        statistics = reports["quantizer"]["statistics"]
+        measured = Measured(grads, chain.total_losses(reports), reports["balancer"]["norms"], statistics)
+        state, metrics = update(self.config, self, state, measured, shared, number, local)
+        batch_usage = usage.batch_metrics(reports["quantizer"]["counts"] * len(batch.target))
+        return state, {f"codebook/{name}": value for name, value in batch_usage.items()} | metrics, statistics
 
-        return jax.eval_shape(arguments, self.state_shapes, self.audio_shape, *self._constants)
-
-    @cached_property
-    def placement(self) -> Placement:
-        if self.pipeline.weights is None:
-            return Whole(self.state_shapes, self._has_discriminator)
-        return ByStage(self.config, self.state_shapes, self._has_discriminator, self.mesh, self.pipeline.weights)
-
-    @property
-    def placed_shapes(self) -> State:
-        return self.placement.shapes
-
-    @cached_property
-    def shardings(self) -> State:
-        if not isinstance(self.placement, ByStage):
-            return super().shardings
-        specs = jax.tree.broadcast(self.placement.specs, self.placed_shapes)
-        return jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), specs)
-
-    @cached_property
-    def statistics_shapes(self) -> Any:
-        """Those of what the quantizer measures in a step."""
-        return chain.statistics_shapes(self.config, *self._examples)
-
-    @property
-    def trains_quantizer(self) -> bool:
-        return bool(self._weights) and self.config.train.freeze == "nothing"
-
-    def packed(self, state: State) -> State:
-        """A state in the form that the devices hold, which it may have already."""
-        if isinstance(self.placement, ByStage) and isinstance(state, TrainState):
-            return self.placement.pack(state)
-        return state
-
-    def place(self, state: State) -> State:
-        return super().place(self.packed(state))
-
-    def gather(self, state: State) -> TrainState:
-        if not isinstance(self.placement, ByStage):
-            return super().gather(state)
-        buffers = jax.tree.map(partial(stages_to_host, self.mesh), state[:3])
-        return self.placement.unpack(StagedState(*buffers, *to_host(state[3:])))
-
-    def needs_priming(self, state: State) -> bool:
-        """Whether the next call will only measure a norm that the balancer lacks, and change nothing else."""
-        known = (jax.device_get(state.balancer[name]).known for name in self._weights)
-        return self.config.loss.balancer and not all(known)
-
-    def draw(self, state: State, step: Array | int) -> Shared:
+    def draw(self, state: TrainState, number: Array | int, teacher: Wav2Vec2 | None = None) -> Shared:
         """What all microbatches of this step share. The random parts depend only on the seed and the step."""
-        config = self.config
-        keys = jax.random.split(jax.random.fold_in(jax.random.key(config.train.seed), step), 4)
+        config, weights = self.config, self.loss_weights
+        keys = jax.random.split(jax.random.fold_in(jax.random.key(config.train.seed), number), 4)
         if config.loss.balancer:
-            multipliers = balancer.multipliers(state.balancer, self._weights, config.loss.reference_batch)
+            multipliers = balancer.multipliers(state.balancer, weights, config.loss.reference_batch)
         else:
-            multipliers = {name: jnp.asarray(weight, float_dtype(config)) for name, weight in self._weights.items()}
+            multipliers = {name: jnp.asarray(weight, float_dtype(config)) for name, weight in weights.items()}
         return Shared(
-            state.quantizer,
-            self._draw_codebook_counts(keys[0]),
-            jax.random.key_data(keys[1:3]),
-            jax.random.uniform(keys[3], (), jnp.float32) < config.discriminator.update_probability,
-            multipliers,
-            span=self._span(state, step),
-            head_is_new=jnp.asarray(step <= config.distillation.warmup_steps),
+            quantizer=state.quantizer,
+            active=self._draw_codebook_counts(keys[0]),
+            quantizer_keys=jax.random.key_data(keys[1:3]),
+            update_discriminator=jax.random.uniform(keys[3], (), jnp.float32) < config.discriminator.update_probability,
+            multipliers=multipliers,
+            teacher=teacher,
+            norm_steps=self._norm_steps(state, number),
+            head_is_new=jnp.asarray(number <= config.distillation.warmup_steps),
         )
-
-    def _span(self, state: State, step: Array | int) -> Array | None:
-        """What `Shared.span` describes. The norms change fast at first, so every step measures them then."""
-        every = self.config.loss.separate_norms_every
-        if every == 1 or not set(ADVERSARIAL) <= self._weights.keys():
-            return None
-        known = jnp.array([state.balancer[name].known for name in ADVERSARIAL]).all()
-        early = step < Phase.starts(self.config).get(self.phase, 1) + _MEASURED_AT_FIRST
-        return jnp.where(early | ~known, 1, jnp.where(step % every == 0, every, 0)).astype(jnp.int32)
 
     def _draw_codebook_counts(self, key: Array) -> Array:
         """The number of codebooks for each example of the global batch."""
@@ -139,20 +91,65 @@ class Step(MeshStep):
         choice = jax.random.randint(key, (batch,) if settings.dropout_by_example else (), 0, len(counts), jnp.int32)
         return jnp.where(jnp.arange(batch) < int(batch * settings.dropout_share), counts[choice], counts[-1])
 
-    def batch_of(self, audio: Array) -> Batch:
-        return Batch(audio.astype(float_dtype(self.config)), jnp.arange(len(audio), dtype=jnp.int32))
+    def _norm_steps(self, state: TrainState, number: Array | int) -> Array:
+        """`Shared.norm_steps`. Every step measures early in a phase, and for as long as the balancer lacks a norm."""
+        every = self.config.loss.separate_norms_every
+        known = jnp.array([state.balancer[name].known for name in ADVERSARIAL]).all()
+        early = number < Phase.starts(self.config).get(self.phase, 1) + _EARLY_STEPS
+        return jnp.where(early | ~known, 1, jnp.where(number % every == 0, every, 0)).astype(jnp.int32)
 
-    def advance(self, state: State, audio: Array, step: Array, *constants: Any) -> tuple[State, Metrics]:
-        return self.learn(state, self.batch_of(audio), step, *constants, settle=True)[:2]
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """Takes the weights, a batch and the shared values, and returns the mean loss, gradients and reports."""
+        config = self.config
+        return Pipeline(
+            chain.build(config, self.phase, self._objective),
+            self.mesh,
+            *self.argument_shapes,
+            microbatches=self.microbatches,
+            cuts=chain.cuts_for(config, self.phase),
+            schedule=config.mesh.schedule,
+            chunks=config.mesh.chunks,
+        )
 
-    def learn(
-        self, state: State, batch: Batch, step: Array, *constants: Any, settle: bool
-    ) -> tuple[State, Metrics, Any]:
-        """The next state, the metrics and the quantizer's statistics. `settle` is as in `update`."""
-        shared = self.draw(state, step)._replace(teacher=constants[0])
-        _, grads, reports = self.pipeline(self.placement.weights(state), batch, shared)
-        statistics = reports["quantizer"]["statistics"]
-        measured = Measured(grads, chain.total_losses(reports), reports["balancer"]["norms"], statistics)
-        state, metrics = update(self.config, self.placement, state, measured, shared, step, settle)
-        of_the_batch = usage.batch_metrics(reports["quantizer"]["counts"] * len(batch.audio))
-        return state, {f"codebook/{name}": value for name, value in of_the_batch.items()} | metrics, statistics
+    @cached_property
+    def argument_shapes(self) -> tuple[dict[str, Any], Batch, Shared]:
+        """The shapes from which the pipeline is planned. With local steps, its batch is one replica's."""
+        size = self.config.train.batch_size // self.mesh.shape.get(REPLICA, 1)
+
+        def arguments(state: TrainState, clips: Array, teacher: Wav2Vec2 | None) -> tuple[Any, ...]:
+            return weights_by_block(state, self.phase), self.batch_of(clips[:size]), self.draw(state, 1, teacher)
+
+        return jax.eval_shape(arguments, self.state_shapes, self.clips_shape, self.frozen)
+
+    def prime(self, state: TrainState, clips: Array, number: int) -> TrainState:
+        return self(state, clips, number)[0] if self.needs_priming(state) else state
+
+    def needs_priming(self, state: TrainState) -> bool:
+        """Whether the next call will only measure a norm that the balancer lacks, and change nothing else."""
+        known = (jax.device_get(state.balancer[name]).known for name in self.loss_weights)
+        return self.config.loss.balancer and not all(known)
+
+    # How the step reaches the blocks' weights. With stages, these run on the stage that holds each block.
+
+    def weights(self, state: TrainState) -> Any:
+        return weights_by_block(state, self.phase)
+
+    def sum_over_blocks(self, function: Callable, grads: Any) -> Any:
+        return function(chain.by_network(grads))
+
+    def update_blocks(self, function: Callable, state: TrainState, grads: Any, scalars: Any) -> tuple[TrainState, Any]:
+        return function(state, chain.by_network(grads), scalars)
+
+    @property
+    def trained_fields(self) -> tuple[list[str], list[str]]:
+        """The placed state's fields that hold the weights which this phase trains, and those with their moments."""
+        if self.phase is Phase.RECONSTRUCTION:
+            return ["generator"], ["generator_optimizer"]
+        return ["generator", "discriminator"], ["generator_optimizer", "discriminator_optimizer"]
+
+
+def weights_by_block(state: TrainState, phase: Phase) -> dict[str, Any]:
+    """The parameters of the chain in this phase, by the names of its blocks."""
+    discriminator = {} if phase is Phase.RECONSTRUCTION else state.discriminator
+    return chain.by_block({**state.generator, "discriminator": discriminator})

@@ -13,16 +13,24 @@ from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
 from codec.training import optimizers, validation
-from codec.training.codec import contracts, distillation, local_steps
+from codec.training.codec import contracts, distillation
 from codec.training.codec import state as states
+from codec.training.codec.local_steps import LocalSteps
 from codec.training.codec.phases import Phase
+from codec.training.codec.staged_step import StagedStep
 from codec.training.codec.state import Start, TrainState
+from codec.training.codec.step import Step
 from codec.training.inputs import Inputs
 from codec.training.layout import memory, meshes
 from codec.training.layout.mesh_step import MeshStep
 from codec.training.report import comparison
 from codec.training.report.display import Display
 from codec.training.report.health import CodecHealth, FineTuneHealth
+from codec.training.task import Task
+from codec.training.validation import Occasion
+from parallel.mesh import DATA, STAGE
+from parallel.pipeline.packing import bytes_of
+from parallel.replicas import mesh_of_replicas
 
 _KMEANS_FRAMES_A_CODE = 4
 _LEARNING = {
@@ -32,8 +40,16 @@ _LEARNING = {
 }
 
 
+def build_step(config: Config, mesh: Mesh, phase: Phase, losses: OwnLosses | None = None) -> MeshStep:
+    """The step of this phase for the config's layout. One data shard has no other to sync with."""
+    kind = StagedStep if mesh.shape[STAGE] > 1 else Step
+    if config.mesh.sync_every > 1 and mesh.shape[DATA] > 1:
+        return LocalSteps(mesh, kind(config, mesh_of_replicas(mesh), phase, losses))
+    return kind(config, mesh, phase, losses)
+
+
 @dataclass(frozen=True)
-class CodecTask:
+class CodecTask(Task[TrainState]):
     config: Config
     start: Start | None = None
     losses: OwnLosses = field(default_factory=dict)
@@ -83,7 +99,7 @@ class CodecTask:
         display.say(f"Audio: {model.describe_audio()}, at {model.describe_bandwidths()} kbps.")
         # Codebooks that the optimiser trains are among the parameters.
         sizes = f"{weights:,} parameters" + (f" and {codes:,} codebook values" if codes else "")
-        display.say(f"Model: {sizes} ({(weights + codes) / 25e4:.1f} MB).")
+        display.say(f"Model: {sizes} ({4 * (weights + codes) / 1e6:.1f} MB).")
         if self.config.train.precision == "bfloat16":
             display.say("Convolutions and LSTMs train in bfloat16 (train.precision).")
         if obstacle := transformers.obstacle(model):
@@ -116,7 +132,10 @@ class CodecTask:
         model, frames = self.config.model, self.config.quantizer.kmeans_frames
         latents, distances = frames * model.latent_dim * 4, frames * model.codebook_size * 4
         kmeans = memory.Need(f"k-means on {frames:,} frames", "quantizer.kmeans_frames", 2 * latents + distances)
-        needs = memory.of_state_and_batch(self.config, self.shapes())
+        shapes, keys = self.shapes(), model.size_keys
+        if bytes_of(shapes.discriminator) > bytes_of(shapes.generator):
+            keys = "discriminator.filters, or the sizes in discriminator.extra"
+        needs = memory.of_state_and_batch(self.config, shapes, keys, self.config.mesh.stages)
         return [*needs, kmeans] if states.fits_quantizer(self.config) else needs
 
     def mesh(self) -> Mesh:
@@ -148,13 +167,13 @@ class CodecTask:
         return state
 
     def step(self, mesh: Mesh, number: int) -> MeshStep:
-        return local_steps.step_for(self.config, mesh, Phase.at(self.config, number), self.losses)
+        return build_step(self.config, mesh, Phase.at(self.config, number), self.losses)
 
     def health(self, run: Run, skipped: int, warn: Callable[[str], None]) -> CodecHealth:
         fine_tuning = self.start or (run.steps() and run.init())
         return (FineTuneHealth if fine_tuning else CodecHealth)(self.config, skipped, warn)
 
-    def validate(self, state: TrainState, occasion: validation.Occasion) -> Callable[[], None]:
+    def validate(self, state: TrainState, occasion: Occasion) -> Callable[[], None]:
         limit = self.config.train.stop_if_worse_by if occasion.step < self.config.train.steps else None
         return validation.validate(states.averaged_model(self.config, state), occasion, self._baseline, limit)
 

@@ -1,10 +1,8 @@
-"""From what a global batch measured to the next state. Every layout does this alike, outside the pipeline.
+"""The update: from a global batch's gradients and statistics to the next state. Every layout does this alike."""
 
-The functions that take a `TrainState` work on any subset of the blocks, so that each stage can update its own.
-"""
-
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -18,10 +16,9 @@ from codec.losses.objective import ADVERSARIAL
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 from codec.training import optimizers
-from codec.training.codec.chain import Shared
-from codec.training.codec.placement import Placement
+from codec.training.codec.chain import Shared, may_share_a_pass
 from codec.training.codec.state import TrainState
-from codec.training.layout.mesh_step import Metrics, State
+from codec.training.layout.mesh_step import Metrics
 from parallel.pipeline.averaging import SMALL_ARRAY
 
 
@@ -29,7 +26,7 @@ class Measured(NamedTuple):
     """Means over the global batch."""
 
     grads: Any
-    """Placed as the weights are."""
+    """As the pipeline returns them."""
     losses: dict[str, Array]
     norms: dict[str, Array]
     """The size of each loss's gradient at the decoder's output."""
@@ -37,7 +34,20 @@ class Measured(NamedTuple):
     """The quantizer's own."""
 
 
-class _Given(NamedTuple):
+class Placement(Protocol):
+    """Runs functions where the blocks' weights lie. That is one plain call, or with stages one call on each stage."""
+
+    def sum_over_blocks(self, function: Callable, grads: Any) -> Any:
+        """The sum of `function(gradients by network)` over the stages."""
+
+    def update_blocks(self, function: Callable, state: TrainState, grads: Any, scalars: Any) -> tuple[TrainState, Any]:
+        """`function(state, gradients by network, scalars)` returns the blocks' next state, and a value that is summed.
+
+        It must use no other traced array, since JAX cannot close over one in a `shard_map` within another.
+        """
+
+
+class _Scalars(NamedTuple):
     """What the update of any block needs to know about the whole step."""
 
     step: Array
@@ -48,50 +58,65 @@ class _Given(NamedTuple):
 
 
 def update(
-    config: Config, placement: Placement, state: State, measured: Measured, shared: Shared, step: Array, settle: bool
-) -> tuple[State, Metrics]:
-    """Without `settle`, no code is replaced and the averaged weights stay. Local steps leave both to a meeting."""
-    dtype, adversarial = state.average.weight.dtype, "discriminator" in measured.losses
-    generator_norm, discriminator_norm = jnp.sqrt(placement.add_up(partial(_squared_norms, dtype), measured.grads))
+    config: Config,
+    placement: Placement,
+    state: TrainState,
+    measured: Measured,
+    shared: Shared,
+    step: Array,
+    local: bool,
+) -> tuple[TrainState, Metrics]:
+    """Apply the optimisers, update the quantizer and move the averages. Returns the next state and the metrics.
+
+    A step in which anything is not finite is discarded. A `local` step leaves dead codes and averages to the next sync.
+    """
+    dtype, has_discriminator = state.average.weight.dtype, "discriminator" in measured.losses
+    squared_norms = placement.sum_over_blocks(partial(_squared_norms, dtype), measured.grads)
+    generator_norm, discriminator_norm = jnp.sqrt(squared_norms)
     finite = jnp.isfinite(generator_norm + discriminator_norm + optax.tree.norm(measured._replace(grads={})))
     # An update from an empty norm would wreck Adam's moments for hundreds of steps, so that step only measures.
     known = jnp.array([state.balancer[name].known for name in shared.multipliers], bool)
     primed = known.all() | (not config.loss.balancer)
     rate = config.optimizer.learning_rate * optimizers.schedule(config, step)
-    norms, logged_norms = _running_norms(config, state.balancer, measured.norms, shared.span)
+    running_norms, logged_norms = _running_norms(config, state.balancer, measured.norms, shared)
     quantizer = config.model.build_quantizer()
-    settings = config.quantizer if settle else config.quantizer.model_copy(update={"replace_below": 0.0})
+    settings = config.quantizer.model_copy(update={"replace_below": 0.0}) if local else config.quantizer
     update_quantizer = partial(quantizer.update, state.quantizer, measured.statistics, settings)
     # With adversarial losses only, the codec has nothing to learn from while the discriminator warms up.
-    learns = bool(shared.multipliers)
+    codec_learns = bool(shared.multipliers)
 
-    def update_blocks(own: TrainState, grads: Variables, given: _Given) -> tuple[TrainState, Array]:
+    def update_weights(state: TrainState, grads: Variables, scalars: _Scalars) -> tuple[TrainState, Array]:
         grads, squared_change = dict(grads), jnp.zeros((), dtype)
-        discriminator = grads.pop("discriminator", {})
-        if learns:
-            own, squared_change = _update_generator(config, own, grads, given)
-        if adversarial:
-            own = _update_discriminator(config, own, discriminator, given)
-        return (average_weights(config, own) if settle else own), squared_change
+        discriminator_grads = grads.pop("discriminator", {})
+        if codec_learns:
+            state, squared_change = _update_generator(config, state, grads, scalars)
+        if has_discriminator:
+            state = _update_discriminator(config, state, discriminator_grads, scalars)
+        return (state if local else average_weights(config, state)), squared_change
 
-    def apply() -> tuple[State, Metrics]:
-        given = _Given(step, rate, generator_norm, discriminator_norm, shared.update_discriminator)
-        new, squared_change = placement.change(update_blocks, state._replace(balancer=norms), measured.grads, given)
+    def apply() -> tuple[TrainState, Metrics]:
+        scalars = _Scalars(step, rate, generator_norm, discriminator_norm, shared.update_discriminator)
+        new = state._replace(balancer=running_norms)
+        new, squared_change = placement.update_blocks(update_weights, new, measured.grads, scalars)
         updated = update_quantizer()
         events = {f"codebook/{name}": value for name, value in updated.metrics.items()}
-        if learns and config.train.freeze == "nothing":
+        if codec_learns and config.train.freeze == "nothing":
             new, restarted = new._replace(quantizer=updated.state), updated.restarted
         else:
             events, restarted = jax.tree.map(jnp.zeros_like, events), None
-        if settle:
+        if not local:
             new = average_codebook(config, new, restarted)
         return new, events | {"train/update_norm": jnp.sqrt(squared_change)}
 
-    def discard() -> tuple[State, Metrics]:
-        first = {name: _choose(finite & ~old.known, norms[name], old) for name, old in state.balancer.items()}
+    def discard() -> tuple[TrainState, Metrics]:
+        """Change nothing but the count of skipped steps, and the norms that the balancer lacked."""
+        norms = {
+            name: jax.tree.map(partial(jnp.where, finite & ~old.known), running_norms[name], old)
+            for name, old in state.balancer.items()
+        }
         events = jax.eval_shape(lambda: dict(update_quantizer().metrics))
         zeros = {f"codebook/{name}": jnp.zeros_like(value) for name, value in events.items()}
-        kept = state._replace(balancer=first, skipped=state.skipped + ~finite)
+        kept = state._replace(balancer=norms, skipped=state.skipped + ~finite)
         return kept, zeros | {"train/update_norm": jnp.zeros((), dtype)}
 
     new, events = platforms.cond(primed & finite, apply, discard)
@@ -105,26 +130,26 @@ def update(
         "codebook/active": shared.active.mean(dtype=jnp.float32),
         "train/learning_rate": rate,
         "train/gradient_norm": generator_norm,
-        "train/discriminator_updated": shared.update_discriminator & adversarial,
+        "train/discriminator_updated": shared.update_discriminator & has_discriminator,
         "train/skipped": new.skipped,
     }
 
 
 def _running_norms(
-    config: Config, before: balancer.Balancer, norms: dict[str, Array], span: Array | None
+    config: Config, before: balancer.Balancer, norms: dict[str, Array], shared: Shared
 ) -> tuple[balancer.Balancer, dict[str, Array]]:
     """The balancer's next state, and the norms to log. A norm that the step did not measure is logged as its mean."""
     decay = config.loss.balancer_decay
     after = balancer.update(before, norms, decay)
-    if span is None:
+    if not may_share_a_pass(config, shared):
         return after, norms
-    seldom = balancer.update(before, norms, decay, span)
-    means = {name: jnp.where(span > 0, norms[name], before[name].mean) for name in ADVERSARIAL}
-    return after | {name: seldom[name] for name in ADVERSARIAL}, norms | means
+    at_intervals = balancer.update(before, norms, decay, steps=shared.norm_steps)
+    logged = {name: jnp.where(shared.measures_norms, norms[name], before[name].mean) for name in ADVERSARIAL}
+    return after | {name: at_intervals[name] for name in ADVERSARIAL}, norms | logged
 
 
 def _squared_norms(dtype: Any, grads: Variables) -> Array:
-    """Of the codec's gradients, and of the discriminator's."""
+    """The squared norm of the codec's gradients, and that of the discriminator's."""
     generator = dict(grads)
     discriminator = generator.pop("discriminator", {})
     return jnp.array([_squared_norm(generator), _squared_norm(discriminator)], dtype)
@@ -137,20 +162,22 @@ def _squared_norm(tree: Any) -> Array:
     return optax.tree.norm([small, *(leaf for leaf in leaves if leaf.size >= SMALL_ARRAY)], squared=True)
 
 
-def _update_generator(config: Config, state: TrainState, grads: Variables, given: _Given) -> tuple[TrainState, Array]:
+def _update_generator(
+    config: Config, state: TrainState, grads: Variables, scalars: _Scalars
+) -> tuple[TrainState, Array]:
     """Apply the codec's optimiser. Also returns the squared norm of the change."""
-    optimizer = optimizers.for_generator(config, given.generator_norm)
+    optimizer = optimizers.for_generator(config, scalars.generator_norm)
     trained = optimizers.trained(config, state.generator)
     direction, moments = optimizer.update(optimizers.trained(config, grads), state.generator_optimizer, trained)
-    change = optax.tree.scale(given.rate, direction)
+    change = optax.tree.scale(scalars.rate, direction)
     weights: Any = state.generator | optax.apply_updates(trained, change)  # type: ignore[operator]
-    squared_change = jnp.asarray(_squared_norm(change), given.generator_norm.dtype)
+    squared_change = jnp.asarray(_squared_norm(change), scalars.generator_norm.dtype)
     return state._replace(generator=weights, generator_optimizer=moments), squared_change
 
 
-def _update_discriminator(config: Config, state: TrainState, grads: Variables, given: _Given) -> TrainState:
-    optimizer = optimizers.for_discriminator(config, given.discriminator_norm)
-    share = optimizers.schedule(config, given.step, config.discriminator.start_step or 1)
+def _update_discriminator(config: Config, state: TrainState, grads: Variables, scalars: _Scalars) -> TrainState:
+    optimizer = optimizers.for_discriminator(config, scalars.discriminator_norm)
+    share = optimizers.schedule(config, scalars.step, config.discriminator.start_step or 1)
 
     def learn() -> tuple[Any, Any]:
         direction, moments = optimizer.update(grads, state.discriminator_optimizer, state.discriminator)
@@ -158,33 +185,29 @@ def _update_discriminator(config: Config, state: TrainState, grads: Variables, g
         return optax.apply_updates(state.discriminator, change), moments
 
     before = state.discriminator, state.discriminator_optimizer
-    weights, moments = platforms.cond(given.update_discriminator, learn, lambda: before)
+    weights, moments = platforms.cond(scalars.update_discriminator, learn, lambda: before)
     return state._replace(discriminator=weights, discriminator_optimizer=moments)
 
 
 def average_weights(config: Config, state: TrainState, steps: Array | int = 1) -> TrainState:
     """Move the averaged weights, as if the weights had been what they are now for so many steps."""
-    generator = _moved(config, state.average.generator, state.generator, state.average.weight, steps)[0]
+    generator = _moving_average(config, state.average.generator, state.generator, state.average.weight, steps)[0]
     return state._replace(average=state.average._replace(generator=generator))
 
 
-def average_codebook(config: Config, state: State, restarted: Any, steps: Array | int = 1) -> State:
-    """The same for the codebook. This also counts the steps, so it comes after `average_weights`."""
+def average_codebook(config: Config, state: TrainState, restarted: Any, steps: Array | int = 1) -> TrainState:
+    """Move the averaged codebook likewise. This also counts the steps, so it comes after `average_weights`."""
     latest = state.quantizer.get("codebook", {})
-    codebook, weight = _moved(config, state.average.codebook, latest, state.average.weight, steps)
+    codebook, weight = _moving_average(config, state.average.codebook, latest, state.average.weight, steps)
     if restarted is not None:
         # Halfway between a dead code and its replacement there is no data.
         codebook = jax.tree.map(jnp.where, restarted, latest, codebook)
     return state._replace(average=state.average._replace(codebook=codebook, weight=weight))
 
 
-def _moved(config: Config, average: Any, latest: Any, weight: Array, steps: Array | int) -> tuple[Any, Array]:
+def _moving_average(config: Config, average: Any, latest: Any, weight: Array, steps: Array | int) -> tuple[Any, Array]:
     """The new average, and the sum of the decayed weights of all steps in it."""
     decay = config.optimizer.average_decay
     added = (1 - decay**steps) / (1 - decay)
     weight = (decay**steps * weight + added).astype(weight.dtype)
     return jax.tree.map(lambda old, new: old + (new - old) / (weight / added), average, latest), weight
-
-
-def _choose(condition: Array, new: Any, old: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)

@@ -12,7 +12,7 @@ from codec.runs import folder, history
 from codec.runs.folder import Run
 from codec.runs.history import Command
 from codec.training.language.task import LanguageTask
-from codec.training.request import data_keys, own_data
+from codec.training.request import data_keys, inherited_data
 
 
 def default_folder(model: str) -> Path:
@@ -23,7 +23,10 @@ def default_folder(model: str) -> Path:
 def task(
     model: str, preset: str | None, overrides: Sequence[str], data: Mapping[str, Any], run: Run, own_folder: bool
 ) -> tuple[LanguageTask, Run, Command]:
-    """With `own_folder`, the user named none, and each of a run's models gets one for its language model."""
+    """The task, its run and the command.
+
+    `own_folder` says that the user named no folder. If `run` has learnt other codebooks, a new one is then made.
+    """
     codec, home, in_run = loading.load(model, preset), _home(model), loading.locate(model) is not None
     books = codec.fingerprint.codebooks
     if not native.is_folder(home):
@@ -33,7 +36,9 @@ def task(
     if own_folder and in_run and run.exists() and run.record().config.get("books") != books:
         run = folder.for_training(f"{run}-{books}")
     given = data_keys(data, overrides)
-    config = resolve_language(codec.config, overrides, {"books": books, "data": own_data(run, {}, given) | dict(data)})
+    config = resolve_language(
+        codec.config, overrides, {"books": books, "data": inherited_data(run, {}, given) | dict(data)}
+    )
     name = model if in_run else str(home)
     return LanguageTask(history.with_absolute_sources(config), codec, home, name), run, Command(None, given)
 

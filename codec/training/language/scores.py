@@ -24,20 +24,22 @@ def bits_a_code(
     params: Any,
     segments: Sequence[np.ndarray],
     used: int,
-    go_on: Callable[[], None] = lambda: None,
+    check_stop: Callable[[], None] = lambda: None,
 ) -> dict[str, float]:
     """The mean cost of the first `used` codebooks of [frames, codebooks] segments, in integers and in floats."""
-    exact = _integer_bits(config, params, [codes[:, :used] for codes in segments], go_on)
+    exact = _integer_bits(config, params, [codes[:, :used] for codes in segments], check_stop)
     placed, longest, floats = jax.device_put(params), max(map(len, segments)), 0.0
     for codes in segments:
-        go_on()
+        check_stop()
         cost = _float_bits(config, placed, fit(codes, longest)[None], np.array([used]))
         floats += float(np.asarray(cost)[0, : len(codes), :used].sum())
     count = used * sum(map(len, segments))
     return {"bits": exact / count, "float_bits": floats / count}
 
 
-def _integer_bits(config: LanguageRun, params: Any, segments: Sequence[np.ndarray], go_on: Callable[[], None]) -> float:
+def _integer_bits(
+    config: LanguageRun, params: Any, segments: Sequence[np.ndarray], check_stop: Callable[[], None]
+) -> float:
     """What the range coder would take for the segments, without its last word or two."""
     span, weights = config.lm.frames, jax.device_put(predictor.to_integers(params))
     # Each segment starts without a past.
@@ -46,7 +48,7 @@ def _integer_bits(config: LanguageRun, params: Any, segments: Sequence[np.ndarra
     frames = np.flatnonzero(history[:, 0] >= 0)
     total = 0.0
     for first in range(0, len(frames), _FRAMES):
-        go_on()
+        check_stop()
         chosen = frames[first : first + _FRAMES]
         windows = history[chosen[:, None] + np.arange(-span, 1)]
         with jax.enable_x64(True):

@@ -20,6 +20,13 @@ class LanguageState(NamedTuple):
     optimizer: Any
     skipped: Array
 
+    @property
+    def moments(self) -> Any:
+        return self.optimizer
+
+    def with_moments(self, moments: Any) -> "LanguageState":
+        return self._replace(optimizer=moments)
+
 
 def networks(config: LanguageRun) -> tuple[Summariser, Predictor]:
     size = config.model.codebook_size
@@ -40,7 +47,10 @@ def shapes(config: LanguageRun) -> LanguageState:
 
 
 def initial(config: LanguageRun, centroids: np.ndarray) -> LanguageState:
-    """The tables start from the codebooks, so that near codes are near from the first step and sums are latents."""
+    """Random weights, but for the embeddings, which start from the [codebooks, size, dim] `centroids`.
+
+    Similar codes then have similar embeddings from the first step, and a frame's embeddings add up to its latents.
+    """
     with platforms.on_the_cpu():  # An accelerator draws other numbers from the same key.
         state = to_host(jax.jit(partial(_random, config))(jax.random.key(config.train.seed, impl="rbg")))
     centroids = np.asarray(centroids[: config.codebooks], float)

@@ -30,11 +30,11 @@ def chain(config: LanguageRun) -> list[Block]:
     def summarise(params: Any, codes: Array, context: Context) -> Any:
         return codes, summariser.apply({"params": params}, codes, context.batch.used)
 
-    def guess(params: Any, given: Any, context: Context) -> Output:
-        used = context.batch.used
+    def guess(params: Any, summarised: Any, context: Context) -> Output:
+        (codes, summary), used = summarised, context.batch.used
         counted = jnp.arange(config.codebooks) < used[:, None]
-        logits: Any = guesser.apply({"params": params}, *given[1])
-        return Output(None, jnp.mean(jnp.sum(counted * bits(logits, given[0]).mean(1), -1) / used))
+        logits: Any = guesser.apply({"params": params}, *summary)
+        return Output(None, jnp.mean(jnp.sum(counted * bits(logits, codes).mean(1), -1) / used))
 
     return [block("codec", partial(_encode, config)), block("summariser", summarise), block("guesser", guess)]
 
@@ -54,32 +54,31 @@ def _encode(config: LanguageRun, _: None, batch: Batch, context: Context) -> Arr
 
 
 class LanguageStep(MeshStep):
+    config: LanguageRun
+
     def __init__(self, config: LanguageRun, mesh: Mesh, codec: Variables) -> None:
         super().__init__(config, mesh, shapes(config))
-        self.config = config
-        encoder = for_coding(config.model, codec) | {
-            "params": {name: own for name, own in codec["params"].items() if name != "decoder"}
-        }
-        self._constants = (encoder,)
+        without_decoder = {name: params for name, params in codec["params"].items() if name != "decoder"}
+        self.frozen = for_coding(config.model, codec) | {"params": without_decoder}
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        settings, batch = self.config.mesh, jax.eval_shape(self._batch, self.audio_shape, 1)
+        settings, batch = self.config.mesh, jax.eval_shape(self._batch, self.clips_shape, 1)
         return Pipeline(
             chain(self.config),
             self.mesh,
             shapes(self.config).params,
             batch,
-            self._constants[0],
+            self.frozen,
             microbatches=self.microbatches,
             cuts=settings.cuts,
             schedule=settings.schedule,
             chunks=settings.chunks,
         )
 
-    def advance(self, state: LanguageState, audio: Array, step: Array, *codec: Any) -> tuple[LanguageState, Metrics]:
+    def advance(self, state: LanguageState, audio: Array, step: Array, codec: Any) -> tuple[LanguageState, Metrics]:
         config, pipeline = self.config, self.pipeline
-        loss, placed, _ = pipeline(pipeline.place(state.params), self._batch(audio, step), codec[0])
+        loss, placed, _ = pipeline(pipeline.place(state.params), self._batch(audio, step), codec)
         grads, rate = pipeline.gather(placed), config.optimizer.learning_rate * optimizers.schedule(config, step)
         norm = optax.tree.norm(grads)
 

@@ -26,11 +26,11 @@ from codec.training.language.state import LanguageState
 from codec.training.language.step import LanguageStep, chain
 from codec.training.layout import memory, meshes
 from codec.training.report.display import Display
-from codec.training.report.health import Health
+from codec.training.task import Task
 
 
 @dataclass(frozen=True)
-class LanguageTask:
+class LanguageTask(Task[LanguageState]):
     config: LanguageRun
     codec: Model
     home: Path
@@ -40,7 +40,6 @@ class LanguageTask:
     _segments: list[np.ndarray] = field(default_factory=list, init=False, compare=False)
     """The codes of the validation clips, from the first validation on. The codec does not change."""
     fixed_keys = ("model.", "lm.", "books", "optimizer.name")
-    float64 = False
 
     @property
     def phases(self) -> dict[int, str]:
@@ -52,10 +51,10 @@ class LanguageTask:
         display.say(f"Language model: {weights:,} parameters ({2 * weights / 1e6:.1f} MB in integers).")
 
     def needs(self) -> list[memory.Need]:
-        return memory.of_state_and_batch(self.config, self.shapes())
+        return memory.of_state_and_batch(self.config, self.shapes(), "lm.width or lm.embedding")
 
     def mesh(self) -> Mesh:
-        return meshes.checked_mesh(self.config, [([block.name for block in chain(self.config)], self.config.mesh.cuts)])
+        return meshes.checked_mesh(self.config, [(chain(self.config), self.config.mesh.cuts)])
 
     def shapes(self) -> LanguageState:
         return states.shapes(self.config)
@@ -63,36 +62,20 @@ class LanguageTask:
     def begin(self, inputs: Inputs, display: Display) -> LanguageState:
         return states.initial(self.config, apply_quantizer(self.config.model, self.codec.variables, "embeddings"))
 
-    def for_checkpoint(self, state: LanguageState) -> LanguageState:
-        return state
-
-    def from_checkpoint(self, state: LanguageState) -> LanguageState:
-        return state
-
     def step(self, mesh: Mesh, number: int) -> LanguageStep:
         return LanguageStep(self.config, mesh, self.codec.variables)
 
-    def health(self, run: Run, skipped: int, warn: Callable[[str], None]) -> Health:
-        return Health(skipped, warn)
-
     def validate(self, state: LanguageState, occasion: validation.Occasion) -> Callable[[], None]:
-        model, scores = self.config.model, {}
+        model, segments, scores = self.config.model, [], {}
         if not self._segments:
-            batches = [batch for _, batch in validation.encode_in_batches(self.codec, occasion)]
-            self._segments.extend(
-                codes for batch in batches for item in batch.values() for codes in split_codes(model, item)
-            )
+            for _, batch in validation.encode_in_batches(self.codec, occasion.clips, occasion.check_stop):
+                segments += [codes for encoded in batch.values() for codes in split_codes(model, encoded)]
+            self._segments.extend(segments)
         for bandwidth in model.bandwidths:
             used = model.codebooks_at(bandwidth)
-            costs = bits_a_code(self.config, state.params, self._segments, used, occasion.go_on)
+            costs = bits_a_code(self.config, state.params, self._segments, used, occasion.check_stop)
             scores |= {validation.key(name, bandwidth): cost for name, cost in costs.items()}
         return partial(occasion.logs.scalars, VALIDATION, occasion.step, scores)
-
-    def keeps(self, number: int) -> bool:
-        return False
-
-    def keep_start(self, state: LanguageState, run: Run) -> None:
-        pass
 
     def export(self, state: LanguageState, number: int, run: Run) -> None:
         """Store the language model if it is finished. The folder keeps every one that may have written a file."""

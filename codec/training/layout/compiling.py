@@ -26,10 +26,11 @@ def compiled_step(
     phase = task.phases[max(first for first in task.phases if first <= number)]
     count = microbatches.fewest_that_may_fit(config, mesh, accelerator.limit if accelerator else math.inf)
     while True:
-        step = replace(task, config=microbatches.fixed(config, count)).step(mesh, number)  # type: ignore[type-var]
+        step = replace(task, config=microbatches.fixed(config, count)).step(mesh, number)
         say(f"Compiling step {number} for {meshes.describe(config, mesh, count=step.microbatches)}: {phase}.")
         try:
-            need = memory.of_step(step.compiled, len(mesh.local_devices))
+            need = memory.of_step(step.compile(), len(mesh.local_devices))
+            memory.return_freed()
             problem, excess = memory.shortage([need], accelerator), memory.share(need, accelerator) / _LARGEST_SHARE
         except DoesNotFit as error:
             problem, excess = str(error), 2

@@ -16,10 +16,12 @@ import psutil
 
 from codec.config.run import RunConfig
 from codec.errors import CodecError
+from codec.training.layout.mesh_step import State
 from parallel.pipeline.packing import bytes_of
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _LARGE_STATE_BYTES = 1 << 29
+_BATCH_KEYS = "train.batch_size, or raise mesh.microbatches"
 
 
 class Need(NamedTuple):
@@ -44,28 +46,17 @@ def local_accelerator() -> Accelerator | None:
     return None if device.platform == "cpu" else Accelerator(device.device_kind, limit)
 
 
-def of_state_and_batch(config: RunConfig, shapes: Any) -> list[Need]:
+def of_state_and_batch(config: RunConfig, shapes: State, size_keys: str, stages: int = 1) -> list[Need]:
+    """`size_keys` are those that shrink the state, and `stages` is the number of devices that it is divided over."""
     shards, devices = _shards_and_local_devices(config)
-    moments = bytes_of([value for name, value in shapes._asdict().items() if name.endswith("optimizer")])
-    whole = bytes_of(shapes)
-    placed = whole - moments + moments // (shards if config.mesh.shard_optimizer else 1)
-    if not hasattr(config, "lm"):
-        placed //= config.mesh.stages
-    batch = config.train.batch_size * config.clip_samples * config.model.channels * 4
+    whole, moments = bytes_of(shapes), bytes_of(shapes.moments)
+    placed = (whole - moments + moments // (shards if config.mesh.shard_optimizer else 1)) // stages
+    batch = config.train.batch_size * config.drawn_samples * config.model.channels * 4
     clips = f"a batch of {config.train.batch_size:,} clips"
     return [
-        Need("the weights with their optimiser's moments", _size_keys(config, shapes), whole, placed, devices),
+        Need("the weights with their optimiser's moments", size_keys, whole, placed, devices),
         Need(clips, "train.batch_size", batch // jax.process_count(), batch // shards, devices),
     ]
-
-
-def _size_keys(config: RunConfig, shapes: Any) -> str:
-    """The keys that shrink the largest network of the run."""
-    if hasattr(config, "lm"):
-        return "lm.width or lm.embedding"
-    if bytes_of(shapes.discriminator) > bytes_of(shapes.generator):
-        return "discriminator.filters, or the sizes in discriminator.extra"
-    return config.model.size_keys
 
 
 def of_activations(config: RunConfig) -> Need:
@@ -73,15 +64,13 @@ def of_activations(config: RunConfig) -> Need:
     shards, devices = _shards_and_local_devices(config)
     clips = config.train.batch_size // (shards * config.mesh.microbatches) if config.mesh.microbatches else 1
     size = clips * config.clip_samples * config.model.sample_width(encoding=True) * 2 * 2
-    keys = "train.batch_size, or raise mesh.microbatches"
-    return Need(f"the activations of {clips:,} clips", keys, 0, size, max(1, devices // config.mesh.stages))
+    return Need(f"the activations of {clips:,} clips", _BATCH_KEYS, 0, size, max(1, devices // config.mesh.stages))
 
 
 def of_step(compiled: Any, devices: int) -> Need:
     sizes = compiled.memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    keys = "train.batch_size, or raise mesh.microbatches"
-    return Need("the compiled step", keys, 0, held + sizes.temp_size_in_bytes, devices)
+    return Need("the compiled step", _BATCH_KEYS, 0, held + sizes.temp_size_in_bytes, devices)
 
 
 def check(needs: Sequence[Need], accelerator: Accelerator | None = None) -> None:
@@ -117,7 +106,7 @@ def _places(needs: Sequence[Need], accelerator: Accelerator | None) -> list[tupl
     ]
 
 
-def is_tight(shapes: Any) -> bool:
+def is_tight(shapes: State) -> bool:
     """Whether a large state lies in the host's memory. Steps, saves and validations then take turns in it."""
     return local_accelerator() is None and bytes_of(shapes) > _LARGE_STATE_BYTES
 

@@ -1,20 +1,23 @@
 """What a run says on the terminal or in a notebook."""
 
+import html
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
 from codec import terminal
-from codec.training.report.notebook import NotebookBar
 
-_LINE_SECONDS = 20
+_LINE_SECONDS, _NOTEBOOK_SECONDS = 20, 0.5
+"""The time between lines of progress in a file, and between updates of a notebook's bar."""
+_NOTEBOOK_BAR = '<progress value="{task.completed}" max="{task.total}"></progress> {text}'
 
 
 class Display:
@@ -22,7 +25,8 @@ class Display:
 
     def __init__(self, quiet: bool = False) -> None:
         self._in_notebook = Console().is_jupyter and not quiet
-        self._notebook_bar: NotebookBar | None = None
+        self._notebook_output: Any = None
+        """An ordinary output that is updated in place, so that a notebook needs no widgets."""
         # mpirun gives its processes a terminal even when their output goes to a file.
         plain_text = self._in_notebook or "OMPI_COMM_WORLD_SIZE" in os.environ
         self._console = Console(
@@ -44,7 +48,7 @@ class Display:
             transient=True,
             disable=not self._console.is_terminal,
         )
-        self._last_line = 0.0
+        self._line, self._shown_at = "", 0.0
 
     def say(self, message: str) -> None:
         self._console.print(terminal.lines(message), soft_wrap=True)
@@ -58,13 +62,15 @@ class Display:
         self._bar.add_task("", completed=done, total=total)
         self._bar.start()
         if self._in_notebook:
-            self._notebook_bar = NotebookBar(done, total)
+            from IPython.display import display
+
+            self._notebook_output = display(self._for_notebook(f"step {done}/{total}"), raw=True, display_id=True)
         try:
             yield
         finally:
             self._bar.live.stop()
-            if self._notebook_bar:
-                self._notebook_bar.show()
+            if self._notebook_output and self._line:
+                self._show_line()
 
     def advance(self, step: int, metrics: Mapping[str, float]) -> None:
         """Show that `step` is done, with its losses."""
@@ -75,13 +81,21 @@ class Display:
         headline = f"mel loss {metrics['loss/mel']:.3g}" if "loss/mel" in metrics else losses
         self._bar.update(task.id, completed=step, description=headline)
         time_left = f", {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-        if self._notebook_bar:
-            self._notebook_bar.advance(step, f"{time_left}: {losses}")
-        elif self._bar.disable:
-            self._last_line = self._last_line or time.monotonic()
-            if time_left and time.monotonic() - self._last_line > _LINE_SECONDS:
-                self.say(f"step {step}/{task.total}{time_left}: {losses}")
-                self._last_line = time.monotonic()
+        self._line = f"step {step}/{task.total}{time_left}: {losses}"
+        self._shown_at = self._shown_at or time.monotonic()
+        interval = _NOTEBOOK_SECONDS if self._in_notebook else _LINE_SECONDS
+        if self._bar.disable and time_left and time.monotonic() - self._shown_at > interval:
+            self._show_line()
+
+    def _show_line(self) -> None:
+        if self._notebook_output:
+            self._notebook_output.update(self._for_notebook(self._line), raw=True)
+        else:
+            self.say(self._line)
+        self._shown_at = time.monotonic()
+
+    def _for_notebook(self, text: str) -> dict[str, str]:
+        return {"text/plain": text, "text/html": _NOTEBOOK_BAR.format(task=self._bar.tasks[0], text=html.escape(text))}
 
     def table(self, heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
         table = Table(*heading, box=None)

@@ -1,5 +1,6 @@
 """`codec train --profile`."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,21 @@ STEPS, SKIPPED = 5, 2
 
 
 class Profiler:
+    """Traces a few of `steps`. With an empty range it does nothing."""
+
     def __init__(self, folder: Path, steps: range, display: Display) -> None:
         self._folder, self._display, self._running = folder, display, False
         self._steps = steps[min(SKIPPED, len(steps) - 1) :][:STEPS]
 
-    def before(self, number: int) -> None:
-        if number == self._steps[0]:
+    def step(self, number: int) -> AbstractContextManager:
+        """The context in which to launch a step."""
+        if number in self._steps and not self._running:
             jax.profiler.start_trace(self._folder)
             self._running = True
+        return jax.profiler.StepTraceAnnotation("train", step_num=number)
 
     def after(self, number: int, result: Any) -> None:
-        if number == self._steps[-1]:
+        if self._running and number == self._steps[-1]:
             jax.block_until_ready(result)
             self.close()
 

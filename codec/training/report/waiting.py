@@ -11,7 +11,7 @@ _LINE_SECONDS = 20.0
 
 
 @contextmanager
-def told(job: Job, say: Callable[[str], None]) -> Iterator[None]:
+def reported(job: Job, say: Callable[[str], None]) -> Iterator[None]:
     """Within the block, a phase of the job that goes on for long gets a line now and then."""
     ended = threading.Event()
 

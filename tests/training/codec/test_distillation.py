@@ -13,7 +13,7 @@ from codec.files import read_rows
 from codec.nn.resampling import resample
 from codec.training.codec import distillation, state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
 from codec.wav2vec2.architecture import Architecture
 from parallel.mesh import to_host
@@ -75,7 +75,7 @@ def test_every_layout_takes_the_same_steps_and_the_teacher_reaches_the_encoder(t
     @jax.enable_x64(True)
     def three_steps(*more):
         config = resolve("tiny", [*keys, *more])
-        step = Step(config, meshes.mesh_for(config), Phase.RECONSTRUCTION)
+        step = build_step(config, meshes.mesh_for(config), Phase.RECONSTRUCTION)
         current = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind == "f" else x, first)
         for number in (1, 1, 2, 3):
             current, _ = take(step, current, number)

@@ -190,7 +190,7 @@ def test_a_slower_program_is_announced_and_timed_without_its_compilation():
 def test_a_long_phase_is_named_while_it_lasts(monkeypatch):
     monkeypatch.setattr(waiting, "_LINE_SECONDS", 0.02)
     said, deadline = [], time.monotonic() + 60
-    with waiting.told(SimpleNamespace(status=SimpleNamespace(phase="compiling", position=1)), said.append):
+    with waiting.reported(SimpleNamespace(status=SimpleNamespace(phase="compiling", position=1)), said.append):
         while len(said) < 2 and time.monotonic() < deadline:
             time.sleep(0.01)
     assert said[1].startswith("Still compiling (")

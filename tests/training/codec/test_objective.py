@@ -19,7 +19,7 @@ from codec.quantizers.interface import TrainingStep
 from codec.training import optimizers
 from codec.training.codec import state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
 from parallel.mesh import to_host
 from tests.support.cases import assert_close, assert_identical
@@ -37,7 +37,7 @@ def test_fixed_weights_and_further_losses_and_discriminators_give_the_plain_grad
     )
     own = {"power": (lambda decoded, original: jnp.mean(decoded**2), 5.0)}
     step, first = (
-        Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL, own),
+        build_step(config, meshes.mesh_for(config), Phase.ADVERSARIAL, own),
         state.initial(config, sampler(), None, ("power",)),
     )
     assert not step.needs_priming(first)

@@ -11,7 +11,7 @@ from codec.module import CodecModule
 from codec.training import optimizers
 from codec.training.codec import state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
 from parallel.mesh import to_host
 from tests.support.cases import assert_close
@@ -31,7 +31,7 @@ CONFIG = resolve(
 def trained():
     """One batch, and the states and metrics of a whole run on it."""
     sampler = ClipSampler(sources.index(str(SAMPLE / "music")).recordings, CONFIG)
-    step, audio = Step(CONFIG, meshes.mesh_for(CONFIG), Phase.RECONSTRUCTION), sampler.batch(1, range(8))
+    step, audio = build_step(CONFIG, meshes.mesh_for(CONFIG), Phase.RECONSTRUCTION), sampler.batch(1, range(8))
     audio[..., 1] = audio[::-1, :, 0]  # The bundled audio is mono.
     states, history = [to_host(take(step, state.initial(CONFIG, sampler), 1, audio)[0])], []
     for number in range(1, STEPS + 1):

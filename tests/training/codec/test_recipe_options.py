@@ -16,8 +16,8 @@ from codec.losses.objective import objective_of
 from codec.training import optimizers, validation
 from codec.training.codec import state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
-from codec.training.layout import memory, meshes
+from codec.training.codec.task import CodecTask, build_step
+from codec.training.layout import meshes
 from parallel.mesh import to_host
 from tests.support.cases import assert_identical, relative_error
 from tests.support.layouts import sampler, take
@@ -33,7 +33,7 @@ def sine(hz, seconds=1.0, phase=0.0, rate=RATE):
 def counts_drawn(*overrides):
     """[steps, examples] numbers of codebooks. The bandwidths of `tiny` have 1, 2 and 4."""
     config = resolve("tiny", ["mesh.data=1", "loss.balancer=false", *overrides])
-    step = Step(config, meshes.mesh_for(config), Phase.RECONSTRUCTION)
+    step = build_step(config, meshes.mesh_for(config), Phase.RECONSTRUCTION)
     return np.asarray(jax.vmap(lambda number: step.draw(state.shapes(config), number).active)(np.arange(400)))
 
 
@@ -83,7 +83,7 @@ def test_with_adversarial_losses_only_the_codec_waits_for_a_new_discriminator_an
     small = ["model.lstm_layers=0", "model.residual_layers=0", "discriminator.windows=[64]", "loss.mel_windows=[64]"]
     config = resolve("tiny", [*ADVERSARIAL_ONLY, *small, "mesh.data=1", "optimizer.weight_decay=0.1"])
     first, mesh = state.initial(config, sampler()), meshes.mesh_for(config)
-    warming, learning = Step(config, mesh, Phase.WARMUP), Step(config, mesh, Phase.ADVERSARIAL)
+    warming, learning = build_step(config, mesh, Phase.WARMUP), build_step(config, mesh, Phase.ADVERSARIAL)
     assert not warming.needs_priming(first)
     warm = to_host(take(warming, first, 1)[0])
     assert_identical((warm.generator, warm.quantizer), (first.generator, first.quantizer))
@@ -103,7 +103,7 @@ def test_validation_scores_a_few_of_many_bandwidths():
 def test_advice_on_memory_names_the_discriminator_if_that_is_the_larger_network():
     for overrides, key in [([], "model.filters"), (["discriminator.extra=[{kind: period}]"], "discriminator.extra")]:
         config = resolve("tiny", overrides)
-        assert key in memory.of_state_and_batch(config, state.shapes(config))[0].keys
+        assert key in CodecTask(config).needs()[0].keys
 
 
 def test_loudness_is_that_of_the_standard_and_ignores_pauses():

@@ -82,12 +82,12 @@ def test_a_shared_backward_pass_gives_the_gradient_of_separate_ones(step):
     assert_close(shared.balancer["mel"], separate.balancer["mel"], 1e-5)
 
 
-@pytest.mark.parametrize(("number", "span"), [(100, 1), (109, 0), (110, 10)])
-def test_a_measured_norm_counts_for_the_steps_since_the_last(step, number, span):
+@pytest.mark.parametrize(("number", "steps"), [(100, 1), (109, 0), (110, 10)])
+def test_a_measured_norm_counts_for_the_steps_since_the_last(step, number, steps):
     before = to_host(primed(step))
     after, metrics = to_host(take(step, before, number))
     expected = before.balancer["feature"]
-    for _ in range(span):
+    for _ in range(steps):
         total, weight = (step.config.loss.balancer_decay * np.float64(value) for value in expected)
         expected = total + metrics["balancer/feature_norm"], weight + 1
     assert tuple(after.balancer["feature"]) == pytest.approx(tuple(map(float, expected)), rel=1e-4)

@@ -18,7 +18,7 @@ from codec.families.encodec import tensors
 from codec.formats import presets
 from codec.nn.kernels import platforms
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.language.step import Batch, chain
 from codec.training.layout import meshes
 from parallel import Context
@@ -39,7 +39,7 @@ def lowered(traced, platform):
 
 def lowered_step(config, platform):
     with platforms.forcing(platform.replace("cuda", "gpu")):
-        return lowered(Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL).traced, platform)
+        return lowered(build_step(config, meshes.mesh_for(config), Phase.ADVERSARIAL).traced, platform)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import pytest
 
 from codec.config import resolve
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
 from tests.support.layouts import assert_same_as_one_device, config_for, on_one_device, step_for
 
@@ -69,4 +69,4 @@ def test_the_comparison_fails_without_the_codebooks_pmean(monkeypatch):
 
     monkeypatch.setattr(jax.lax, "pmean", all_but_the_codebook)
     with pytest.raises(AssertionError, match="codebook change"):
-        assert_same_as_one_device(Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL))
+        assert_same_as_one_device(build_step(config, meshes.mesh_for(config), Phase.ADVERSARIAL))

@@ -44,7 +44,7 @@ def test_more_microbatches_divide_the_clips_and_never_replace_the_users_number()
 @pytest.mark.slow
 def test_a_run_that_does_not_fit_goes_on_in_more_microbatches(recipe, ok, refused, monkeypatch):
     config = resolve(recipe, [])
-    whole = memory.of_step(CodecTask(config).step(meshes.mesh_for(config), 1).compiled, 1)
+    whole = memory.of_step(CodecTask(config).step(meshes.mesh_for(config), 1).compile(), 1)
     monkeypatch.setattr(compiling.memory, "host_bytes", lambda: whole.host + whole.device - 1)
     monkeypatch.setattr(memory, "check", lambda needs: None)
     assert "is for the compiled step" in refused("train", recipe, "mesh.microbatches=1")

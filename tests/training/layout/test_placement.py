@@ -7,7 +7,7 @@ import pytest
 from codec.config import resolve
 from codec.training.codec import state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
 from parallel.mesh import to_host
 from parallel.pipeline.packing import bytes_of
@@ -18,7 +18,7 @@ from tests.training.layout.test_local_steps import SHALLOW
 
 def step_of(preset, phase, *overrides):
     config = resolve(preset, ["mesh.data=1", *overrides])
-    return Step(config, meshes.mesh_for(config), phase)
+    return build_step(config, meshes.mesh_for(config), phase)
 
 
 def bytes_a_device(step):

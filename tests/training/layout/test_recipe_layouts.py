@@ -14,7 +14,7 @@ from codec.data import SAMPLE, sources
 from codec.data.clips import ClipSampler
 from codec.training.codec import state
 from codec.training.codec.phases import Phase
-from codec.training.codec.step import Step
+from codec.training.codec.task import build_step
 from codec.training.layout import meshes
 from parallel.mesh import to_host
 from tests.support.cases import assert_close
@@ -44,8 +44,8 @@ def sampler_of(preset):
 def five_steps(preset, first, *mesh):
     """How the state changed, and each step's metrics."""
     config, history = config_of(preset, "train.precision=float64", *mesh), []
-    step, audio = Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL), sampler_of(preset).batch
-    assert step.compiled
+    step, audio = build_step(config, meshes.mesh_for(config), Phase.ADVERSARIAL), sampler_of(preset).batch
+    step.compile()
     parallel.barrier()
     everything = range(config.train.batch_size)
     current = take(step, first, 1, audio(1, everything))[0] if config.loss.balancer else first
