@@ -8,8 +8,8 @@ import pytest
 from codec.discriminators.stft import StftDiscriminator
 from codec.losses import adversarial
 from codec.nn import lstm
-from codec.nn.kernels import activation, convolution, cpu_forms, cpu_gradients, lstm_cell, platforms, recurrence
-from codec.nn.kernels.geometry import Geometry
+from codec.nn.kernels import activation, convolution, cpu_convolution, lstm_cell, platforms, recurrence
+from codec.nn.kernels.geometry import Geometry, xla_convolution
 from codec.nn.snake import SnakeConv
 from tests.support.cases import assert_close
 
@@ -38,13 +38,13 @@ def test_convolution(width, taps, geometry, rows, outputs, monkeypatch):
             normal(2, 5, width, 3), 0.2 * normal(rows, taps, 3, outputs)
         )
 
-    expected = gradients(convolution._plain)
+    expected = gradients(xla_convolution)
     assert_close(gradients(convolution.conv2d), expected, 1e-5)
-    for forms in ("gpu", "tpu")[: 1 + (outputs == 4)]:
-        with platforms.forcing(forms):
+    for platform in ("gpu", "tpu")[: 1 + (outputs == 4)]:
+        with platforms.forcing(platform):
             assert_close(gradients(convolution.conv2d), expected, 1e-5)
     if outputs == 4:
-        monkeypatch.setattr(cpu_forms, "_LARGE_KERNEL", 0)
+        monkeypatch.setattr(cpu_convolution, "_LARGE_KERNEL", 0)
         assert_close(gradients(convolution.conv2d), expected, 1e-5)
 
 
@@ -60,28 +60,6 @@ def test_the_product_in_a_recurrent_loop(rows):
     x, kernel, offset = normal(rows, 3), normal(3, 12), normal(rows, 12)
     total = jax.jit(lambda kernel: recurrence.product_with(kernel, rows, None)(x, offset))(kernel)
     assert_close(total, x @ kernel + offset, 1e-6)
-
-
-@pytest.mark.parametrize("band", [1, 150, 400])
-@pytest.mark.parametrize("outputs", [4, 9])
-def test_a_kernels_gradient_is_the_same_in_bands_of_rows(band, outputs, monkeypatch):
-    monkeypatch.setattr(cpu_gradients, "_BAND_VALUES", band)
-    monkeypatch.setattr(platforms, "cpu_is_intels", lambda: True)
-    geometry = Geometry(2, (2, 1), ((2, 2), (4, 4)))
-    x, kernel = jnp.array(normal(2, 11, 17, 3)), jnp.array(normal(3, 9, 3, outputs))
-    y, backward = jax.vjp(lambda kernel: convolution._plain(x, kernel, geometry), kernel)
-    traced = jax.jit(lambda: cpu_gradients.gradients(geometry, x, kernel, y)[1]).trace()
-    assert "scan" in str(traced.jaxpr)
-    assert_close(traced.lower().compile()(), backward(y)[0], 1e-5)
-
-
-@pytest.mark.parametrize(("intel", "processes", "banded"), [(True, 1, True), (False, 1, False), (True, 2, False)])
-def test_only_a_single_process_on_intels_cpu_sums_in_bands(intel, processes, banded, monkeypatch):
-    monkeypatch.setattr(platforms, "cpu_is_intels", lambda: intel)
-    monkeypatch.setattr(jax, "process_count", lambda: processes)
-    x, kernel = jnp.zeros((1, 100, 100, 32)), jnp.zeros((3, 3, 32, 32))
-    geometry = Geometry(1, (1, 1), ((1, 1), (1, 1)))
-    assert ("scan" in str(jax.make_jaxpr(lambda: cpu_gradients.gradients(geometry, x, kernel, x))())) == banded
 
 
 def test_elu_keeps_its_digits_near_zero():
@@ -100,8 +78,8 @@ def test_convolution_gradients_keep_the_layout_that_is_fast_inside_a_scan():
     assert all("b01f_01io->b01f" in line and "lhs_dilate" not in line and "reversal" not in line for line in windows)
 
 
-@pytest.mark.parametrize(("forms", "steps"), [("cpu", 6), ("cpu", 7), ("gpu", 6), ("gpu", 7)])
-def test_lstm(forms, steps, monkeypatch):
+@pytest.mark.parametrize(("platform", "steps"), [("cpu", 6), ("cpu", 7), ("gpu", 6), ("gpu", 7)])
+def test_lstm(platform, steps, monkeypatch):
     def gradients(function):
         def loss(*operands):
             hidden, cell = function(*operands, None)
@@ -110,17 +88,17 @@ def test_lstm(forms, steps, monkeypatch):
         return jax.jit(jax.grad(loss, (0, 1, 2)))(normal(3, 12), (normal(2, 3), -normal(2, 3)), normal(steps, 2, 12))
 
     monkeypatch.setattr(lstm_cell, "_TURN_LENGTHS", [3])
-    with platforms.forcing(forms):
+    with platforms.forcing(platform):
         assert_close(gradients(lstm_cell._states), gradients(lstm_cell._states.fun), 1e-5)
 
 
-def value_and_gradients(forms, module, x, loss=lambda apply, x: jnp.sin(apply(x)).sum()):
+def value_and_gradients(platform, module, x, loss=lambda apply, x: jnp.sin(apply(x)).sum()):
     shapes = jax.eval_shape(module.init, jax.random.key(0), x)
     leaves, structure = jax.tree.flatten(shapes)
     rng = np.random.default_rng(0)
     variables = structure.unflatten([rng.uniform(-1, 1, leaf.shape).astype(np.float32) for leaf in leaves])
     both = jax.value_and_grad(lambda variables, x: loss(lambda x: module.apply(variables, x), x), (0, 1))
-    with platforms.forcing(forms):
+    with platforms.forcing(platform):
         return jax.jit(both)(variables, x)
 
 
@@ -146,9 +124,9 @@ def test_rearranged_feature_maps_give_the_same_losses():
     assert_close(value_and_gradients("gpu", module, audio, loss), value_and_gradients("cpu", module, audio, loss), 1e-4)
 
 
-@pytest.mark.parametrize("forms", ["cpu", "gpu"])
-def test_leaky_relu(forms):
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_leaky_relu(platform):
     x = np.array([-2.0, 0, 3])
-    with platforms.forcing(forms):
+    with platforms.forcing(platform):
         values, slopes = jax.vmap(jax.value_and_grad(lambda x: activation.leaky_relu(x, 0.25)))(x)
     assert values.tolist() == [-0.5, 0, 3] and slopes.tolist() == [0.25, 0.25, 1]

@@ -1,4 +1,4 @@
-"""The accelerators' forms, forced on a CPU, agree with the CPU's own."""
+"""The accelerators' implementations, forced on a CPU, agree with the CPU's own."""
 
 import jax
 import numpy as np
@@ -33,11 +33,11 @@ slow = pytest.mark.slow
 
 
 @slow
-@pytest.mark.parametrize("forms", ["gpu", "tpu"])
-def test_five_steps_are_the_cpus(forms):
+@pytest.mark.parametrize("platform", ["gpu", "tpu"])
+def test_five_steps_are_the_cpus(platform):
     config = config_for("train.precision=float64")
     on_one_device("float64")
-    with platforms.forcing(forms):
+    with platforms.forcing(platform):
         assert_same_as_one_device(Step(config, meshes.mesh_for(config), Phase.ADVERSARIAL))
 
 
@@ -106,8 +106,8 @@ def test_each_trick_is_lowered_only_for_its_own_platform_and_can_be_switched_off
         return {name for name, found in (marks | {"groups": "x12x20xf32" in text}).items() if found}
 
     assert [tricks(platform) for platform in ("cpu", "cuda", "tpu")] == [{"series", "minima"}, set(), set()]
-    for forms, expected in {"gpu": {"groups"}, "tpu": {"groups"}, "plain": set()}.items():
-        monkeypatch.setenv(platforms.VARIABLE, forms)
+    for forced, expected in {"gpu": {"groups"}, "tpu": {"groups"}, "plain": set()}.items():
+        monkeypatch.setenv(platforms.VARIABLE, forced)
         assert tricks("tpu") == expected
     monkeypatch.setenv(platforms.VARIABLE, "cuda")
     with pytest.raises(codec.CodecError, match="none of cpu, gpu, tpu"):

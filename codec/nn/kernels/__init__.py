@@ -1,1 +1,1 @@
-"""Computations that have a faster form on some kind of hardware."""
+"""Computations that have a faster implementation on some kind of hardware."""

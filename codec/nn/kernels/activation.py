@@ -1,7 +1,5 @@
 """ELU and the leaky ReLU, with gradients that keep as few arrays as they can."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -13,11 +11,11 @@ _SERIES_ABOVE = -1 / 16
 
 @jax.custom_jvp
 def elu(x: Array) -> Array:
-    return _by_platform(x) if x.dtype == jnp.float32 else jax.nn.elu(x)
+    return _float32_elu(x) if x.dtype == jnp.float32 else jax.nn.elu(x)
 
 
 @jax.jit  # so that layers of one shape share a trace
-def _by_platform(x: Array) -> Array:
+def _float32_elu(x: Array) -> Array:
     return platforms.choose(x, cpu=_without_expm1, gpu=jax.nn.elu)
 
 
@@ -42,16 +40,25 @@ def _elu_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Ar
 
 
 def leaky_relu(x: Array, slope: float) -> Array:
-    """`slope` must not be negative. An accelerator keeps only the output, which the next convolution keeps anyway."""
-    return (_leaky_relu if platforms.wants_accelerator_gradients() else _leaky_relu.fun)(x, slope)
+    """`slope` must not be negative."""
+    if platforms.wants_accelerator_gradients():
+        return _leaky_relu_keeping_output(x, slope)
+    return _leaky_relu(x, slope)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _leaky_relu(x: Array, slope: float) -> Array:
     return jnp.where(x > 0, x, slope * x)
 
 
-_leaky_relu.defvjp(
-    lambda x, slope: (_leaky_relu(x, slope),) * 2,
-    lambda slope, y, cotangent: (jnp.where(y > 0, cotangent, slope * cotangent),),
-)
+def _output_as_residual(x: Array, slope: float) -> tuple[Array, Array]:
+    """The gradient needs only the output, which the next convolution keeps anyway."""
+    y = _leaky_relu(x, slope)
+    return y, y
+
+
+def _gradient_from_output(slope: float, y: Array, cotangent: Array) -> tuple[Array]:
+    return (jnp.where(y > 0, cotangent, slope * cotangent),)
+
+
+_leaky_relu_keeping_output = jax.custom_vjp(_leaky_relu, nondiff_argnums=(1,))
+_leaky_relu_keeping_output.defvjp(_output_as_residual, _gradient_from_output)

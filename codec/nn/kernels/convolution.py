@@ -1,4 +1,4 @@
-"""The one convolution that every layer calls, in the form that each platform is fast at.
+"""The one convolution that every layer calls, in the implementation that each platform is fast at.
 
 XLA's CPU backend is 30-100x slower on autodiff's own convolution layouts inside a scan, which is where
 microbatches and pipeline stages run, so the CPU has gradients of its own.
@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float
 
-from codec.nn.kernels import cpu_forms, cpu_gradients, platforms
-from codec.nn.kernels.accelerator_forms import Convolution, rearranged
-from codec.nn.kernels.geometry import Geometry, nhwc
+from codec.nn.kernels import cpu_convolution, platforms
+from codec.nn.kernels.accelerator_convolution import Convolution, rearranged
+from codec.nn.kernels.geometry import Geometry, xla_convolution
 
 _FEW_STEPS = 16
 
@@ -29,7 +29,7 @@ def conv1d(
     streaming: bool = False,
     bias: Float[Array, "outputs"] | None = None,
 ) -> Float[Array, "batch steps outputs"]:
-    """With a stride, the length, the kernel and the `zeros` that pad each end are multiples of it."""
+    """Convolve `x`, with `zeros` before and after it. Its length, the taps and the zeros are multiples of `stride`."""
     batch, _, inputs = x.shape
     x = x.reshape(batch, -1, stride * inputs)
     kernel = kernel.reshape(-1, stride * inputs, kernel.shape[-1])
@@ -39,8 +39,8 @@ def conv1d(
     steps = x.shape[1] - (len(kernel) - 1) * dilation
     geometry = Geometry(1, (1, dilation), ((0, 0), (zeros[0] // stride, zeros[1] // stride)))
     # On any platform, a convolution of a few steps would spend most of its time rearranging a large kernel.
-    if streaming and batch * steps <= _FEW_STEPS and cpu_forms.is_large(kernel):
-        return cpu_forms.as_one_product(x[:, None], kernel[None], geometry)[:, 0] + bias
+    if streaming and batch * steps <= _FEW_STEPS and cpu_convolution.is_large(kernel):
+        return cpu_convolution.as_one_product(x[:, None], kernel[None], geometry)[:, 0] + bias
     return conv2d(x[:, None], kernel[None], geometry, bias)[:, 0]
 
 
@@ -58,8 +58,8 @@ def activate_and_convolve(
 ) -> tuple[Array, Array]:
     """The activated input, and its convolution. The activation must leave zeros as they are.
 
-    On an accelerator the former is as the convolution reads it, in another order and among more zeros, so that it is
-    stored only once.
+    On an accelerator the activated input is returned as the convolution reads it, reordered and with more zeros, so
+    that it is stored only once.
     """
     bias, platform = _or_zeros(bias, kernel), platforms.forced()
     if platform in ("gpu", "tpu"):
@@ -68,7 +68,7 @@ def activate_and_convolve(
         convolution = rearranged(Convolution(x, kernel, bias, geometry), platform)
         x = activation(convolution.x)
         return x, convolution._replace(x=x).run()
-    convolve = _value if platforms.wants_plain_gradients() else _convolve
+    convolve = _convolve if platforms.wants_plain_gradients() else _with_own_gradients
     x = activation(x)
     return x, convolve(x, kernel, geometry, platforms.current_precision()) + bias
 
@@ -92,30 +92,27 @@ def _or_zeros(bias: Array | None, kernel: Array) -> Array:
     return jnp.zeros(kernel.shape[-1], kernel.dtype) if bias is None else bias.astype(kernel.dtype)
 
 
-def _plain(x: Array, kernel: Array, geometry: Geometry) -> Array:
-    return nhwc(x, kernel, (1, geometry.stride), geometry.padding, geometry.dilation)
-
-
-def _value(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> Array:
-    plain = partial(_plain, geometry=geometry)
-    on_a_cpu = partial(cpu_forms.as_one_product, geometry=geometry) if cpu_forms.is_large(kernel) else plain
+def _convolve(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> Array:
+    plain = partial(xla_convolution, geometry=geometry)
+    on_a_cpu = partial(cpu_convolution.as_one_product, geometry=geometry) if cpu_convolution.is_large(kernel) else plain
     with jax.default_matmul_precision(precision):
         return platforms.choose(x, kernel, cpu=on_a_cpu, gpu=plain)
 
 
 def _forward(x: Array, kernel: Array, geometry: Geometry, precision: str | None) -> tuple[Array, tuple[Array, Array]]:
-    return _value(x, kernel, geometry, precision), (x, kernel)
+    return _convolve(x, kernel, geometry, precision), (x, kernel)
 
 
 def _backward(
     geometry: Geometry, precision: str | None, operands: tuple[Array, Array], cotangent: Array
 ) -> tuple[Array, Array]:
     def by_autodiff(x: Array, kernel: Array, cotangent: Array) -> tuple[Array, Array]:
-        return jax.vjp(partial(_plain, geometry=geometry), x, kernel)[1](cotangent)
+        return jax.vjp(partial(xla_convolution, geometry=geometry), x, kernel)[1](cotangent)
 
+    on_a_cpu = partial(cpu_convolution.gradients, geometry)
     with jax.default_matmul_precision(precision):
-        return platforms.choose(*operands, cotangent, cpu=partial(cpu_gradients.gradients, geometry), gpu=by_autodiff)
+        return platforms.choose(*operands, cotangent, cpu=on_a_cpu, gpu=by_autodiff)
 
 
-_convolve = jax.custom_vjp(_value, nondiff_argnums=(2, 3))
-_convolve.defvjp(_forward, _backward)
+_with_own_gradients = jax.custom_vjp(_convolve, nondiff_argnums=(2, 3))
+_with_own_gradients.defvjp(_forward, _backward)

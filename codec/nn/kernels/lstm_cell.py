@@ -18,7 +18,7 @@ from codec.nn.kernels.recurrence import product_with
 Carry = tuple[Array, Array]
 """The hidden state, and the cell's, which is at least float32."""
 _TURN_LENGTHS = range(20, 7, -1)
-"""How many steps one turn of a GPU's loop may take."""
+"""A GPU's loop is unrolled into turns of several steps. These are the lengths that a turn may have."""
 
 
 def recur(kernel: Array, start: Carry, gates: Array, span: Array | None = None) -> tuple[Carry, Array]:
@@ -34,8 +34,9 @@ def recur(kernel: Array, start: Carry, gates: Array, span: Array | None = None) 
     product = product_with(kernel, gates.shape[1], platforms.current_precision())
 
     def step(carry: Carry, item: tuple[Array, Array]) -> tuple[Carry, Carry]:
-        hidden, cell = jax.tree.map(lambda given, own: jnp.where(item[0] == span[0], given, own), start, carry)
-        carry = _cell(product(hidden, item[1]), cell)
+        index, from_input = item
+        hidden, cell = jax.tree.map(lambda given, own: jnp.where(index == span[0], given, own), start, carry)
+        carry = _cell(product(hidden, from_input), cell)
         return carry, carry
 
     _, (hidden, cells) = platforms.scan(step, start, (jnp.arange(len(gates)), gates), _turn_length(len(gates)))
@@ -43,7 +44,7 @@ def recur(kernel: Array, start: Carry, gates: Array, span: Array | None = None) 
 
 
 def _turn_length(steps: int) -> int:
-    """The one that leaves the fewest steps over, since those are compiled apart."""
+    """The length that leaves the fewest steps over, since those are compiled apart from the loop."""
     return min(_TURN_LENGTHS, key=lambda length: steps % length)
 
 
@@ -56,8 +57,8 @@ def _cell(gates: Array, cell: Array) -> Carry:
 def _slopes(gates: Array, earlier_cells: Array) -> tuple[Array, Array, Array]:
     """The derivatives of `_cell` for many steps at once, each with an axis for the gates.
 
-    They are those of the output by the cell, of the cell by the earlier cell, and of the cell by each gate. The output
-    gate does not reach the cell, so in its place is the derivative of the output.
+    Returns d output / d cell, d cell / d earlier cell, and d cell / d gate. The output gate does not reach the cell,
+    so its place holds d output / d gate.
     """
     by_gate = gates.astype(earlier_cells.dtype).reshape(*gates.shape[:-1], 4, -1)
     enter, forget, candidate, leave = jnp.split(by_gate, 4, axis=-2)
@@ -77,9 +78,10 @@ def _states_forward(kernel: Array, start: Carry, gates: Array, precision: str | 
     product = product_with(kernel, gates.shape[1], precision)
 
     def step(carry: Carry, from_input: Array) -> tuple[Carry, Any]:
-        total = product(carry[0], from_input)
-        after = _cell(total, carry[1])
-        return after, (after[0], carry[1], total)
+        earlier_hidden, earlier_cell = carry
+        total = product(earlier_hidden, from_input)
+        hidden, cell = _cell(total, earlier_cell)
+        return (hidden, cell), (hidden, earlier_cell, total)
 
     (_, cell), (hidden, earlier_cells, totals) = platforms.scan(step, start, gates, _turn_length(len(gates)))
     return (hidden, cell), (kernel, start[0], hidden, earlier_cells, totals)
@@ -95,8 +97,9 @@ def _states_backward(precision: str | None, saved: tuple, cotangents: Carry) -> 
     def step(later: Carry, item: tuple[tuple[Array, Array, Array], Array]) -> tuple[Carry, Array]:
         """The cell's gradient is kept once for each gate, so that both results have one shape and one kernel."""
         (by_cell, by_earlier_cell, by_gates), d_earlier_output = item
-        d_output = later[0].astype(by_cell.dtype)[:, None]
-        d_cell = later[1] + d_output * by_cell
+        d_output, d_cell = later
+        d_output = d_output.astype(by_cell.dtype)[:, None]
+        d_cell = d_cell + d_output * by_cell
         d_total = (jnp.where(is_output_gate, d_output, d_cell) * by_gates).astype(totals.dtype).reshape(batch, -1)
         return (product(d_total, d_earlier_output), d_cell * by_earlier_cell), d_total
 

@@ -1,4 +1,4 @@
-"""Choosing among forms of a computation that give the same result, each fast on one kind of hardware.
+"""Choosing among implementations of a computation that give the same result, each fast on one kind of hardware.
 
 The choice is made when a program is lowered, so one trace serves a CPU, a GPU and a TPU.
 """
@@ -6,8 +6,7 @@ The choice is made when a program is lowered, so one trace serves a CPU, a GPU a
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,24 +16,25 @@ from jax import lax
 from codec.errors import CodecError
 
 VARIABLE = "CODEC_FORMS"
-"""This environment variable forces one platform's forms on any hardware.
+"""This environment variable forces one platform's implementations on any hardware.
 
-`plain` is a GPU's forms with XLA's own convolutions, which switches off every reshaping of them.
+`plain` gives a GPU's, but leaves convolutions to XLA without any reshaping.
 """
-_FORMS = ("cpu", "gpu", "tpu", "plain")
+_CHOICES = ("cpu", "gpu", "tpu", "plain")
 _forced = jax.make_user_context(None)
 _plain_gradients = jax.make_user_context(False)
 
 
 def forced() -> str | None:
+    """The platform that `forcing` or the environment names, or None if the hardware decides."""
     name = _forced.value or os.environ.get(VARIABLE) or None
-    if name not in (None, *_FORMS):
-        raise CodecError(f"{VARIABLE}={name} is none of {', '.join(_FORMS)}. Unset it to let the hardware decide.")
+    if name not in (None, *_CHOICES):
+        raise CodecError(f"{VARIABLE}={name} is none of {', '.join(_CHOICES)}. Unset it to let the hardware decide.")
     return name
 
 
 def forcing(name: str | None) -> AbstractContextManager[Any]:
-    """Within the block, this thread traces that platform's forms."""
+    """Within the block, this thread traces that platform's implementations."""
     return _forced(name)
 
 
@@ -53,16 +53,16 @@ def wants_accelerator_gradients() -> bool:
 
 
 def choose(*operands: Any, cpu: Callable, gpu: Callable, tpu: Callable | None = None) -> Any:
-    """Call one of the forms on the operands. A TPU takes the GPU's unless it has its own."""
-    forms = {"cpu": cpu, "gpu": gpu, "tpu": tpu or gpu}
+    """Call the platform's implementation on the operands. A TPU takes the GPU's unless it has its own."""
+    implementations = {"cpu": cpu, "gpu": gpu, "tpu": tpu or gpu}
     if name := forced():
-        return forms.get(name, gpu)(*operands)
-    special = {name: form for name, form in forms.items() if form is not gpu}
-    return lax.platform_dependent(*operands, default=gpu, **special) if special else gpu(*operands)
+        return implementations.get(name, gpu)(*operands)
+    others = {name: function for name, function in implementations.items() if function is not gpu}
+    return lax.platform_dependent(*operands, default=gpu, **others) if others else gpu(*operands)
 
 
 def scan(step: Callable, start: Any, inputs: Any, unroll: int | bool, reverse: bool = False) -> Any:
-    """`lax.scan`, unrolled on a GPU, where the host drives each turn. A TPU runs its loops itself."""
+    """`lax.scan`, unrolled on a GPU, where the host drives each iteration. A TPU runs its loops itself."""
     rolled = partial(lax.scan, step, reverse=reverse)
     return choose(start, inputs, cpu=rolled, gpu=partial(rolled, unroll=unroll), tpu=rolled)
 
@@ -77,27 +77,20 @@ def cond(condition: jax.Array, if_true: Callable[[], Any], if_false: Callable[[]
 
 
 def current_device() -> jax.Device:
-    """The one that a new array goes to."""
+    """The device that a new array goes to."""
     (device,) = jax.device_put(0).devices()
     return device
 
 
 def cpu_device() -> jax.Device | None:
-    """None if JAX_PLATFORMS rules it out."""
+    """This process's first CPU device, or None if JAX_PLATFORMS rules it out."""
     with suppress(RuntimeError):
         return jax.local_devices(backend="cpu")[0]
     return None
 
 
-@cache
-def cpu_is_intels() -> bool:
-    """Only Linux is asked, and the answer is no on any other system."""
-    with suppress(OSError):
-        return b"GenuineIntel" in Path("/proc/cpuinfo").read_bytes()
-    return False
-
-
 def on_the_cpu() -> AbstractContextManager[Any]:
+    """Within the block, new arrays go to the CPU if JAX may use it."""
     return jax.default_device(device) if (device := cpu_device()) else nullcontext()
 
 

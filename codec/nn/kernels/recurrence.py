@@ -1,4 +1,4 @@
-"""The matrix product in each turn of a recurrent layer's loop, which has few rows and the same kernel every time."""
+"""The matrix product in each step of a recurrent layer, which has few rows and the same kernel every time."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array
 
 _TRANSPOSED_ROWS = range(5, 17)
-"""Above four rows, XLA on a CPU repacks a product's second operand in every turn. The kernel then goes first."""
+"""Above four rows, XLA on a CPU repacks a product's second operand in every step. The kernel then goes first."""
 
 
 def product_with(kernel: Array, rows: int, precision: str | None) -> Callable[[Array, Array], Array]:

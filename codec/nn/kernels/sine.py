@@ -1,4 +1,4 @@
-"""The squared sine of Snake, at a third of the cost of JAX's own on a CPU. XLA fuses it on a GPU, unlike its own."""
+"""The squared sine of Snake, at a third of the cost of `jnp.sin` on a CPU. On a GPU, XLA can fuse it."""
 
 import math
 
@@ -27,10 +27,10 @@ def _sine(x: Array) -> Array:
 
 def _by_series(x: Array) -> Array:
     """Taylor's series about the nearest multiple of pi. It is within 3e-7 of the sine up to 1,000, and bounded."""
-    turns = jnp.round(x * (1 / math.pi))
-    near = jnp.clip((x - turns * _PI_HIGH) - turns * (math.pi - _PI_HIGH), -2, 2)
+    half_turns = jnp.round(x * (1 / math.pi))
+    near = jnp.clip((x - half_turns * _PI_HIGH) - half_turns * (math.pi - _PI_HIGH), -2, 2)
     square, series = near * near, jnp.zeros_like(near)
     for power in (11, 9, 7, 5, 3):
         series = square * (series + (-1) ** (power // 2) / math.factorial(power))
     sine = near + near * series
-    return jnp.where(jnp.floor(turns / 2) * 2 == turns, sine, -sine)
+    return jnp.where(jnp.floor(half_turns / 2) * 2 == half_turns, sine, -sine)

@@ -4,6 +4,7 @@ XLA hands a kernel's gradient to cuDNN only if the convolution has no dilation, 
 along every axis. Otherwise it runs an ordinary convolution with a kernel as large as the image, many times slower.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from codec.nn.kernels.geometry import Geometry, nhwc
+from codec.nn.kernels.geometry import Geometry, xla_convolution
 
 _GROUP = 4
+"""How many neighbours `_in_groups` puts side by side."""
 _FEWEST_GROUPS = 8
 """In a narrower image, the zeros that complete the groups would be much of the work."""
 
@@ -29,17 +31,18 @@ class Convolution(NamedTuple):
     """Undoes the rearrangements on the result."""
 
     def run(self) -> Array:
-        """The bias comes first, since only then does XLA fuse it into the convolution."""
-        x, kernel, bias, (stride, dilation, padding), restore = self
+        """Convolve, add the bias, and `restore`. Only in that order does XLA fuse the bias into the convolution."""
+        x, kernel, bias, geometry, restore = self
+        stride, dilation, padding = geometry
         if len(kernel) == 1 and padding[0] == (0, 0):
             signals, layout = x.reshape(-1, *x.shape[2:]), ("NWC", "WIO", "NWC")
             y = lax.conv_general_dilated(signals, kernel[0], [stride], padding[1:], None, dilation[1:], layout) + bias
             return restore(y.reshape(*x.shape[:2], *y.shape[1:]))
-        return restore(nhwc(x, kernel, (1, stride), padding, dilation) + bias)
+        return restore(xla_convolution(x, kernel, geometry) + bias)
 
 
 def rearranged(given: Convolution, platform: str) -> Convolution:
-    """The form that suits the platform, `gpu` or `tpu`."""
+    """The same convolution in the shapes that suit the platform, `gpu` or `tpu`."""
     rows, _, _, outputs = given.kernel.shape
     stride, (down, across), ((top, bottom), _) = given.geometry
     if platform == "gpu" and rows == 1 and across > 1 and top == bottom == 0:
@@ -59,13 +62,14 @@ def _in_groups(given: Convolution) -> Convolution:
     """
     x, kernel, bias, (stride, dilation, (vertical, (left, right))), _ = given
     (rows, taps, inputs, outputs), width = kernel.shape, x.shape[2]
-    steps, lead = (width + left + right - taps) // stride + 1, -left % _GROUP
-    span = -(-(lead + taps + (_GROUP - 1) * stride) // _GROUP)
+    steps = (width + left + right - taps) // stride + 1
+    lead = -left % _GROUP
+    span = math.ceil((lead + taps + (_GROUP - 1) * stride) / _GROUP)  # The new kernel's width, in groups.
     starts = range(lead, lead + _GROUP * stride, stride)
     copies = [jnp.pad(kernel, ((0, 0), (start, span * _GROUP - taps - start), (0, 0), (0, 0))) for start in starts]
     # cuDNN adds equally many zeros on both sides, so the input gets the others.
     margin = (left + lead) // _GROUP
-    groups = max((steps - 1) // _GROUP * stride + span - 2 * margin, -(-width // _GROUP))
+    groups = max((steps - 1) // _GROUP * stride + span - 2 * margin, math.ceil(width / _GROUP))
     return Convolution(
         jnp.pad(x, ((0, 0), (0, 0), (0, groups * _GROUP - width), (0, 0))).reshape(*x.shape[:2], groups, -1),
         jnp.concatenate(copies, axis=3).reshape(rows, span, _GROUP * inputs, _GROUP * outputs),
@@ -95,7 +99,8 @@ def _in_lines(given: Convolution) -> Convolution:
     x, kernel, bias, (_, (_, rate), (_, (left, right))), _ = given
     batch, height, width, inputs = x.shape
     steps = width + left + right - (kernel.shape[1] - 1) * rate
-    x = jnp.pad(x, ((0, 0), (0, 0), (left, right + -(left + width + right) % rate), (0, 0)))
+    to_whole_lines = -(left + width + right) % rate
+    x = jnp.pad(x, ((0, 0), (0, 0), (left, right + to_whole_lines), (0, 0)))
     return Convolution(
         x.reshape(batch * height, -1, rate, inputs),
         kernel.swapaxes(0, 1),
