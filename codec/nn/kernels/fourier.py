@@ -7,16 +7,20 @@ matrix products for a tile's 10 outputs, in place of 70. The rounding errors are
 
 from functools import cache
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 _TILE = 16
+_CHANNELS = range(128, 1024)
+"""In a narrower layer the transforms cost more than they save. A wider one runs at the frame rate, where there is
+little time to save, and a spectrum takes about three times the memory of its kernel."""
 
 
 def pays(taps: int, inputs: int, outputs: int) -> bool:
-    """Whether the products that it saves outweigh the transforms."""
-    return 5 <= taps <= 8 and min(inputs, outputs) >= 128
+    """Whether a kernel of this shape should be replaced by its `spectrum`."""
+    return 5 <= taps <= 8 and inputs in _CHANNELS and outputs in _CHANNELS
 
 
 @cache
@@ -38,9 +42,11 @@ def _transforms(taps: int) -> tuple[np.ndarray, ...]:
     return tile, kernel[:, :taps], output[:, : _TILE + 1 - taps].T
 
 
-def spectrum(kernel: Float[np.ndarray, "taps inputs outputs"]) -> Float[np.ndarray, "products inputs outputs"]:
+def spectrum(kernel: Float[np.ndarray, "taps inputs outputs"]) -> Float[Array, "products inputs outputs"]:
     """The kernel as `convolve` takes it."""
-    return np.tensordot(_transforms(len(kernel))[1], kernel, 1)
+    _, to_factors, _ = _transforms(len(kernel))
+    # Moving it at once frees NumPy's copy before the next layer's is made.
+    return jax.device_put(np.tensordot(to_factors, kernel, 1)).block_until_ready()
 
 
 def convolve(
@@ -50,9 +56,10 @@ def convolve(
     dilation: int,
     left: int,
 ) -> Float[Array, "batch time outputs"]:
-    """As many outputs as inputs, with `left` zeros before the signal and as many as it takes after it."""
+    """Return as many steps as `x` has, with `left` zeros before the signal and as many as it takes after it."""
     to_factors, _, to_outputs = _transforms(taps)
-    (batch, steps, inputs), advance = x.shape, len(to_outputs)
+    batch, steps, inputs = x.shape
+    advance = len(to_outputs)  # The outputs that one tile gives.
     count = -(-steps // (advance * dilation))
     x = jnp.pad(x, ((0, 0), (left, (count + 1) * advance * dilation - steps - left), (0, 0)))
     # A dilation interleaves that many signals, each of which has its own tiles.
