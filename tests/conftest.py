@@ -20,10 +20,8 @@ import pytest
 from hypothesis import settings
 
 from codec import traces
-from codec.cli.compiled_programs import CompiledPrograms
-from parallel.runtime.jax_internals import store_compilations_in
+from codec.cli.runtime import CACHE_WARNING
 
-store_compilations_in(CompiledPrograms)  # Workers share the folder, and some tests fill the disk.
 # Commands that run in this process keep no traces, since a test may replace code that no key shows.
 traces.keep_in = lambda folder: None
 # A shell's background job starts with Ctrl-C ignored, and training would leave it so.
@@ -31,6 +29,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.cases", "tests.support.layouts")
+
+
+def pytest_configure(config):
+    """Workers share the folder of compiled programs, and some tests fill the disk."""
+    config.addinivalue_line("filterwarnings", f"ignore:{CACHE_WARNING}")
 
 
 @pytest.fixture

@@ -3,12 +3,19 @@
 import ctypes
 import os
 import platform
+import re
 import signal
 import sys
+import warnings
+import zlib
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from codec.cli.compiled_programs import CompiledPrograms
 from codec.files import cache_folder
+
+CACHE_WARNING = "Error (?P<access>reading|writing) persistent compilation cache entry for '(?P<program>.*?)'"
+"""The start of JAX's warning. An entry's file name is its program's name and a hash."""
 
 
 def cache_compilations(shared: Path | None = None) -> None:
@@ -20,10 +27,9 @@ def cache_compilations(shared: Path | None = None) -> None:
     import jax
 
     from codec import traces
-    from parallel.runtime.jax_internals import store_compilations_in
 
     traces.keep_in(cache_folder() / "traces")
-    store_compilations_in(CompiledPrograms)
+    _replace_damaged_programs()
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(shared or cache_folder() / "xla"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 1 if shared else 0.05)
@@ -32,6 +38,36 @@ def cache_compilations(shared: Path | None = None) -> None:
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
     # Source locations would make a cached program depend on who called it.
     jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def _replace_damaged_programs() -> None:
+    """Hide JAX's warnings about its cache, since it compiles instead, and remove the entries that it cannot read.
+
+    JAX writes an entry in place and never replaces one. What a full disk or a kill left half written would otherwise
+    cost a warning and a compilation in every later command.
+    """
+    import jax
+
+    show = warnings.showwarning
+
+    def repair_or_show(message: Warning | str, *details: Any, **options: Any) -> None:
+        if not (found := re.match(CACHE_WARNING, str(message))):
+            show(message, *details, **options)
+        elif found["access"] == "reading":
+            with suppress(OSError):
+                for entry in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"{found['program']}-*-cache"):
+                    _remove_if_damaged(entry)
+
+    warnings.filterwarnings("always", CACHE_WARNING)
+    warnings.showwarning = repair_or_show
+
+
+def _remove_if_damaged(entry: Path) -> None:
+    """If JAX compresses with Zstandard instead, whole entries of the same name go too, and are compiled once more."""
+    try:
+        zlib.decompress(entry.read_bytes())
+    except zlib.error:
+        entry.unlink()
 
 
 def use_only_the_cpu() -> None:
@@ -50,7 +86,7 @@ def allow_the_cpu_too() -> None:
 
 
 def allow_slow_collectives() -> None:
-    """XLA aborts when one CPU device waits 40 s for another, as stages may. The watchdog has that job."""
+    """XLA aborts when one CPU device waits 40 s for another, as stages may. The watchdog ends a real hang."""
     flags = os.environ.get("XLA_FLAGS", "")
     for name in ("call_terminate_timeout", "call_warn_stuck_timeout", "timeout"):
         if (flag := f"--xla_cpu_collective_{name}_seconds") not in flags:

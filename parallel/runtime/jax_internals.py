@@ -1,7 +1,5 @@
 """The only file that reaches into JAX's private modules, which may change with any release."""
 
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -29,33 +27,6 @@ def distributed_state() -> Any:
             if not hasattr(global_state.client, name):
                 raise _unsupported(f"global_state.client.{name}")
     return global_state
-
-
-def store_compilations_in(store: Callable[[Path, Callable[[bytes], bool]], Any]) -> None:
-    """Make JAX keep its compiled programs in `store(folder, is_whole)`, which has `get(key)` and `put(key, entry)`.
-
-    JAX's own store stays for a folder in a bucket, for one with a size limit, and if JAX has moved these parts.
-    """
-    try:
-        from jax._src import compilation_cache
-
-        open_own, decompress = compilation_cache.get_file_cache, compilation_cache.decompress_executable
-    except (ImportError, AttributeError):
-        return
-
-    def is_whole(entry: bytes) -> bool:
-        try:
-            return bool(decompress(entry))
-        except Exception:  # Its kind depends on which compression library is installed.
-            return False
-
-    def open_store(path: str) -> Any:
-        if "://" in str(path) or jax.config.values["jax_compilation_cache_max_size"] != -1:
-            return open_own(path)
-        return store(Path(path), is_whole), path
-
-    if open_own.__module__ != __name__:
-        compilation_cache.get_file_cache = open_store
 
 
 def _unsupported(name: str) -> ParallelError:

@@ -1,5 +1,7 @@
 """The commands' cache of compiled programs."""
 
+import warnings
+
 import jax
 import numpy as np
 import pytest
@@ -10,35 +12,53 @@ from tests.support.cases import disk_full_at
 
 
 @pytest.fixture
-def compile_afresh(tmp_path):
-    """Compile one program, as a new command would, with the cache in `tmp_path`."""
-    settings = {"jax_compilation_cache_dir": str(tmp_path), "jax_persistent_cache_min_compile_time_secs": 0}
-    before = {name: getattr(jax.config, name) for name in settings}
+def command(tmp_path):
+    """Compile a program as a new command would, with the cache in `tmp_path`. It must be right, and show no warning."""
+    before = dict(jax.config.values)
 
-    def use(values):
-        for name, value in values.items():
-            jax.config.update(name, value)
+    def call(slope=3):
         compilation_cache.reset_cache()
+        with warnings.catch_warnings(record=True) as shown:
+            runtime.cache_compilations()
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            assert jax.jit(lambda x: slope * x + 1)(np.float32(2)).item() == 2 * slope + 1
+            warnings.simplefilter("always")
+            warnings.warn("Another warning", stacklevel=1)
+        assert [str(warning.message) for warning in shown] == ["Another warning"]
 
-    use(settings)
-    yield lambda: float(jax.jit(lambda x: 3 * x + 1)(np.float32(2)))
-    use(before)
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    yield call
+    for name in ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs"):
+        jax.config.update(name, before[name])
+    compilation_cache.reset_cache()
 
 
-def test_a_full_disk_leaves_no_part_of_an_entry_and_no_warning(compile_afresh, tmp_path):
+def test_what_a_full_disk_left_is_replaced_by_the_next_command(command, tmp_path):
     with disk_full_at(100):
-        assert compile_afresh() == 7
-    assert not list(tmp_path.iterdir())
+        command()
+    (entry,) = tmp_path.iterdir()
+    assert entry.stat().st_size == 100
+    command()
+    assert entry.stat().st_size > 100
 
 
 @pytest.mark.parametrize("kept", [0, 100])
-def test_a_whole_entry_is_used_and_a_cut_one_is_replaced(compile_afresh, tmp_path, kept):
-    compile_afresh()
-    (entry,) = tmp_path.iterdir()
-    written = entry.stat().st_ino
-    assert compile_afresh() == 7 and entry.stat().st_ino == written
-    entry.write_bytes(entry.read_bytes()[:kept])
-    assert compile_afresh() == 7 and entry.stat().st_size > 100
+def test_a_cut_entry_is_replaced_and_a_whole_one_of_the_same_name_stays(command, tmp_path, kept):
+    command()
+    (cut,) = tmp_path.iterdir()
+    command(slope=5)
+    (whole,) = set(tmp_path.iterdir()) - {cut}
+    written = whole.stat().st_mtime_ns
+    cut.write_bytes(cut.read_bytes()[:kept])
+    command()
+    command(slope=5)
+    assert cut.stat().st_size > 100 and whole.stat().st_mtime_ns == written
+
+
+def test_a_folder_that_cannot_be_made_only_costs_compiling(command, tmp_path):
+    (tmp_path / "file").touch()
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path / "file" / "cache"))
+    command()
 
 
 def test_xla_writes_no_cache_of_its_own(monkeypatch):

@@ -30,7 +30,6 @@ def test_a_jax_without_a_private_part_gets_one_message_that_names_it(monkeypatch
 
 
 def test_only_one_file_uses_private_parts_of_jax():
-    root = ROOT
     private = re.compile(r"\b(jax|jaxlib|jnp|lax)(\.\w+)*\._[a-z]|from jax\S* import .*\b_[a-z]|(import|from) jaxlib")
-    sources = [*root.glob("codec/**/*.py"), *root.glob("parallel/**/*.py")]
+    sources = [*ROOT.glob("codec/**/*.py"), *ROOT.glob("parallel/**/*.py")]
     assert [path.name for path in sources if private.search(path.read_text())] == ["jax_internals.py"]
