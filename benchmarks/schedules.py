@@ -66,7 +66,7 @@ def measure(widths: list[int]) -> None:
     for (schedule, chunks), plan, taken in zip(LAYOUTS, plans[1:], measured, strict=True):
         planned = alone * plan.duration / plans[0].duration
         print(
-            f"  {schedule}, {chunks} a stage, {plan.schedule.lanes} lanes: idle {plan.idle_share:.0%}, "
+            f"  {schedule}, {chunks} a stage: idle {plan.idle_share:.0%}, "
             f"planned {1e3 * planned:.0f} ms, measured {1e3 * taken:.0f} ms ({taken / planned:.2f}x)"
         )
 

@@ -59,7 +59,7 @@ def current_mesh(mesh: Mesh) -> Mesh | AbstractMesh:
 
 
 def on_each_device(mesh: Mesh, function: Callable, inputs: Any, outputs: Any) -> Callable:
-    """Return the `shard_map` of `function` over the mesh, or inside another over the axes that it has left."""
+    """Return the `shard_map` of `function` over the mesh. Inside another `shard_map`, it maps the remaining axes."""
     axes = frozenset(mesh.axis_names) - set(jax.sharding.get_abstract_mesh().manual_axes)
     current = current_mesh(mesh)
     # With check_vma, autodiff hides a psum inside the branches of a switch, which deadlocks; and every block

@@ -15,7 +15,7 @@ from jax import lax
 from parallel.collectives.bits import move_exactly
 from parallel.collectives.groups import GroupLike, Members
 from parallel.errors import ParallelError
-from parallel.pipeline.blocks import PyTree
+from parallel.pytrees import PyTree
 
 Reduction = Literal["sum", "mean", "max", "min", "product"]
 
@@ -179,18 +179,18 @@ def _gather(members: Members, x: jax.Array) -> jax.Array:
 def _reduce(members: Members, op: str, x: jax.Array) -> jax.Array:
     """Return the reduction, which is valid on members only. Half precision is reduced in float32 and rounded once."""
     floating = jnp.issubdtype(x.dtype, jnp.floating)
-    wide = x.astype(jnp.float32 if floating else jnp.int32) if x.dtype.itemsize < 4 else x
+    upcast = x.astype(jnp.float32 if floating else jnp.int32) if x.dtype.itemsize < 4 else x
     if op == "product":
-        result = _gather(members, wide).prod(0)
+        result = _gather(members, upcast).prod(0)
     elif op == "mean" and members.includes_all:
-        result = lax.pmean(wide, members.axes)
+        result = lax.pmean(upcast, members.axes)
     elif op in ("sum", "mean"):
-        result = lax.psum(members.select(wide, jnp.zeros_like(wide)), members.axes)
+        result = lax.psum(members.select(upcast, jnp.zeros_like(upcast)), members.axes)
         result = result / len(members) if op == "mean" else result
     else:
         # Outsiders stand in with a member's value, which cannot change an extreme.
-        first_member = lax.psum(jnp.where(members.is_one_of(members.ranks[:1]), wide, 0), members.axes)
-        own = members.select(wide, first_member)
+        first_member = lax.psum(jnp.where(members.is_one_of(members.ranks[:1]), upcast, 0), members.axes)
+        own = members.select(upcast, first_member)
         result = (lax.pmax if op == "max" else lax.pmin)(own, members.axes)
         if floating:  # pmax and pmin drop NaN.
             result = jnp.where(lax.psum(jnp.isnan(own).astype(jnp.int32), members.axes) > 0, jnp.nan, result)

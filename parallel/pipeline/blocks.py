@@ -1,5 +1,6 @@
 """A computation as a chain of pure functions, each with its backward rule."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from parallel.errors import ParallelError
-
-PyTree = Any
+from parallel.pytrees import PyTree
 
 
 class Context(NamedTuple):
@@ -76,8 +76,25 @@ def block(name: str, function: Callable[[PyTree, PyTree, Context], PyTree]) -> B
     return Block(name, _AutodiffRule(name, function))
 
 
+def check_chain(blocks: Sequence[Block], params: Mapping[str, PyTree]) -> None:
+    """Refuse anything but blocks with distinct names, and parameters by those names."""
+    if not blocks or not all(isinstance(item, Block) for item in blocks):
+        raise ParallelError("A pipeline needs a list of one or more blocks, each made by block(name, f) or Block.")
+    names = [item.name for item in blocks]
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ParallelError(f"Each block needs a name of its own, but {name} appears more than once.")
+    if not isinstance(params, Mapping):
+        raise ParallelError(f"The parameters must be a dictionary by block name, not a {type(params).__name__}.")
+    for name in params:
+        if name not in names:
+            raise ParallelError(
+                f"There are parameters for {name}, which is not a block. The blocks are {', '.join(names)}."
+            )
+
+
 def as_last(last: Block) -> Block:
-    """Return the block, changed so that it refuses to give its loss as its value, which would train nothing."""
+    """Return the block with a check for the end of a chain: a loss that it returns as its value would train nothing."""
     if isinstance(last.rule, _AutodiffRule):
         return Block(last.name, replace(last.rule, is_last=True))
     return last

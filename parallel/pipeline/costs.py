@@ -29,7 +29,7 @@ class Work(NamedTuple):
     backward: list[float]
     """The backward pass of each chunk, including what it recomputes."""
     exchange: float = 0
-    """The sending that ends every tick, for one lane. Each buffer has the size of the largest boundary."""
+    """The sending that ends every tick. Each buffer has the size of the largest boundary."""
 
 
 def work_of(costs: Sequence[Cost], chunks: Sequence[range]) -> Work:

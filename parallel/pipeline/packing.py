@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from parallel.errors import ParallelError
-from parallel.pipeline.blocks import PyTree
+from parallel.pytrees import PyTree
 
 Buffers = dict[str, jax.Array]
 """One flat array for each dtype, keyed by its name, so that packing never converts a value."""
@@ -45,7 +45,7 @@ def bytes_of(tree: PyTree) -> int:
 
 
 class Packing:
-    """A layout of buffers large enough for any one stage's pytree. `shapes` has each stage's shapes and dtypes."""
+    """Buffers large enough for any one of several pytrees, one for each stage or chunk, which `shapes` describes."""
 
     def __init__(self, shapes: Sequence[PyTree]) -> None:
         self._shapes = shapes
@@ -69,14 +69,15 @@ class Packing:
         shapes, sums = self._shapes[stage], dict(buffers)
         offsets: Counter[str] = Counter()
         # A dictionary is packed in the order of its keys. Neighbours are added in one piece.
-        for is_given, keys in groupby(sorted(shapes), entries.__contains__):
-            run = {key: shapes[key] for key in keys}
+        for is_given, keys in groupby(sorted(shapes), lambda key: key in entries):
+            neighbours = {key: shapes[key] for key in keys}
             if is_given:
-                for name, flat in self._flatten(stage, run, {key: entries[key] for key in run}).items():
+                given = {key: entries[key] for key in neighbours}
+                for name, flat in self._flatten(stage, neighbours, given).items():
                     start = offsets[name]
                     total = sums[name][start : start + len(flat)] + flat.astype(sums[name].dtype)
                     sums[name] = jax.lax.dynamic_update_slice(sums[name], total, (start,))
-            offsets += _sizes(run)
+            offsets += _sizes(neighbours)
         return sums
 
     def unpack(self, stage: int, buffers: Buffers) -> PyTree:

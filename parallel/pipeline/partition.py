@@ -7,8 +7,7 @@ from itertools import pairwise, product
 
 from parallel.errors import ParallelError
 from parallel.pipeline.costs import FLOPS_PER_BYTE, Cost, work_of
-from parallel.pipeline.fitting import RULES, fitted
-from parallel.pipeline.schedule import Schedule, one_forward_one_backward
+from parallel.pipeline.schedule import Schedule
 
 MICROBATCHES_PER_STAGE = 4
 """Cuts are judged with this many microbatches for each stage, so that they do not depend on the real number.
@@ -19,10 +18,6 @@ INTERLEAVED_MICROBATCHES_PER_STAGE = 2
 """The same for an interleaved pipeline, whose purpose is to idle less with few microbatches."""
 LEAST_GAIN = 0.002
 """A cut is moved only if that saves this share of the time."""
-SEARCH_PASSES = 400_000
-"""The search for an interleaved pipeline's cuts ends when it has scheduled this many passes, in a second or two."""
-SHORTLIST = 1.1
-"""That search skips cuts with which the regular schedule is slower than at its start by this factor."""
 HEAVY_BYTES = 128e6
 """A stage with more weights than this is worth making lighter."""
 WEIGHT_ALLOWANCE = 0.06
@@ -37,9 +32,8 @@ def automatic(costs: Sequence[Cost], stages: int, chunks: int) -> list[range]:
     Even chunks are only the start, since the step's length depends on which of them share a stage, and which a tick.
     """
     per_stage = MICROBATCHES_PER_STAGE if chunks == stages else INTERLEAVED_MICROBATCHES_PER_STAGE
-    regular = one_forward_one_backward(stages, per_stage * stages, chunks)
-    ranges = _quickest_regular(costs, balanced(costs, chunks), regular)
-    return _lightened(costs, ranges) if chunks == stages else _quickest_fitted(costs, ranges, regular)
+    ranges = _quickest(costs, balanced(costs, chunks), Schedule(stages, chunks, per_stage * stages))
+    return _lightened(costs, ranges) if chunks == stages else ranges
 
 
 def stage_cost(costs: Sequence[Cost], stage: range) -> float:
@@ -79,40 +73,17 @@ def balanced(costs: Sequence[Cost], stages: int, weight_limit: float = math.inf)
     return _ranges(edges)
 
 
-def _quickest_regular(costs: Sequence[Cost], ranges: list[range], regular: Schedule) -> list[range]:
-    """Move cuts for as long as that shortens the regular schedule."""
+def _quickest(costs: Sequence[Cost], ranges: list[range], schedule: Schedule) -> list[range]:
+    """Move cuts for as long as that shortens the schedule."""
 
     def duration(ranges: list[range]) -> float:
-        return regular.duration(work_of(costs, ranges))
+        return schedule.duration(work_of(costs, ranges))
 
     while True:
         best = min(_neighbours(ranges), key=duration, default=ranges)
         if duration(best) >= (1 - LEAST_GAIN) * duration(ranges):
             return ranges
         ranges = best
-
-
-def _quickest_fitted(costs: Sequence[Cost], start: list[range], regular: Schedule) -> list[range]:
-    """Search for the cuts with the shortest fitted schedule, always going on from the best unexplored ones."""
-    trials = SEARCH_PASSES // (regular.ticks.size * len(RULES))
-    slowest = SHORTLIST * regular.duration(work_of(costs, start))
-    durations: dict[tuple[range, ...], float] = {}
-    unexplored, candidates = [], [start]
-    while len(durations) < trials:
-        by_promise = sorted(
-            (regular.duration(work_of(costs, ranges)), index) for index, ranges in enumerate(candidates)
-        )
-        for regular_duration, index in by_promise:
-            ranges = tuple(candidates[index])
-            if ranges not in durations and regular_duration <= slowest and len(durations) < trials:
-                work = work_of(costs, ranges)
-                durations[ranges] = fitted(regular.stages, len(regular.ticks), work).duration(work)
-                unexplored.append(ranges)
-        if not unexplored:
-            break
-        unexplored.sort(key=durations.__getitem__)
-        candidates = list(_neighbours(unexplored.pop(0)))
-    return list(min(durations, key=durations.__getitem__, default=start))
 
 
 def _neighbours(ranges: Sequence[range]) -> Iterator[list[range]]:
@@ -147,22 +118,10 @@ def _heaviest(costs: Sequence[Cost], ranges: Sequence[range]) -> int:
     return max(sum(costs[index].weight_bytes for index in part) for part in ranges)
 
 
-def chunk_count(blocks: int, stages: int, rounds: int) -> int:
-    """Return the number of chunks in all, for `rounds` on each stage. A short chain leaves the last round unfilled."""
-    if stages > blocks:
-        raise ParallelError(f"A chain of {blocks} blocks cannot fill {stages} stages. Use at most {blocks}.")
-    if rounds > (most := math.ceil(blocks / stages)):
-        raise ParallelError(
-            f"A chain of {blocks} blocks on {stages} stages cannot give a stage {rounds} chunks. Use at most {most}."
-        )
-    return min(blocks, stages * rounds)
-
-
-def at_cuts(names: Sequence[str], cuts: Sequence[str], stages: int, chunks: int | None = None) -> list[range]:
+def at_cuts(names: Sequence[str], cuts: Sequence[str], stages: int, chunks: int) -> list[range]:
     """Return each chunk's range of the blocks in `names`. `cuts` names the first block of each chunk but the first."""
     if isinstance(cuts, str):
         raise ParallelError(f"The cuts must be a list of block names, such as [{cuts!r}].")
-    chunks = chunks or stages
     if len(cuts) != chunks - 1:
         parts = f"{stages} stages" if chunks == stages else f"{chunks} chunks on {stages} stages"
         raise ParallelError(f"{parts} need {chunks - 1} cuts, not {len(cuts)}: {list(cuts)}.")

@@ -1,6 +1,11 @@
-"""The gradients of a chain of blocks, over data shards, pipeline stages and microbatches."""
+"""The gradients of a chain of blocks, over data shards, pipeline stages and microbatches.
 
-from collections import Counter
+With one stage, which is plain data parallelism, the whole of a call is in this file. Each device splits its shard of
+the batch into microbatches, runs the chain forward and backward on each, and adds up the results. The devices then
+average their sums. With several stages, `Stages` does the adding up.
+"""
+
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -10,20 +15,21 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from parallel.checks import positive_integer, shape_difference
+from parallel.checks import positive_integer
 from parallel.collectives.groups import axis_group
-from parallel.collectives.operations import all_gather
+from parallel.collectives.operations import all_reduce
 from parallel.errors import ParallelError
 from parallel.mesh import DATA, STAGE, current_mesh, on_each_device
 from parallel.pipeline import partition
-from parallel.pipeline.blocks import Block, Context, PyTree, as_last
+from parallel.pipeline.averaging import map_joining_small, upcast
+from parallel.pipeline.blocks import Block, Context, as_last, check_chain, run
 from parallel.pipeline.costs import work_of
-from parallel.pipeline.fitting import fitted
-from parallel.pipeline.packing import Buffers, Packing
+from parallel.pipeline.packing import Packing
 from parallel.pipeline.plan import Plan
-from parallel.pipeline.schedule import Schedule, gpipe, one_forward_one_backward
-from parallel.pipeline.stages import Stages, run_single_stage
+from parallel.pipeline.schedule import Schedule
+from parallel.pipeline.stages import Stages
 from parallel.pipeline.tracing import TracedBlock, trace_blocks
+from parallel.pytrees import PyTree, shape_difference
 
 SCHEDULES = ("1f1b", "gpipe", "interleaved")
 
@@ -69,45 +75,82 @@ class Pipeline:
         chunks: int | None = None,
     ) -> None:
         blocks = list(blocks)
-        _check_chain(blocks, params)
+        check_chain(blocks, params)
         if not {DATA, STAGE} <= set(mesh.axis_names):
             raise ParallelError(f"The mesh needs the axes {DATA} and {STAGE}, not {mesh.axis_names}. Use make_mesh.")
-        names, stages = [block.name for block in blocks], mesh.shape[STAGE]
-        microbatches = positive_integer("microbatches", microbatches)
-        chunks = chunks_in_all(len(blocks), stages, schedule, chunks)
-        self._blocks, self._mesh, self._microbatches = [*blocks[:-1], as_last(blocks[-1])], mesh, microbatches
+        self._blocks, self._mesh = [*blocks[:-1], as_last(blocks[-1])], mesh
+        self._microbatches = positive_integer("microbatches", microbatches)
+        stages = mesh.shape[STAGE]
+        chunk_count = chunks_in_all(len(blocks), stages, schedule, chunks)
         self._params, self._batch, shared = jax.eval_shape(lambda *trees: trees, dict(params), batch, shared)
-        self._context = Context(_microbatch_shapes(self._batch, mesh.shape[DATA], microbatches), shared)
-        if cuts is None and stages > 1:
-            self._ranges = partition.automatic([item.cost for item in self._traced], stages, chunks)
-        else:
-            self._ranges = partition.at_cuts(names, () if cuts is None else cuts, stages, chunks)
-        self._schedule = self._make_schedule(schedule, stages)
-        self._schedule.check()
-        self._stages = None
+        self._context = Context(_microbatch_shapes(self._batch, mesh.shape[DATA], self._microbatches), shared)
+
+        self._schedule = Schedule(stages, chunk_count, self._microbatches, gpipe=schedule == "gpipe" and stages > 1)
+        self._ranges = self._cut(cuts)
+        self._stages: Stages | None = None
+        self.weights: Packing | None = None
+        """How each stage's parameters, by block name, lie in its part of placed parameters. None with one stage."""
         if stages > 1:
             self._stages = Stages(self._blocks, self._ranges, self._schedule, self._params, self._traced)
-        self.weights: Packing | None = self._stages.weights if self._stages else None
-        """How each stage's parameters, by block name, lie in its part of placed parameters. None with one stage."""
+            self.weights = self._stages.weights
 
-    def _make_schedule(self, name: str, stages: int) -> Schedule:
-        if len(self._ranges) > stages:
-            return fitted(stages, self._microbatches, work_of([item.cost for item in self._traced], self._ranges))
-        if name == "gpipe" and stages > 1:
-            return gpipe(stages, self._microbatches)
-        return one_forward_one_backward(stages, self._microbatches)
+    def __call__(self, placed: PyTree, batch: PyTree, shared: PyTree = None) -> Result:
+        """Return the loss, gradients and reports for one global batch, given parameters from `place` or `create`."""
+        self._check_placed(placed)
+        given, planned = jax.tree.map(jnp.shape, batch), jax.tree.map(jnp.shape, self._batch)
+        if given != planned:
+            raise ParallelError(f"The pipeline was planned for a batch of shape {planned}, not {given}.")
+        replicated: Any = P()
+        weights = replicated if self._stages is None else P(STAGE)
+        inputs, outputs = (weights, P(DATA), replicated), Result(loss=replicated, grads=weights, reports=replicated)
+        return on_each_device(self._mesh, self._on_device, inputs, outputs)(placed, batch, shared)
 
-    @cached_property
-    def _traced(self) -> list[TracedBlock]:
-        return trace_blocks(self._blocks, self._params, self._context)
+    def _on_device(self, placed: PyTree, shard: PyTree, shared: PyTree) -> Result:
+        """Return the result for the global batch, given this device's parameters and its shard of the batch."""
+        microbatches = jax.tree.map(lambda x: x.reshape(self._microbatches, -1, *x.shape[1:]), shard)
+        if self._stages is None:
+            sums, like = self._sum_over(placed, microbatches, shared)
+            grads, loss, reports = self._average(sums, like)
+        else:
+            sums, like = self._stages.sum_over(placed, microbatches, shared)
+            grads, losses_and_reports = self._average(sums, like)
+            loss, reports = self._stages.gather_loss_and_reports(losses_and_reports)
+        return Result(loss, grads, reports)
 
-    @property
-    def plan(self) -> Plan:
-        """The blocks, work and weights of each stage, and the schedule. Printing it gives a table."""
-        costs = [item.cost for item in self._traced]
-        names = [[self._blocks[index].name for index in part] for part in self._ranges]
-        weight_bytes = [sum(costs[index].weight_bytes for index in part) for part in self._ranges]
-        return Plan(names, weight_bytes, work_of(costs, self._ranges), self._schedule)
+    def _sum_over(self, params: PyTree, microbatches: PyTree, shared: PyTree) -> tuple[PyTree, PyTree]:
+        """Return the sums of the microbatches' gradients, losses and reports, and a pytree with one term's dtypes."""
+
+        def run_microbatch(microbatch: PyTree) -> tuple[PyTree, jax.Array, PyTree]:
+            _, pullback = run(self._blocks, params, microbatch, Context(microbatch, shared))
+            result = pullback(None)
+            grads = jax.tree.map(_zeros_for_integers, result.grads, params)
+            return grads, result.loss, jax.tree.map(jnp.asarray, result.report)
+
+        first = jax.tree.map(lambda x: x[0], microbatches)
+        if self._microbatches == 1:
+            only_term = run_microbatch(first)
+            return only_term, only_term
+        jitted = jax.jit(run_microbatch)  # Under jit, finding the shapes and running the scan share one trace.
+        like = jitted.eval_shape(first)
+
+        def add(sums: PyTree, microbatch: PyTree) -> tuple[PyTree, None]:
+            return jax.tree.map(jnp.add, sums, upcast(jitted(microbatch))), None
+
+        sums, _ = jax.lax.scan(add, upcast(jax.tree.map(jnp.zeros_like, like)), microbatches)
+        return sums, like
+
+    def _average(self, sums: PyTree, like: PyTree) -> PyTree:
+        """Turn this device's sums over its microbatches into results for the global batch.
+
+        Floats are averaged and integers are summed. Each result is rounded once, to the dtype of its leaf in `like`.
+        """
+
+        def over_shards(total: jax.Array) -> jax.Array:
+            if jnp.issubdtype(total.dtype, jnp.inexact):
+                return all_reduce(total / self._microbatches, "mean", axis_group(DATA))
+            return all_reduce(total, "sum", axis_group(DATA))
+
+        return jax.tree.map(lambda result, term: result.astype(term.dtype), map_joining_small(over_shards, sums), like)
 
     def create(self, make: Callable[..., Mapping[str, PyTree]], *arguments: Any) -> PyTree:
         """Return `place(make(*arguments))`, with each stage computing only its own parameters."""
@@ -117,19 +160,10 @@ class Pipeline:
             self._check_params(params)
             return params
 
-        if (stages := self._stages) is None:
-            return jax.lax.with_sharding_constraint(
-                make_checked(*arguments), NamedSharding(current_mesh(self._mesh), P())
-            )
-
-        def make_for_stage(stage: int, *arguments: Any) -> Buffers:
-            return stages.weights.pack(stage, stages.params_of(stage, make_checked(*arguments)))
-
-        def on_device(*arguments: Any) -> Buffers:
-            branches = [partial(make_for_stage, stage) for stage in range(self._schedule.stages)]
-            return jax.lax.switch(jax.lax.axis_index(STAGE), branches, *arguments)
-
-        return self._shard_map(on_device, P(), P(STAGE))(*arguments)
+        if self._stages is None:
+            replicated = NamedSharding(current_mesh(self._mesh), P())
+            return jax.lax.with_sharding_constraint(make_checked(*arguments), replicated)
+        return on_each_device(self._mesh, partial(self._stages.create, make_checked), P(), P(STAGE))(*arguments)
 
     def place(self, params: Mapping[str, PyTree]) -> PyTree:
         """Move parameters, given by block name, to their stages' devices.
@@ -143,38 +177,27 @@ class Pipeline:
         if self._stages is None:
             return placed
         self._check_placed(placed)
-        gather_weights = partial(self._from_all_stages, self._stages.weights)
-        params = {}
-        for stage_params in self._shard_map(gather_weights, P(STAGE), P())(placed):
-            params.update(stage_params)
-        return params
+        return on_each_device(self._mesh, self._stages.gather_weights, P(STAGE), P())(placed)
 
-    def __call__(self, placed: PyTree, batch: PyTree, shared: PyTree = None) -> Result:
-        """Return the loss, gradients and reports for one global batch, given parameters from `place` or `create`."""
-        self._check_placed(placed)
-        given, planned = jax.tree.map(jnp.shape, batch), jax.tree.map(jnp.shape, self._batch)
-        if given != planned:
-            raise ParallelError(f"The pipeline was planned for a batch of shape {planned}, not {given}.")
-        everywhere: Any = P()
-        weights: Any = everywhere if self._stages is None else P(STAGE)
-        run = self._shard_map(self._on_device, (weights, P(DATA), everywhere), Result(everywhere, weights, everywhere))
-        return run(placed, batch, shared)
+    @property
+    def plan(self) -> Plan:
+        """The blocks, work and weights of each stage, and the schedule. Printing it gives a table."""
+        costs = [item.cost for item in self._traced]
+        names = [[self._blocks[index].name for index in part] for part in self._ranges]
+        weight_bytes = [sum(costs[index].weight_bytes for index in part) for part in self._ranges]
+        return Plan(names, weight_bytes, work_of(costs, self._ranges), self._schedule)
 
-    def _on_device(self, placed: PyTree, shard: PyTree, shared: PyTree) -> Result:
-        microbatches = jax.tree.map(lambda x: x.reshape(self._microbatches, -1, *x.shape[1:]), shard)
-        if self._stages is None:
-            grads, (loss, reports) = run_single_stage(self._blocks, placed, microbatches, shared)
-            return Result(loss, grads, reports)
-        grads, packed = self._stages.run(placed, microbatches, shared)
-        losses, reports = [], {}
-        for by_chunk in self._from_all_stages(self._stages.loss_and_reports, packed):
-            for chunk_loss, chunk_reports in by_chunk.values():
-                losses.append(chunk_loss)
-                reports.update(chunk_reports)
-        return Result(jnp.stack(losses).sum(), grads, reports)
+    def _cut(self, cuts: Sequence[str] | None) -> list[range]:
+        """Return each chunk's range of blocks."""
+        stages, chunks = self._schedule.stages, self._schedule.chunks
+        if cuts is None and stages > 1:
+            return partition.automatic([item.cost for item in self._traced], stages, chunks)
+        return partition.at_cuts([item.name for item in self._blocks], () if cuts is None else cuts, stages, chunks)
 
-    def _shard_map(self, function: Callable, inputs: Any, outputs: Any) -> Callable:
-        return on_each_device(self._mesh, function, inputs, outputs)
+    @cached_property
+    def _traced(self) -> list[TracedBlock]:
+        """Each block's shapes and cost. With one stage, only `plan` needs them."""
+        return trace_blocks(self._blocks, self._params, self._context)
 
     def _check_params(self, params: PyTree) -> None:
         if difference := shape_difference(params, self._params):
@@ -183,21 +206,13 @@ class Pipeline:
     def _check_placed(self, placed: PyTree) -> None:
         if self._stages is None:
             self._check_params(placed)
-            return
-        buffers, stages = jax.eval_shape(self._stages.weights.zeros), self._schedule.stages
-        expected = {name: jax.ShapeDtypeStruct((stages * x.size,), x.dtype) for name, x in buffers.items()}
-        if shape_difference(placed, expected):
-            raise ParallelError(
-                "These parameters are not placed on this pipeline's stages. Give it pipeline.place(params)."
-            )
+        else:
+            self._stages.check_placed(placed)
 
-    def _from_all_stages(self, packing: Packing, buffers: Buffers) -> list[PyTree]:
-        """Inside `shard_map`, gather every stage's buffers and return the pytree that each one holds."""
-        gathered = all_gather(buffers, axis_group(STAGE))
-        trees = []
-        for stage in range(self._schedule.stages):
-            trees.append(packing.unpack(stage, {dtype: rows[stage] for dtype, rows in gathered.items()}))
-        return trees
+
+def _zeros_for_integers(grad: Any, param: jax.Array) -> jax.Array:
+    """JAX gives an integer parameter's gradient the dtype float0, which cannot be added."""
+    return jnp.zeros_like(param) if grad.dtype == jax.dtypes.float0 else grad
 
 
 def chunks_in_all(blocks: int, stages: int, schedule: str, chunks: int | None) -> int:
@@ -208,23 +223,15 @@ def chunks_in_all(blocks: int, stages: int, schedule: str, chunks: int | None) -
     chunks = default if chunks is None else positive_integer("chunks", chunks)
     if chunks > 1 and schedule != "interleaved":
         raise ParallelError(f"{chunks} chunks on each stage need the schedule interleaved, not {schedule}.")
-    return 1 if stages == 1 else partition.chunk_count(blocks, stages, chunks)
-
-
-def _check_chain(blocks: Sequence[Block], params: Mapping[str, PyTree]) -> None:
-    if not blocks or not all(isinstance(block, Block) for block in blocks):
-        raise ParallelError("A pipeline needs a list of one or more blocks, each made by block(name, f) or Block.")
-    names = [block.name for block in blocks]
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ParallelError(f"Each block needs a name of its own, but {name} appears more than once.")
-    if not isinstance(params, Mapping):
-        raise ParallelError(f"The parameters must be a dictionary by block name, not a {type(params).__name__}.")
-    for name in params:
-        if name not in names:
-            raise ParallelError(
-                f"There are parameters for {name}, which is not a block. The blocks are {', '.join(names)}."
-            )
+    if stages == 1:
+        return 1
+    if stages > blocks:
+        raise ParallelError(f"A chain of {blocks} blocks cannot fill {stages} stages. Use at most {blocks}.")
+    if chunks > (most := math.ceil(blocks / stages)):
+        raise ParallelError(
+            f"A chain of {blocks} blocks on {stages} stages cannot give a stage {chunks} chunks. Use at most {most}."
+        )
+    return min(blocks, stages * chunks)  # In a short chain, the later stages get one chunk less.
 
 
 def _microbatch_shapes(batch: PyTree, shards: int, microbatches: int) -> PyTree:

@@ -1,12 +1,11 @@
 """A pipeline's plan, for people to read."""
 
 from dataclasses import dataclass
-from itertools import product
 from string import ascii_lowercase
 from typing import NamedTuple
 
 from parallel.pipeline.costs import Work
-from parallel.pipeline.schedule import IDLE, Operations, Schedule
+from parallel.pipeline.schedule import IDLE, Passes, Schedule
 
 
 class StagePlan(NamedTuple):
@@ -36,7 +35,7 @@ class Plan:
         """What each stage holds and does, in all its chunks together."""
         stages = []
         for stage in range(self.schedule.stages):
-            own = self._chunks_of(stage)
+            own = self.schedule.chunks_of(stage)
             stages.append(
                 StagePlan(
                     [name for chunk in own for name in self.chunks[chunk]],
@@ -69,30 +68,28 @@ class Plan:
         return self.schedule.idle_share(self.work)
 
     def picture(self, width: int = 110) -> str:
-        """Draw the schedule with a row for each lane of each stage and a column for each tick, less a long middle."""
-        table, digits = self.schedule.table, len(str(len(self.schedule.ticks) - 1))
+        """Draw the schedule with a row for each stage and a column for each tick, leaving out a long middle."""
+        table, digits = self.schedule.table, len(str(self.schedule.microbatches - 1))
         cell_width = 1 + digits + len(self._letter(0))
 
-        def cell(direction: str, operations: Operations, place: tuple[int, int, int]) -> str:
-            chunk, microbatch = operations.chunk[place], operations.microbatch[place]
+        def cell(direction: str, passes: Passes, place: tuple[int, int]) -> str:
+            chunk, microbatch = passes.chunk[place], passes.microbatch[place]
             return "." * cell_width if chunk == IDLE else f"{direction}{microbatch:0{digits}}{self._letter(chunk)}"
 
-        ticks, at_each_end = range(len(table.forward.chunk)), max(1, width // (2 * cell_width + 1) // 2)
-        parts = [ticks[:at_each_end], ticks[-at_each_end:]] if len(ticks) > 2 * at_each_end else [ticks]
-        rows = []
-        for stage, lane in product(range(self.schedule.stages), range(self.schedule.lanes)):
-            drawn = []
-            for part in parts:
-                places = [(tick, lane, stage) for tick in part]
-                drawn.append(" ".join(cell("F", table.forward, at) + cell("B", table.backward, at) for at in places))
-            rows.append(f"{'' if lane else stage:>3} | " + " ~ ".join(drawn))
+        rows, at_each_end = [], max(1, width // (2 * cell_width + 1) // 2)
+        for stage in range(self.schedule.stages):
+            places = [(tick, stage) for tick in range(len(table.forward.chunk))]
+            ticks = [cell("F", table.forward, place) + cell("B", table.backward, place) for place in places]
+            if len(ticks) > 2 * at_each_end:
+                ticks[at_each_end:-at_each_end] = ["~"]
+            rows.append(f"{stage:>3} | {' '.join(ticks)}")
         return "\n".join(rows)
 
     def __str__(self) -> str:
         lines = ["stage   work    weights  blocks"]
         for index, (stage, share) in enumerate(zip(self.stages, self.shares, strict=True)):
             start = f"{index:>5} {share:>6.1%} {stage.weight_bytes / 1e6:>7.1f} MB  "
-            for chunk in self._chunks_of(index):
+            for chunk in self.schedule.chunks_of(index):
                 label = f"{self._letter(chunk)}: " if self._is_interleaved else ""
                 lines.append(start + label + ", ".join(self.chunks[chunk]))
                 start = " " * len(start)
@@ -111,10 +108,7 @@ class Plan:
     def _is_interleaved(self) -> bool:
         return len(self.chunks) > self.schedule.stages
 
-    def _chunks_of(self, stage: int) -> list[int]:
-        return [chunk for chunk, owner in enumerate(self.schedule.owners) if owner == stage]
-
     def _letter(self, chunk: int) -> str:
         """Return the letter that tells a chunk from the others of its stage, or nothing if each stage has one."""
-        place = self.schedule.owners[:chunk].count(self.schedule.owners[chunk])
+        place = chunk // self.schedule.stages
         return ascii_lowercase[place % len(ascii_lowercase)] if self._is_interleaved else ""

@@ -1,12 +1,12 @@
 """A pipeline's schedule: when each microbatch passes each chunk, and the table that the devices follow.
 
-A chunk is a run of consecutive blocks, and a stage holds one or more chunks. In a tick each stage does a forward and a
-backward pass for each lane, or leaves them out, and then all stages exchange their results. With a single pass a tick,
-neighbours would be in opposite phases and every tick would last as long as a backward pass. Most schedules have one
-lane; a second lets a stage do two short passes while another does one long pass.
+A chunk is a run of consecutive blocks, and the chunks are dealt to the stages in turn. In a tick each stage does one
+forward and one backward pass, or leaves them out, and then all stages exchange their results. With a single pass a
+tick, neighbours would be in opposite phases and every tick would last as long as a backward pass.
 """
 
 import heapq
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -14,14 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from parallel.errors import ParallelError
 from parallel.pipeline.costs import Work
 
 IDLE = -1
 
 
-class Operations(NamedTuple):
-    """The passes in one direction. Each array is [ticks, lanes, stages], and IDLE where it does not apply."""
+class Passes(NamedTuple):
+    """The passes in one direction. Each array is [ticks, stages], and IDLE where a stage has no pass."""
 
     chunk: np.ndarray
     microbatch: np.ndarray
@@ -30,53 +29,33 @@ class Operations(NamedTuple):
 
 
 class Table(NamedTuple):
-    """What each stage does in each tick and lane. Inputs and cotangents have separate slots."""
+    """What each stage does in each tick. A cotangent needs no slot, as it is used in the tick after it arrives."""
 
-    forward: Operations
-    backward: Operations
-    cotangent_slot: np.ndarray
-    """Where the backward pass finds its cotangent. The last chunk has none."""
-    arriving_input: np.ndarray
+    forward: Passes
+    backward: Passes
+    arriving_slot: np.ndarray
     """The slot for the input that arrives at the end of the tick."""
-    arriving_cotangent: np.ndarray
-    """The slot for the cotangent that arrives at the end of the tick."""
 
 
-class Step(NamedTuple):
-    """One pass on a microbatch's way through the chain and back."""
-
-    chunk: int
-    is_backward: bool
-
-
-def route(chunks: int) -> list[Step]:
-    """Return the passes that every microbatch takes. Nothing reads the last chunk's value, so it only goes backward."""
-    forward = [Step(chunk, False) for chunk in range(chunks - 1)]
-    return forward + [Step(chunk, True) for chunk in reversed(range(chunks))]
-
-
-def step_costs(work: Work) -> list[float]:
-    """Return the cost of each step of the `route`."""
-    return [*work.forward[:-1], *reversed(work.backward)]
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Schedule:
-    """The stage of each chunk, and the tick of each pass. A value may wait for any number of ticks."""
+    """1F1B: a microbatch moves on by one chunk in every tick, and turns back as soon as it reaches the last.
 
-    owners: tuple[int, ...]
-    """The stage that holds each chunk."""
-    ticks: np.ndarray
-    """[microbatches, steps]: the tick in which each microbatch takes each step of the `route`."""
+    With more chunks than stages this is interleaved 1F1B. As many microbatches enter together as there are stages,
+    and the next group enters when these have made all their rounds of the stages.
+    """
+
+    stages: int
+    chunks: int
+    """The number of chunks on all stages together."""
+    microbatches: int
+    gpipe: bool = False
+    """Whether all microbatches go forward before any turns back. A stage then holds every input."""
 
     @property
-    def stages(self) -> int:
-        return max(self.owners) + 1
-
-    @property
-    def lanes(self) -> int:
-        """The most passes that a stage does in one direction in one tick."""
-        return int(self._lane.max()) + 1
+    def owners(self) -> list[int]:
+        """The stage that holds each chunk."""
+        return [chunk % self.stages for chunk in range(self.chunks)]
 
     @property
     def links(self) -> list[tuple[int, int]]:
@@ -86,83 +65,61 @@ class Schedule:
     @property
     def depth(self) -> int:
         """The most inputs that a stage holds at once."""
-        return int(self.table.arriving_input.max()) + 1
+        return int(self.table.arriving_slot.max()) + 1
 
-    @property
-    def cotangent_depth(self) -> int:
-        """The most cotangents that a stage holds at once."""
-        return int(self.table.arriving_cotangent.max()) + 1
-
-    def check(self) -> None:
-        """Refuse a schedule that the devices could not follow."""
-        if self.ticks.shape[1] != len(route(len(self.owners))) or self.ticks.min() < 0:
-            raise ParallelError("A schedule needs a tick from 0 up for each pass of each microbatch.")
-        if any(len(set(ends)) < len(self.links) for ends in zip(*self.links, strict=True)):
-            raise ParallelError("All chunks of a stage must send to one stage, and receive from one.")
-        if (np.diff(self.ticks, axis=1) < 1).any():
-            raise ParallelError("A pass cannot run before the tick after the one that makes its input.")
-        if (np.diff(self.ticks, axis=0) < 0).any():
-            raise ParallelError("A chunk must take the microbatches in order.")
+    def chunks_of(self, stage: int) -> range:
+        """Return the chunks that a stage holds."""
+        return range(stage, self.chunks, self.stages)
 
     def duration(self, work: Work) -> float:
         """Return how long the schedule takes. The stages run in lockstep, so a tick lasts as long as its busiest."""
-        busy = np.zeros((self.ticks.max() + 1, self.stages))
-        np.add.at(busy, (self.ticks, self._step_stages), step_costs(work))
-        return float(busy.max(1).sum() + len(busy) * self.lanes * work.exchange)
+        forward_ticks, backward_ticks = self._ticks
+        busy = np.zeros((backward_ticks.max() + 1, self.stages))
+        busy[forward_ticks, self.owners[:-1]] += work.forward[:-1]
+        busy[backward_ticks, self.owners] += work.backward
+        return float(busy.max(1).sum() + len(busy) * work.exchange)
 
     def idle_share(self, work: Work) -> float:
         """Return the share of device time that is spent waiting or exchanging."""
-        busy = len(self.ticks) * (sum(work.forward) + sum(work.backward)) / self.stages
-        return max(0.0, 1 - busy / duration) if (duration := self.duration(work)) else 0.0
+        busy = self.microbatches * (sum(work.forward) + sum(work.backward)) / self.stages
+        duration = self.duration(work)
+        return max(0.0, 1 - busy / duration) if duration else 0.0
 
     @cached_property
     def table(self) -> Table:
-        """The schedule by tick and stage, with a slot for every value that is sent."""
-        steps, last = route(len(self.owners)), len(self.owners) - 1
-        chunk = np.array([step.chunk for step in steps])
-        microbatch = np.arange(len(self.ticks))[:, None]
-        forward, backward = np.arange(last), np.arange(last, len(steps))
-        own_backward = 2 * last - chunk  # For each step, the step in which its chunk goes backward.
+        """The schedule by tick and stage."""
+        forward_ticks, backward_ticks = self._ticks
+        microbatch, chunk = np.mgrid[: self.microbatches, : self.chunks]
+        # An input stays in its slot until the backward pass, which recomputes from it.
+        slot = np.full(backward_ticks.shape, IDLE)
+        for stage in range(self.stages):
+            own = np.array([index for index in self.chunks_of(stage) if index > 0], int)
+            slot[:, own] = _allocate(forward_ticks[:, own - 1], backward_ticks[:, own])
 
-        # Each step but the last sends a value, which waits on the next step's stage until the backward pass there.
-        # An input stays so long because that pass recomputes from it.
-        sent_to = np.full(self.ticks.shape, IDLE)
-        for senders in (forward, backward[:-1]):
-            for stage in range(self.stages):
-                own = senders[self._step_stages[senders + 1] == stage]
-                sent_to[:, own] = _allocate(self.ticks[:, own], self.ticks[:, own_backward[own + 1]])
-        input_slot = np.where(chunk == 0, IDLE, sent_to[:, chunk - 1])
-        cotangent_slot = np.where(chunk == last, IDLE, sent_to[:, own_backward - 1])
-
-        def column(values: np.ndarray, chosen: np.ndarray, at_receiver: bool = False) -> np.ndarray:
-            """Rearrange the `chosen` steps of a [microbatches, steps] array by tick, lane and stage."""
-            cells = np.full((self.ticks.max() + 1, self.lanes, self.stages), IDLE, np.int32)
-            place = self.ticks[:, chosen], self._lane[:, chosen], self._step_stages[chosen + at_receiver]
-            cells[place] = np.broadcast_to(values, self.ticks.shape)[:, chosen]
+        def by_tick(ticks: np.ndarray, chunks: slice, values: np.ndarray) -> np.ndarray:
+            """Rearrange some chunks' values from [microbatches, chunks] to [ticks, stages]."""
+            cells = np.full((backward_ticks.max() + 1, self.stages), IDLE, np.int32)
+            cells[ticks, self.owners[chunks]] = values[:, chunks]
             return cells
 
+        every, senders, receivers = slice(None), slice(None, -1), slice(1, None)
         return Table(
-            forward=Operations(*(column(values, forward) for values in (chunk, microbatch, input_slot))),
-            backward=Operations(*(column(values, backward) for values in (chunk, microbatch, input_slot))),
-            cotangent_slot=column(cotangent_slot, backward),
-            arriving_input=column(sent_to, forward, at_receiver=True),
-            arriving_cotangent=column(sent_to, backward[:-1], at_receiver=True),
+            forward=Passes(*(by_tick(forward_ticks, senders, values) for values in (chunk, microbatch, slot))),
+            backward=Passes(*(by_tick(backward_ticks, every, values) for values in (chunk, microbatch, slot))),
+            arriving_slot=by_tick(forward_ticks, receivers, slot),
         )
 
     @cached_property
-    def _step_stages(self) -> np.ndarray:
-        """The stage of each step of the route."""
-        return np.array([self.owners[step.chunk] for step in route(len(self.owners))])
+    def _ticks(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tick of each forward pass and of each backward pass, as [microbatches, chunks].
 
-    @cached_property
-    def _lane(self) -> np.ndarray:
-        """[microbatches, steps]: how many earlier microbatches go the same way on the same stage in the same tick."""
-        is_backward = [step.is_backward for step in route(len(self.owners))]
-        place = (2 * (self.ticks * self.stages + self._step_stages) + is_backward).ravel()
-        order = np.argsort(place, kind="stable")
-        lane = np.empty_like(place)
-        lane[order] = np.arange(place.size) - np.searchsorted(place[order], place[order])
-        return lane.reshape(self.ticks.shape)
+        Nothing reads the last chunk's value, so that chunk has no forward pass.
+        """
+        rounds, last = math.ceil(self.chunks / self.stages), self.chunks - 1
+        group, place = np.divmod(np.arange(self.microbatches)[:, None], self.stages)
+        entry = group * self.stages * rounds + place
+        turn = entry + last + (self.microbatches if self.gpipe else 0)
+        return entry + np.arange(last), turn + last - np.arange(self.chunks)
 
 
 def _allocate(arrivals: np.ndarray, last_uses: np.ndarray) -> np.ndarray:
@@ -174,23 +131,3 @@ def _allocate(arrivals: np.ndarray, last_uses: np.ndarray) -> np.ndarray:
         slots[index] = slot = heapq.heappop(taken)[1] if has_free_slot else len(taken)
         heapq.heappush(taken, (last_uses.flat[index], slot))
     return slots.reshape(arrivals.shape)
-
-
-def one_forward_one_backward(stages: int, microbatches: int, chunks: int | None = None) -> Schedule:
-    """Each microbatch turns back as soon as it reaches the last chunk, and nothing waits.
-
-    `chunks` counts those of all stages, which take them in turn. If there are more chunks than stages, this is
-    interleaved 1F1B: `stages` microbatches enter together, and the next enter when these have made all their rounds.
-    """
-    chunks = chunks or stages
-    rounds = -(-chunks // stages)
-    group, place = np.divmod(np.arange(microbatches), stages)
-    entry = group * stages * rounds + place
-    return Schedule(tuple(chunk % stages for chunk in range(chunks)), entry[:, None] + np.arange(2 * chunks - 1))
-
-
-def gpipe(stages: int, microbatches: int) -> Schedule:
-    """All microbatches go forward before any comes back. A stage holds every input."""
-    prompt = one_forward_one_backward(stages, microbatches)
-    delay = [microbatches if step.is_backward else 0 for step in route(stages)]
-    return Schedule(prompt.owners, prompt.ticks + delay)

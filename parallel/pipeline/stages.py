@@ -1,7 +1,6 @@
-"""What one device does with its microbatches, inside `shard_map`.
+"""What one device does when a chain is cut into several stages. All of it runs inside `shard_map`.
 
-With one stage it scans over the microbatches. With several it scans over the ticks of a schedule. In both cases
-`microbatches` is the device's part of the batch, with arrays of shape [microbatches, examples, ...].
+Every device runs the same program: a scan over the ticks of a schedule, which switches on the chunk that is due.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,51 +13,22 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from parallel.collectives.groups import axis_group
-from parallel.collectives.operations import send_recv
+from parallel.collectives.operations import all_gather, send_recv
+from parallel.errors import ParallelError
 from parallel.mesh import STAGE
-from parallel.pipeline.averaging import average, upcast
-from parallel.pipeline.blocks import Block, Context, PyTree
+from parallel.pipeline.averaging import upcast
+from parallel.pipeline.blocks import Block, Context, run
 from parallel.pipeline.packing import Buffers, Packing
-from parallel.pipeline.schedule import IDLE, Operations, Schedule, Table
-from parallel.pipeline.tracing import TracedBlock, backward_pass, forward_pass
+from parallel.pipeline.schedule import IDLE, Passes, Schedule, Table
+from parallel.pipeline.tracing import TracedBlock
+from parallel.pytrees import PyTree, shape_difference
 
 
-class Totals(NamedTuple):
-    """Everything that is summed over microbatches, and in the end averaged."""
+class Sums(NamedTuple):
+    """What a stage adds up over its microbatches."""
 
-    grads: PyTree
-    loss_and_reports: PyTree
-
-
-def run_single_stage(
-    blocks: Sequence[Block], params: Mapping[str, PyTree], microbatches: PyTree, shared: PyTree
-) -> Totals:
-    """Run the whole chain on this device, and return the means over the global batch. Nothing is recomputed."""
-
-    def zeros_for_integers(grad: Any, param: jax.Array) -> jax.Array:
-        return jnp.zeros_like(param) if grad.dtype == jax.dtypes.float0 else grad
-
-    def run_microbatch(microbatch: PyTree) -> Totals:
-        result = backward_pass(blocks, params, microbatch, Context(microbatch, shared), None, starts_chain=True)
-        grads = jax.tree.map(zeros_for_integers, result.grads, params)
-        return Totals(grads, (result.loss, jax.tree.map(jnp.asarray, result.report)))
-
-    first, count = jax.tree.map(lambda x: x[0], microbatches), _count(microbatches)
-    if count == 1:
-        result = run_microbatch(first)
-        return average(result, result, count)
-    jitted = jax.jit(run_microbatch)  # Under jit, finding the shapes and running the scan share one trace.
-    shapes = jitted.eval_shape(first)
-
-    def add(totals: Totals, microbatch: PyTree) -> tuple[Totals, None]:
-        return jax.tree.map(jnp.add, totals, upcast(jitted(microbatch))), None
-
-    totals, _ = lax.scan(add, upcast(jax.tree.map(jnp.zeros_like, shapes)), microbatches)
-    return average(totals, shapes, count)
-
-
-def _count(microbatches: PyTree) -> int:
-    return len(jax.tree.leaves(microbatches)[0])
+    grads: Buffers
+    losses_and_reports: Buffers
 
 
 class _Carry(NamedTuple):
@@ -66,13 +36,13 @@ class _Carry(NamedTuple):
 
     inputs: Buffers
     """Slots for the inputs of the microbatches that have not yet come back."""
-    cotangents: Buffers
-    """Slots for the cotangents that wait for their backward pass."""
-    totals: Totals
+    cotangent: Buffers
+    """The cotangent that has just arrived."""
+    sums: Sums
 
 
 class Stages:
-    """A chain cut into chunks. Every device runs the same program, and switches on the chunk that it is due to run."""
+    """A chain cut into chunks. `ranges` has each chunk's blocks, and `params` need only hold shapes and dtypes."""
 
     def __init__(
         self,
@@ -83,7 +53,7 @@ class Stages:
         traced: Sequence[TracedBlock],
     ) -> None:
         self._chunks, self._schedule = [blocks[part.start : part.stop] for part in ranges], schedule
-        self.weights = Packing([self.params_of(stage, params) for stage in range(schedule.stages)])
+        self.weights = Packing([self._params_of(stage, params) for stage in range(schedule.stages)])
 
         # The first chunk reads the batch, and sends nothing back.
         first_blocks = [traced[part.start] for part in ranges[1:]]
@@ -91,78 +61,107 @@ class Stages:
         self._cotangents = Packing([None, *(first.backward.cotangent for first in first_blocks)])
 
         loss = jax.ShapeDtypeStruct((), jnp.result_type(*(block.backward.loss.dtype for block in traced)))
-        loss_and_reports: list[dict[int, PyTree]] = [{} for _ in range(schedule.stages)]
+        by_stage: list[dict[int, PyTree]] = [{} for _ in range(schedule.stages)]
         for chunk, part in enumerate(ranges):
-            reports = {}
-            for index in part:
-                reports.update(traced[index].backward.report)
-            loss_and_reports[schedule.owners[chunk]][chunk] = (loss, reports)
-        self.loss_and_reports = Packing(loss_and_reports)
-        """Each stage's losses and reports, by chunk."""
+            reports = {name: report for index in part for name, report in traced[index].backward.report.items()}
+            by_stage[schedule.owners[chunk]][chunk] = (loss, reports)
+        self._losses_and_reports = Packing(by_stage)
 
-    def params_of(self, stage: int, params: Mapping[str, PyTree]) -> dict[str, PyTree]:
-        """Return the parameters of the blocks in all of one stage's chunks, by block name."""
-        chunks = [chunk for chunk, owner in zip(self._chunks, self._schedule.owners, strict=True) if owner == stage]
-        return {block.name: params[block.name] for chunk in chunks for block in chunk if block.name in params}
+    def create(self, make: Callable[..., Mapping[str, PyTree]], *arguments: Any) -> Buffers:
+        """Return this stage's part of the parameters `make(*arguments)`. XLA leaves out the work for the others."""
 
-    def run(self, weights: Buffers, microbatches: PyTree, shared: PyTree) -> Totals:
-        """Follow the schedule, and return this stage's means over the global batch, in packed buffers.
+        def make_for(stage: int, *arguments: Any) -> Buffers:
+            return self.weights.pack(stage, self._params_of(stage, make(*arguments)))
+
+        branches = [partial(make_for, stage) for stage in range(self._schedule.stages)]
+        return lax.switch(lax.axis_index(STAGE), branches, *arguments)
+
+    def check_placed(self, placed: PyTree) -> None:
+        """Refuse anything but all stages' buffers of weights, end to end. This alone is called outside `shard_map`."""
+        buffers, stages = jax.eval_shape(self.weights.zeros), self._schedule.stages
+        expected = {name: jax.ShapeDtypeStruct((stages * x.size,), x.dtype) for name, x in buffers.items()}
+        if shape_difference(placed, expected):
+            raise ParallelError(
+                "These parameters are not placed on this pipeline's stages. Give it pipeline.place(params)."
+            )
+
+    def gather_weights(self, weights: Buffers) -> dict[str, PyTree]:
+        """Return all stages' parameters or gradients by block name, given this stage's."""
+        return self._gather(self.weights, weights)
+
+    def gather_loss_and_reports(self, losses_and_reports: Buffers) -> tuple[jax.Array, dict[str, PyTree]]:
+        """Return the whole chain's loss, and its reports by block name, given this stage's."""
+        losses, reports = [], {}
+        for loss, own_reports in self._gather(self._losses_and_reports, losses_and_reports).values():
+            losses.append(loss)
+            reports.update(own_reports)
+        return jnp.stack(losses).sum(), reports
+
+    def sum_over(self, weights: Buffers, microbatches: PyTree, shared: PyTree) -> tuple[Sums, Sums]:
+        """Follow the schedule. Return this stage's sums in at least float32, and zeros of their terms' own dtypes.
 
         A stage keeps only the inputs of the microbatches in flight. Its backward pass recomputes everything else.
         """
         schedule, stage, chunks = self._schedule, lax.axis_index(STAGE), len(self._chunks)
         earlier, later = zip(*schedule.links, strict=True)
 
-        def perform(operation: Operations, idle: Callable, work: Callable, working: int, *operands: Any) -> Any:
-            """Call `work` for the operation's chunk, which is one of the first `working`, or `idle` if it has none."""
+        def perform(due: Passes, idle: Callable, work: Callable, choices: int, *operands: Any) -> Any:
+            """Call `work` for the chunk that is due, which is one of the first `choices`, or `idle` if none is."""
 
             def branch(chunk: int, *operands: Any) -> Any:
-                context = Context(jax.tree.map(lambda x: x[operation.microbatch], microbatches), shared)
+                context = Context(jax.tree.map(lambda x: x[due.microbatch], microbatches), shared)
                 return work(chunk, self.weights.unpack(schedule.owners[chunk], weights), context, *operands)
 
-            branches: list[Callable] = [idle, *(partial(branch, chunk) for chunk in range(working))]
-            return lax.switch(operation.chunk - IDLE, branches, *operands)
+            branches: list[Callable] = [idle, *(partial(branch, chunk) for chunk in range(choices))]
+            return lax.switch(due.chunk - IDLE, branches, *operands)
 
         def tick(carry: _Carry, all_stages: Table) -> tuple[_Carry, None]:
-            def lane(totals: Totals, row: Table) -> tuple[Totals, Any]:
-                # The last chunk's value goes nowhere, so it only has a backward pass.
-                x = _read(carry.inputs, row.forward.slot)
-                output = perform(row.forward, _skip_forward, self._forward, chunks - 1, x)
-                x, received = _read(carry.inputs, row.backward.slot), _read(carry.cotangents, row.cotangent_slot)
-                cotangent, totals = perform(row.backward, _skip_backward, self._backward, chunks, x, received, totals)
-                return totals, (output, cotangent)
+            own = jax.tree.map(lambda row: row[stage], all_stages)
+            # The last chunk's value goes nowhere, so it only has a backward pass.
+            x = _read(carry.inputs, own.forward.slot)
+            output = perform(own.forward, _skip_forward, self._forward, chunks - 1, x)
+            operands = _read(carry.inputs, own.backward.slot), carry.cotangent, carry.sums
+            cotangent, sums = perform(own.backward, _skip_backward, self._backward, chunks, *operands)
+            next_input = send_recv(output, earlier, later, axis_group(STAGE))
+            next_cotangent = send_recv(cotangent, later, earlier, axis_group(STAGE))
+            return _Carry(_write(carry.inputs, own.arriving_slot, next_input), next_cotangent, sums), None
 
-            rows = jax.tree.map(lambda column: column[:, stage], all_stages)
-            totals, (outputs, cotangents) = lax.scan(lane, carry.totals, rows, unroll=schedule.lanes == 1)
-            next_inputs = send_recv(outputs, earlier, later, axis_group(STAGE))
-            next_cotangents = send_recv(cotangents, later, earlier, axis_group(STAGE))
-            inputs = _write(carry.inputs, rows.arriving_input, next_inputs)
-            return _Carry(inputs, _write(carry.cotangents, rows.arriving_cotangent, next_cotangents), totals), None
+        zeros = Sums(self.weights.zeros(), self._losses_and_reports.zeros())
+        start = _Carry(self._inputs.zeros(schedule.depth), self._cotangents.zeros(), upcast(zeros))
+        end, _ = lax.scan(tick, start, schedule.table)
+        return end.sums, zeros
 
-        zeros = Totals(self.weights.zeros(), self.loss_and_reports.zeros())
-        slots = self._inputs.zeros(schedule.depth), self._cotangents.zeros(schedule.cotangent_depth)
-        end, _ = lax.scan(tick, _Carry(*slots, upcast(zeros)), schedule.table)
-        return average(end.totals, zeros, _count(microbatches))
+    def _forward(self, chunk: int, params: PyTree, context: Context, x: Buffers) -> Buffers:
+        output, _ = run(self._chunks[chunk], params, self._unpack_input(chunk, context, x), context)
+        return self._inputs.pack(chunk + 1, output)
+
+    def _backward(
+        self, chunk: int, params: PyTree, context: Context, x: Buffers, received: Buffers, sums: Sums
+    ) -> tuple[Buffers, Sums]:
+        stage, is_last = self._schedule.owners[chunk], chunk == len(self._chunks) - 1
+        cotangent = None if is_last else self._cotangents.unpack(chunk + 1, received)
+        _, pullback = run(self._chunks[chunk], params, self._unpack_input(chunk, context, x), context)
+        result = pullback(cotangent)
+        sums = Sums(
+            self.weights.add(stage, sums.grads, result.grads),
+            self._losses_and_reports.add(stage, sums.losses_and_reports, {chunk: (result.loss, result.report)}),
+        )
+        return self._cotangents.pack(chunk, result.cotangent if chunk > 0 else None), sums
 
     def _unpack_input(self, chunk: int, context: Context, x: Buffers) -> PyTree:
         return context.batch if chunk == 0 else self._inputs.unpack(chunk, x)
 
-    def _forward(self, chunk: int, params: PyTree, context: Context, x: Buffers) -> Buffers:
-        output = forward_pass(self._chunks[chunk], params, self._unpack_input(chunk, context, x), context)
-        return self._inputs.pack(chunk + 1, output)
+    def _params_of(self, stage: int, params: Mapping[str, PyTree]) -> dict[str, PyTree]:
+        """Return the parameters of the blocks in all of one stage's chunks, by block name."""
+        blocks = [block for chunk in self._schedule.chunks_of(stage) for block in self._chunks[chunk]]
+        return {block.name: params[block.name] for block in blocks if block.name in params}
 
-    def _backward(
-        self, chunk: int, params: PyTree, context: Context, x: Buffers, received: Buffers, totals: Totals
-    ) -> tuple[Buffers, Totals]:
-        stage, is_last = self._schedule.owners[chunk], chunk == len(self._chunks) - 1
-        cotangent = None if is_last else self._cotangents.unpack(chunk + 1, received)
-        chunk_input = self._unpack_input(chunk, context, x)
-        result = backward_pass(self._chunks[chunk], params, chunk_input, context, cotangent, starts_chain=chunk == 0)
-        totals = Totals(
-            self.weights.add(stage, totals.grads, result.grads),
-            self.loss_and_reports.add(stage, totals.loss_and_reports, {chunk: (result.loss, result.report)}),
-        )
-        return self._cotangents.pack(chunk, result.cotangent), totals
+    def _gather(self, packing: Packing, buffers: Buffers) -> dict[Any, PyTree]:
+        """Each stage's buffers hold a dictionary. Return all of these, merged into one."""
+        gathered, merged = all_gather(buffers, axis_group(STAGE)), {}
+        for stage in range(self._schedule.stages):
+            merged.update(packing.unpack(stage, {dtype: rows[stage] for dtype, rows in gathered.items()}))
+        return merged
 
 
 def _read(slots: Buffers, slot: ArrayLike) -> Buffers:
@@ -170,13 +169,11 @@ def _read(slots: Buffers, slot: ArrayLike) -> Buffers:
     return jax.tree.map(lambda rows: rows[slot], slots)
 
 
-def _write(slots: Buffers, chosen: jax.Array, values: Buffers) -> Buffers:
-    """Return the slots with each lane's value in the one chosen for it, unless that is IDLE."""
+def _write(slots: Buffers, slot: jax.Array, values: Buffers) -> Buffers:
+    """Return the slots with `values` in one of them, or unchanged if `slot` is IDLE."""
 
-    def write(rows: jax.Array, lanes: jax.Array) -> jax.Array:
-        for slot, value in zip(chosen, lanes, strict=True):
-            rows = lax.dynamic_update_index_in_dim(rows, jnp.where(slot == IDLE, rows[slot], value), slot, 0)
-        return rows
+    def write(rows: jax.Array, value: jax.Array) -> jax.Array:
+        return lax.dynamic_update_index_in_dim(rows, jnp.where(slot == IDLE, rows[slot], value), slot, 0)
 
     return jax.tree.map(write, slots, values)
 
@@ -185,5 +182,5 @@ def _skip_forward(x: Buffers) -> Buffers:
     return x
 
 
-def _skip_backward(x: Buffers, received: Buffers, totals: Totals) -> tuple[Buffers, Totals]:
-    return received, totals
+def _skip_backward(x: Buffers, received: Buffers, sums: Sums) -> tuple[Buffers, Sums]:
+    return received, sums

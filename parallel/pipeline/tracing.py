@@ -7,9 +7,10 @@ from typing import NamedTuple
 import jax
 
 from parallel.pipeline import flops
-from parallel.pipeline.blocks import Backward, Block, Context, PyTree, run
+from parallel.pipeline.blocks import Backward, Block, Context, run
 from parallel.pipeline.costs import Cost
 from parallel.pipeline.packing import bytes_of
+from parallel.pytrees import PyTree
 
 
 class TracedBlock(NamedTuple):
@@ -20,40 +21,19 @@ class TracedBlock(NamedTuple):
     cost: Cost
 
 
-def forward_pass(blocks: Sequence[Block], params: Mapping[str, PyTree], x: PyTree, context: Context) -> PyTree:
-    """Return the value of the last of `blocks`, given the input `x` of the first."""
-    value, _ = run(blocks, params, x, context)
+def _forward(block: Block, params: PyTree, x: PyTree, context: Context) -> PyTree:
+    value, _ = run([block], params, x, context)
     return value
 
 
-def backward_pass(
-    blocks: Sequence[Block],
-    params: Mapping[str, PyTree],
-    x: PyTree,
-    context: Context,
-    cotangent: PyTree,
-    *,
-    starts_chain: bool,
-) -> Backward:
-    """Run `blocks` forward from `x` and then backward from `cotangent`. Return their gradients, loss and reports.
-
-    Nothing comes before blocks that start the chain, so their input's cotangent is dropped and never computed.
-    """
-    return _both_passes(blocks, params, x, context, cotangent, starts_chain=starts_chain)[1]
-
-
-def _both_passes(
-    blocks: Sequence[Block],
-    params: Mapping[str, PyTree],
-    x: PyTree,
-    context: Context,
-    cotangent: PyTree,
-    *,
-    starts_chain: bool,
+def _both_ways(
+    block: Block, is_first: bool, params: PyTree, x: PyTree, context: Context, cotangent: PyTree
 ) -> tuple[PyTree, Backward]:
-    value, pullback = run(blocks, params, x, context)
-    result = pullback(cotangent)
-    return value, result._replace(cotangent=None) if starts_chain else result
+    value, pullback = run([block], params, x, context)
+    backward = pullback(cotangent)
+    if is_first:  # Nothing reads the batch's cotangent, so its work must not be counted.
+        backward = backward._replace(cotangent=None)
+    return value, backward
 
 
 def trace_blocks(blocks: Sequence[Block], params: Mapping[str, PyTree], context: Context) -> list[TracedBlock]:
@@ -64,14 +44,14 @@ def trace_blocks(blocks: Sequence[Block], params: Mapping[str, PyTree], context:
     own_params = [{block.name: params[block.name]} if block.name in params else {} for block in blocks]
     inputs, forward_flops = [context.batch], []
     for block, weights in zip(blocks, own_params, strict=True):
-        trace = jax.make_jaxpr(partial(forward_pass, [block]), return_shape=True)
+        trace = jax.make_jaxpr(partial(_forward, block), return_shape=True)
         jaxpr, output = trace(weights, inputs[-1], context)
         inputs.append(output)
         forward_flops.append(flops.count(jaxpr))
 
     traced, cotangent = [], None
     for index in reversed(range(len(blocks))):
-        trace = jax.make_jaxpr(partial(_both_passes, [blocks[index]], starts_chain=index == 0), return_shape=True)
+        trace = jax.make_jaxpr(partial(_both_ways, blocks[index], index == 0), return_shape=True)
         jaxpr, (value, backward) = trace(own_params[index], inputs[index], context, cotangent)
         cotangent = backward.cotangent
         without_value = flops.count(jaxpr, skipped_outputs=len(jax.tree.leaves(value)))

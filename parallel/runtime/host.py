@@ -16,7 +16,7 @@ from parallel.collectives import operations as collectives
 from parallel.collectives.groups import axis_group
 from parallel.errors import ParallelError
 from parallel.mesh import DATA, make_mesh
-from parallel.pipeline.blocks import PyTree
+from parallel.pytrees import PyTree
 from parallel.runtime.jax_internals import distributed_state
 
 _exchange_numbers = itertools.count()

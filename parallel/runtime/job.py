@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from parallel.errors import ParallelError
-from parallel.pipeline.blocks import PyTree
+from parallel.pytrees import PyTree
 from parallel.runtime import devices, host
 from parallel.runtime.cluster import Cluster, join, own_address
 from parallel.runtime.lifeline import held_open
@@ -55,7 +55,7 @@ class Job:
         return self._watchdog.signal
 
     def meet(self, step: int | None = None) -> None:
-        """Wait for the others after a long phase, so that nobody starts a short deadline on another's account."""
+        """Wait for the others after a long phase, so that a slow process does not use up the next short deadline."""
         host.barrier(self._start_waiting(step))
 
     def agree(self, facts: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """GPUs and TPUs that can be compiled for on a machine that has none. Programs really compile, but cannot run."""
 
 import importlib.util
+import math
 import os
 import re
 from importlib import metadata
@@ -11,7 +12,7 @@ import jax
 from parallel.errors import ParallelError
 
 MAX_GPUS = 1024
-_GPUS_A_HOST = 8
+_GPUS_PER_HOST = 8
 
 
 class Gpu(NamedTuple):
@@ -42,7 +43,7 @@ def parse_gpus(name: str) -> tuple[Gpu, int]:
     if not match or match[1] not in GPUS:
         raise ParallelError(f"Cannot compile for {name}. Write {' or '.join(GPUS)} and their number, such as h100:8.")
     count = int(match[2] or 1)
-    if count > MAX_GPUS or (count > _GPUS_A_HOST and count % _GPUS_A_HOST):
+    if count > MAX_GPUS or (count > _GPUS_PER_HOST and count % _GPUS_PER_HOST):
         raise ParallelError(f"Cannot compile for {name}. Take up to 8 GPUs, or a multiple of 8 up to {MAX_GPUS:,}.")
     return GPUS[match[1]], count
 
@@ -54,13 +55,13 @@ def compile_without_a_gpu() -> None:
 
 
 def gpu_devices(gpu: Gpu, count: int) -> list[jax.Device]:
-    """`compile_without_a_gpu` must have been called."""
+    """Return `count` such cards, for compiling only. `compile_without_a_gpu` must have been called."""
     from jax.experimental import topologies
 
     if not any(plugin.name.startswith("xla_cuda") for plugin in metadata.entry_points(group="jax_plugins")):
         raise ParallelError('Compiling for a GPU needs its compiler, though no GPU: pip install "jax[cuda12]".')
     jax.devices()  # This loads the plugin with the compiler.
-    hosts = -(-count // _GPUS_A_HOST)
+    hosts = math.ceil(count / _GPUS_PER_HOST)
     grid = f"1x{hosts}x{count // hosts}"
     return topologies.get_topology_desc(gpu.name, "cuda", target_config=_target_config(gpu), topology=grid).devices
 

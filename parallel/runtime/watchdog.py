@@ -89,6 +89,7 @@ class Watchdog:
         if self._peers:
             folder.mkdir(parents=True, exist_ok=True)
         self._stale = {peer: self._read(peer) for peer in self._peers}
+        """What was in the files before this watchdog started, which an earlier job may have left."""
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
@@ -178,6 +179,7 @@ class Watchdog:
             self._clock, last = self._clock + min(now - last, 4 * HEARTBEAT_SECONDS), now
 
     def _listen_to(self, peer: int) -> None:
+        """Note another process's new status. Its progress restarts our deadline if we may be waiting for it."""
         status = self._read(peer)
         before = self._heard[peer].status if peer in self._heard else None
         if status is None or status in (self._stale[peer], before):
@@ -202,21 +204,16 @@ class Watchdog:
         patience = max(self._timeout, 3 * HEARTBEAT_SECONDS)  # A living process may miss a beat of ours.
         absent = self._describe_absent(min(SILENT_SECONDS, patience))
         gone = any(self._is_silent(peer, min(patience, MAX_SILENT_SECONDS)) for peer in self._heard)
-        if absent and (
-            gone or self._seconds_overdue() > 0 or any(status.overdue or status.failed for status in others)
-        ):
+        overdue = self._seconds_overdue() > 0 or any(status.overdue for status in others)
+        another_failed = any(status.failed for status in others)
+        if absent and (gone or overdue or another_failed):
             return absent
-        failing = self._failed or any(status.failed for status in others)
-        if failing and self._seconds_overdue() < 2 * _blaming_seconds(index=1):
+        if (self._failed or another_failed) and self._seconds_overdue() < 2 * _blaming_seconds(index=1):
             return None  # A process is about to give its error, which says more than a deadline.
         if self._index:
             # Only process 0 sees everybody, so it gets time to give the reason.
             return self._describe_slowest() if self._seconds_overdue() > 2 * SILENT_SECONDS else None
-        return (
-            self._describe_slowest()
-            if self._seconds_overdue() > 0 or any(status.overdue for status in others)
-            else None
-        )
+        return self._describe_slowest() if overdue else None
 
     def _seconds_overdue(self) -> float:
         """Return the seconds since the present phase's deadline. The number is negative before it."""
@@ -279,6 +276,7 @@ class Watchdog:
         self._written_at = time.monotonic()
 
     def _wait_for_turn(self) -> None:
+        """Sleep until this process's file may change again."""
         time.sleep(max(0, self._written_at + HEARTBEAT_SECONDS - time.monotonic()))
 
     def _read(self, peer: int) -> Status | None:

@@ -8,7 +8,6 @@ import pytest
 from examples import gpt_pipeline
 from parallel import Backward, Block, Context, Output, ParallelError, Pipeline, block, make_mesh
 from parallel.pipeline import flops
-from parallel.pipeline.schedule import Schedule, one_forward_one_backward
 from tests.support.cases import assert_close, assert_identical
 
 
@@ -92,7 +91,7 @@ def by_autodiff():
         (2, 4, 2, "1f1b"),
         (4, 2, 1, "1f1b"),
         (2, 3, 6, "gpipe"),
-        pytest.param(2, 2, 3, "interleaved", marks=pytest.mark.slow),
+        (2, 2, 3, "interleaved"),
         (1, 3, 8, "interleaved"),
     ],
 )
@@ -109,22 +108,6 @@ def test_unlike_blocks_with_integers_state_and_a_custom_rule_match_autodiff(data
     result, params = step(PARAMS)
     assert_close(result, by_autodiff(), 1e-5)
     assert_identical(params, PARAMS)
-
-
-def test_a_schedule_with_two_lanes_and_waiting_values_matches_autodiff(monkeypatch):
-    regular = one_forward_one_backward(2, 3, 4)
-    # Microbatches 0 and 1 travel side by side, and every value waits a tick.
-    crowded = Schedule(regular.owners, np.array([[0], [0], [3]]) + 2 * np.arange(7))
-    assert crowded.lanes > 1 and crowded.cotangent_depth > 1
-    monkeypatch.setattr("parallel.pipeline.pipeline.fitted", lambda *_: crowded)
-    pipeline = Pipeline(CHAIN, make_mesh(1, 2), PARAMS, BATCH, SHARED, microbatches=3, schedule="interleaved")
-
-    @jax.jit
-    def step(params):
-        loss, grads, reports = pipeline(pipeline.place(params), BATCH, SHARED)
-        return loss, pipeline.gather(grads), reports
-
-    assert_close(step(PARAMS), by_autodiff(), 1e-5)
 
 
 def test_the_plan_shows_each_chunk_under_its_stage():

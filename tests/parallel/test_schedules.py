@@ -2,53 +2,45 @@
 
 import itertools
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from parallel import ParallelError
-from parallel.pipeline import fitting, partition
+from parallel.pipeline import partition
 from parallel.pipeline.costs import Cost, Work, work_of
-from parallel.pipeline.schedule import IDLE, Schedule, gpipe, one_forward_one_backward
+from parallel.pipeline.schedule import IDLE, Schedule
 
 
 def play(schedule, work):
     """Follow the table as the devices do, with labels for values. Return the time that it takes."""
-    schedule.check()
-    table, last = schedule.table, len(schedule.owners) - 1
-    inputs = [[None] * schedule.depth for _ in range(schedule.stages)]
-    cotangents = [[None] * schedule.cotangent_depth for _ in range(schedule.stages)]
-    places = list(itertools.product(range(schedule.lanes), range(schedule.stages)))
+    table, last = schedule.table, schedule.chunks - 1
+    next_stage, previous_stage = dict(schedule.links), {later: earlier for earlier, later in schedule.links}
+    inputs, cotangents = [[None] * schedule.depth for _ in range(schedule.stages)], {}
     finished, time = [[] for _ in schedule.owners], 0
     for tick in range(len(table.forward.chunk)):
         outputs, returned, busy = {}, {}, [0] * schedule.stages
-        for lane, stage in places:
-            chunk, microbatch, slot = (column[tick, lane, stage] for column in table.forward)
+        for stage in range(schedule.stages):
+            chunk, microbatch, slot = (column[tick, stage] for column in table.forward)
             if chunk != IDLE:
                 assert schedule.owners[chunk] == stage
                 assert chunk == 0 or inputs[stage][slot] == (chunk, microbatch)
-                outputs[lane, dict(schedule.links)[stage]] = chunk + 1, microbatch
+                outputs[next_stage[stage]] = chunk + 1, microbatch
                 busy[stage] += work.forward[chunk]
-            chunk, microbatch, slot = (column[tick, lane, stage] for column in table.backward)
+            chunk, microbatch, slot = (column[tick, stage] for column in table.backward)
             if chunk != IDLE:
                 assert schedule.owners[chunk] == stage
                 assert chunk == 0 or inputs[stage][slot] == (chunk, microbatch)
-                assert chunk == last or cotangents[stage][table.cotangent_slot[tick, lane, stage]] == (
-                    chunk,
-                    microbatch,
-                )
+                assert chunk == last or cotangents[stage] == (chunk, microbatch)
                 if chunk > 0:
-                    returned[lane, {b: a for a, b in schedule.links}[stage]] = chunk - 1, microbatch
+                    returned[previous_stage[stage]] = chunk - 1, microbatch
                 finished[chunk].append(microbatch)
                 busy[stage] += work.backward[chunk]
-        for lane, stage in places:
-            if (slot := table.arriving_input[tick, lane, stage]) != IDLE:
-                inputs[stage][slot] = outputs[lane, stage]
-            if (slot := table.arriving_cotangent[tick, lane, stage]) != IDLE:
-                cotangents[stage][slot] = returned[lane, stage]
-        time += max(busy) + schedule.lanes * work.exchange
-    assert all(order == list(range(len(schedule.ticks))) for order in finished)
+        for stage, slot in enumerate(table.arriving_slot[tick]):
+            if slot != IDLE:
+                inputs[stage][slot] = outputs[stage]
+        cotangents = returned
+        time += max(busy) + work.exchange
+    assert all(order == list(range(schedule.microbatches)) for order in finished)
     return time
 
 
@@ -68,51 +60,26 @@ def uneven(draw):
 @given(st.integers(2, 12), st.integers(1, 40))
 def test_1f1b_and_gpipe_hold_the_inputs_and_take_the_time_that_is_known_of_them(stages, microbatches):
     work = even(stages, forward=0)
-    for make, depth in [(one_forward_one_backward, min(microbatches, 2 * stages - 3)), (gpipe, microbatches)]:
-        schedule = make(stages, microbatches)
-        assert (schedule.depth, schedule.cotangent_depth, schedule.lanes) == (depth, 1, 1)
+    for gpipe, depth in [(False, min(microbatches, 2 * stages - 3)), (True, microbatches)]:
+        schedule = Schedule(stages, stages, microbatches, gpipe)
+        assert schedule.depth == depth
         assert play(schedule, work) == schedule.duration(work)
         assert schedule.idle_share(work) == pytest.approx((stages - 1) / (microbatches + stages - 1))
 
 
 @given(st.integers(2, 6), st.integers(2, 4), st.integers(1, 4))
 def test_interleaving_even_chunks_divides_the_bubble_by_their_number(stages, rounds, groups):
-    schedule = one_forward_one_backward(stages, groups * stages, rounds * stages)
+    schedule = Schedule(stages, rounds * stages, groups * stages)
     work = even(rounds * stages, forward=0, backward=1 / rounds)
-    assert schedule.lanes == 1
     assert play(schedule, work) == pytest.approx(groups * stages + (stages - 1) / rounds)
 
 
-@given(uneven(), st.integers(1, 20), st.sampled_from(fitting.RULES))
-def test_every_rule_gives_a_table_that_works_in_bounded_memory(chain, microbatches, rule):
+@given(uneven(), st.integers(1, 20))
+def test_any_interleaved_table_works_in_bounded_memory(chain, microbatches):
     stages, work = chain
-    regular = one_forward_one_backward(stages, microbatches, len(work.forward))
-    schedule = fitting.follow(rule, regular.owners, microbatches, work)
-    assert schedule.lanes <= rule.lanes
-    for each in (regular, schedule):
-        assert play(each, work) == pytest.approx(each.duration(work))
-        assert max(each.depth, each.cotangent_depth) <= 2 * stages * each.owners.count(0)
-    assert fitting.fitted(stages, microbatches, work).duration(work) <= regular.duration(work)
-
-
-def test_fitting_fills_the_gaps_that_an_incomplete_group_of_microbatches_leaves():
-    work = even(8)
-    assert fitting.fitted(4, 5, work).duration(work) < 0.9 * one_forward_one_backward(4, 5, 8).duration(work)
-
-
-@pytest.mark.parametrize(
-    ("owners", "ticks", "message"),
-    [
-        ((0, 1), [[0, 1]], "a tick from 0 up for each pass"),
-        ((0, 1), [[-1, 0, 1]], "a tick from 0 up for each pass"),
-        ((0, 1), [[0, 1, 1]], "before the tick after"),
-        ((0, 1), [[0, 2, 3], [0, 1, 4]], "in order"),
-        ((0, 1, 0, 2), [range(7)], "send to one stage"),
-    ],
-)
-def test_a_wrong_schedule_is_refused(owners, ticks, message):
-    with pytest.raises(ParallelError, match=message):
-        Schedule(owners, np.array(ticks)).check()
+    schedule = Schedule(stages, len(work.forward), microbatches)
+    assert play(schedule, work) == pytest.approx(schedule.duration(work))
+    assert schedule.depth <= 2 * stages * schedule.owners.count(0)
 
 
 COSTS = st.builds(Cost, st.integers(0, 900), st.integers(0, 2000), st.integers(0, 5), st.integers(0, 900))
@@ -142,13 +109,12 @@ def test_automatic_cuts_are_never_slower_than_even_chunks(costs, data):
     chunks = data.draw(st.integers(2, len(costs)))
     ranges = partition.automatic(costs, 2, chunks)
     assert_holds_each_block_once(ranges, chunks, len(costs))
-    work, regular = work_of(costs, ranges), one_forward_one_backward(2, 4, chunks)
-    schedule = fitting.fitted(2, 4, work) if chunks > 2 else regular
-    assert schedule.duration(work) <= regular.duration(work_of(costs, partition.balanced(costs, chunks)))
+    duration = Schedule(2, chunks, 4).duration
+    assert duration(work_of(costs, ranges)) <= duration(work_of(costs, partition.balanced(costs, chunks)))
 
 
 def test_stages_are_balanced_even_if_their_chunks_are_not():
-    costs = [Cost(0, amount, 0) for amount in (100, 100, 100, 100, 100, 300)]
+    costs = [Cost(0, amount, 0) for amount in (100, 100, 300, 100, 100, 100)]
 
     def loads(ranges):
         backward = work_of(costs, ranges).backward
