@@ -14,7 +14,7 @@ from typing import Any
 
 from codec.files import cache_folder
 
-CACHE_WARNING = "Error (?P<access>reading|writing) persistent compilation cache entry for '(?P<program>.*?)'"
+CACHE_WARNING = "Error (reading|writing) persistent compilation cache entry for '(?P<program>.*?)'"
 """The start of JAX's warning. An entry's file name is its program's name and a hash."""
 
 
@@ -41,7 +41,7 @@ def cache_compilations(shared: Path | None = None) -> None:
 
 
 def _replace_damaged_programs() -> None:
-    """Hide JAX's warnings about its cache, since it compiles instead, and remove the entries that it cannot read.
+    """Hide JAX's warnings about its cache, since it compiles instead, and remove the entry if it is damaged.
 
     JAX writes an entry in place and never replaces one. What a full disk or a kill left half written would otherwise
     cost a warning and a compilation in every later command.
@@ -53,7 +53,7 @@ def _replace_damaged_programs() -> None:
     def repair_or_show(message: Warning | str, *details: Any, **options: Any) -> None:
         if not (found := re.match(CACHE_WARNING, str(message))):
             show(message, *details, **options)
-        elif found["access"] == "reading":
+        else:
             with suppress(OSError):
                 for entry in Path(jax.config.values["jax_compilation_cache_dir"]).glob(f"{found['program']}-*-cache"):
                     _remove_if_damaged(entry)

@@ -1,4 +1,4 @@
-"""Moving arrays as unsigned integers, so that no backend can round, widen or tidy them on the way."""
+"""Moving arrays as unsigned integers, so that no backend can round, upcast or flush them on the way."""
 
 from collections.abc import Callable
 

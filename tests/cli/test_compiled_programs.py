@@ -33,13 +33,10 @@ def command(tmp_path):
     compilation_cache.reset_cache()
 
 
-def test_what_a_full_disk_left_is_replaced_by_the_next_command(command, tmp_path):
+def test_a_full_disk_leaves_no_part_of_an_entry_and_no_warning(command, tmp_path):
     with disk_full_at(100):
         command()
-    (entry,) = tmp_path.iterdir()
-    assert entry.stat().st_size == 100
-    command()
-    assert entry.stat().st_size > 100
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("kept", [0, 100])
