@@ -1,4 +1,4 @@
-"""Convolutions along time.
+"""Linear layers and convolutions along time.
 
 A layer computes in its input's dtype; weights and norms are at least float32. When the `past` collection
 is mutable, a causal layer leaves there what it needs to go on with the next chunk.
@@ -75,6 +75,23 @@ def _group_norm(module: nn.Module, x: Signal, lengths: Lengths) -> Signal:
     centred = wide - mean(wide)
     normed = centred * (mean(jnp.square(centred)) + 1e-5) ** -0.5
     return (normed * scale + declare_bias(module, channels, "norm_bias")).astype(x.dtype)
+
+
+class Linear(Layer):
+    """A matrix product and a bias, at each step on its own."""
+
+    features: int
+    scale: float = 1.0
+    """The size of the first weights, as a share of LeCun's."""
+
+    @nn.compact
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        shape = x.shape[-1], self.features
+        deviation = self.scale / shape[0] ** 0.5
+        kernel = declare(self, "kernel", shape, lambda key: deviation * jax.random.normal(key, shape, jnp.float32))
+        # One matrix of all steps gives the kernel's gradient as a plain product.
+        y = x.reshape(-1, shape[0]) @ kernel.astype(x.dtype) + declare_bias(self, self.features).astype(x.dtype)
+        return y.reshape(*x.shape[:-1], self.features)
 
 
 class Conv(Layer):

@@ -232,7 +232,7 @@ def test_a_users_family_of_built_in_layers_is_exported(tmp_path):
 def test_the_documented_examples_run(exported, tmp_path, monkeypatch):
     (tmp_path / "speech-onnx").symlink_to(exported("spectral").folder)
     monkeypatch.chdir(tmp_path)
-    page, names = (ROOT / "docs" / "onnx.md").read_text(), {}
+    page, names = (ROOT / "docs" / "reference" / "onnx.md").read_text(), {}
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     assert names["decoded"].shape == names["audio"].shape
     np.testing.assert_array_equal(names["streamed"], names["codes"])

@@ -21,7 +21,7 @@ from codec.formats.transformers import write as write_transformers
 from codec.training.codec import finetune
 from tests.reference import peers
 from tests.reference.parity import PEER_WARNINGS, assert_parity, assert_same_codes
-from tests.support.cases import ARCHITECTURES, assert_identical, random_model, real_audio, relative_error
+from tests.support.cases import ARCHITECTURES, assert_identical, random_model, real_audio, relative_error, variant
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings(PEER_WARNINGS)]
 
@@ -217,6 +217,15 @@ def test_folders_that_transformers_wrote(run, tmp_path, host):
     loaded = codec.load(tmp_path / "theirs")
     assert loaded.config == config
     assert_identical(*((m.variables["params"], m.variables["codebook"]) for m in (loaded, model)))
+
+
+def test_a_decoders_own_trimming_and_ending_reach_transformers(tmp_path):
+    config = variant(ARCHITECTURES["causal"], output_tanh=True, decoder={"output_tanh": False, "trim_right": 0.5})
+    write_transformers(model := random_model(config), tmp_path / "hf")
+    codes = np.random.default_rng(0).integers(config.codebook_size, size=(config.codebooks, 30))
+    with torch.no_grad():
+        theirs = from_pretrained(tmp_path / "hf").decode(torch.from_numpy(codes)[None, None], [None]).audio_values
+    assert relative_error(model.decode(codes), theirs[0].numpy()) < 1e-4
 
 
 def test_a_model_trained_here_gives_the_same_codes_in_both_packages(run, tmp_path, caplog, monkeypatch):

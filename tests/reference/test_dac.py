@@ -156,6 +156,14 @@ def test_a_model_survives_descripts_own_saving_bit_for_bit(tmp_path, ok):
         assert_identical(codec.load(tmp_path / source).variables["params"], model.variables["params"])
 
 
+def test_a_decoder_with_keys_of_its_own_is_the_same_in_both_tools(tmp_path, ok):
+    model = random_dac(DacConfig(**SMALL.model_dump() | {"decoder": {"decoder_width": 8, "strides": [10]}}))
+    ok("convert", source := model.save(tmp_path / "ours"), tmp_path / "ours.pth")
+    ok("convert", source, tmp_path / "hf", "--to", "transformers")
+    for peer in (DAC.load(tmp_path / "ours.pth", strict=True).eval(), from_pretrained(tmp_path / "hf")):
+        assert_parity(model, peer, real_audio(SMALL, 2000)[0])
+
+
 def test_descripts_other_files_are_named(tmp_path, refused):
     Discriminator(periods=[], fft_sizes=[64]).save(tmp_path / "discriminator.pth", package=False)
     assert "a discriminator, not a codec" in refused("info", tmp_path / "discriminator.pth")

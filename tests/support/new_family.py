@@ -1,4 +1,4 @@
-"""A relative of DAC in a folder of its own, which a test puts beside the built-in families as their `model.py` is.
+"""A relative of DAC. A test copies this file into a new folder beside the built-in families, as its `model.py`.
 
 Its checkpoints have DAC's names and one more, and it has a layer of its own.
 """

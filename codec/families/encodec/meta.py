@@ -15,20 +15,10 @@ from codec.config import ModelConfig
 from codec.errors import CodecWarning
 from codec.families.encodec import audiocraft, tensors
 from codec.families.encodec.model import EncodecConfig
-from codec.formats import native
+from codec.formats import native, weights
 from codec.formats.interface import Imported, ImportedDiscriminator, Reader, Storable, Writer, odd_codebook_size
 from codec.formats.presets import NeedsPreset, preset_config, stated_config
 from codec.formats.torch_file import TorchFile
-from codec.formats.weights import (
-    WeightsFile,
-    content_at,
-    main_state_dict,
-    open_weights,
-    prefixes,
-    state_dict,
-    unwrapped,
-    write_safetensors,
-)
 from codec.identity import OWN_NAME, meta_name
 
 _LANDMARK = r"encoder\.model\.0\."
@@ -41,12 +31,12 @@ _ENCODEC_PYTORCH = {
 }
 
 
-def read(file: WeightsFile, preset: str | None) -> Imported:
-    entries = main_state_dict(file)
+def read(file: weights.WeightsFile, preset: str | None) -> Imported:
+    entries = weights.main_state_dict(file)
     # If a larger model wraps the codec, AudioCraft's config describes that one.
-    if isinstance(file, TorchFile) and "xp.cfg" in file.content and "" in prefixes(entries, _LANDMARK):
+    if isinstance(file, TorchFile) and "xp.cfg" in file.content and "" in weights.prefixes(entries, _LANDMARK):
         return audiocraft.read(file, entries)
-    own = unwrapped(entries, _LANDMARK, file.path)
+    own = weights.unwrapped(entries, _LANDMARK, file.path)
     stored = file.read({name.replace("quantizer.model.", "quantizer.vq."): entry for name, entry in own.items()})
     from_trainer, header = "model_state_dict" in file.content, native.header_in(file)
     kind = "encodec-pytorch checkpoint" if from_trainer else "state dict under Meta's names"
@@ -78,8 +68,8 @@ def _released(path: Path) -> ModelConfig | None:
 def _sibling_discriminator(path: Path) -> ImportedDiscriminator | None:
     for sibling in path.parent.glob("*_disc*"):
         if sibling != path and "".join(sibling.name.rsplit("_disc", 1)) == path.name:
-            file = open_weights(sibling)
-            stored = file.read(state_dict(file, content_at(file, "model_state_dict")))
+            file = weights.open_weights(sibling)
+            stored = file.read(weights.state_dict(file, weights.content_at(file, "model_state_dict")))
             # Each scale stores its STFT window, whose length no other tensor tells.
             names = [f"discriminators.{scale}.spec_transform.window" for scale in range(len(stored))]
             windows = tuple(len(stored.pop(name)) for name in names if name in stored)
@@ -96,7 +86,7 @@ def limits(config: EncodecConfig) -> dict[str, bool]:
 
 def write(model: Storable[EncodecConfig], path: Path) -> None:
     metadata = {"format": "pt", native.FORMAT: json.dumps(native.header_of(model))}
-    write_safetensors(path, tensors.to_torch(model.config, model.variables), metadata)
+    weights.write_safetensors(path, tensors.to_torch(model.config, model.variables), metadata)
 
 
 FORMATS = [

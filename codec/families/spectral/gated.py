@@ -1,27 +1,12 @@
-"""Layers at the frame rate: a matrix product, and a causal block with a gated perceptron."""
+"""A causal block with a gated perceptron, which runs at the frame rate."""
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from codec.nn.interface import Layer
-from codec.nn.layers import declare, declare_bias, upcast
+from codec.nn.layers import Linear, upcast
 from codec.nn.padding import Lengths, Signal
-
-
-class Linear(Layer):
-    features: int
-    scale: float = 1.0
-    """The size of the first weights, as a share of LeCun's."""
-
-    @nn.compact
-    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
-        shape = x.shape[-1], self.features
-        deviation = self.scale / shape[0] ** 0.5
-        kernel = declare(self, "kernel", shape, lambda key: deviation * jax.random.normal(key, shape, jnp.float32))
-        # One matrix of all steps gives the kernel's gradient as a plain product.
-        y = x.reshape(-1, shape[0]) @ kernel.astype(x.dtype) + declare_bias(self, self.features).astype(x.dtype)
-        return y.reshape(*x.shape[:-1], self.features)
 
 
 class GatedBlock(Layer):

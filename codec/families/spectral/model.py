@@ -9,9 +9,10 @@ from pydantic import Field, model_validator
 from codec.config.architecture import ModelConfig
 from codec.config.registry import FAMILIES
 from codec.families.spectral.frames import Analysis, Synthesis, spectrum_width
-from codec.families.spectral.gated import GatedBlock, Linear
+from codec.families.spectral.gated import GatedBlock
 from codec.families.spectral.source_filter import Bands, SourceFilterAnalysis, SourceFilterSynthesis
 from codec.nn.interface import Layer
+from codec.nn.layers import Linear
 
 
 @FAMILIES.register("spectral")

@@ -16,17 +16,13 @@ from codec.families.spectral.frames import (
     analysis_window,
     sine_window,
 )
-from codec.families.spectral.gated import GatedBlock, Linear
+from codec.families.spectral.gated import GatedBlock
 from codec.formats.onnx.forms import LayerForm, affine
 from codec.formats.onnx.graph import Value
 from codec.formats.onnx.stream_state import Scope
 
 _LONGEST_HOP = 2048
 """The transform's matrix then takes 67 MB, and it grows with the square."""
-
-
-def linear(layer: Linear, scope: Scope, x: Value) -> Value:
-    return affine(scope.params, x.swapped()).swapped()
 
 
 def gated_block(layer: GatedBlock, scope: Scope, x: Value) -> Value:
@@ -97,9 +93,4 @@ def _check_hop(hop: int) -> None:
         raise CodecError(f"The ONNX export takes spectra with a stride of at most {_LONGEST_HOP}, not {hop}.")
 
 
-FORMATS = [
-    LayerForm(Linear, linear),
-    LayerForm(GatedBlock, gated_block),
-    LayerForm(Analysis, analysis),
-    LayerForm(Synthesis, synthesis),
-]
+FORMATS = [LayerForm(GatedBlock, gated_block), LayerForm(Analysis, analysis), LayerForm(Synthesis, synthesis)]

@@ -1,21 +1,25 @@
-"""The convolutional layers of `codec.nn`. Each takes and gives [batch, channels, steps]."""
+"""The linear and the convolutional layers of `codec.nn`. Each takes and gives [batch, channels, steps]."""
 
 from typing import Any
 
 import numpy as np
 
 from codec.errors import CodecError
-from codec.formats.onnx.forms import LayerForm
+from codec.formats.onnx.forms import LayerForm, affine
 from codec.formats.onnx.graph import Value
 from codec.formats.onnx.stream_state import Scope
 from codec.nn.frames import WholeFrames
-from codec.nn.layers import Conv, Residual, Upsample, fold_gain
+from codec.nn.layers import Conv, Linear, Residual, Upsample, fold_gain
 from codec.nn.rate_change import DepthwiseUpsample, Downsample
 from codec.nn.snake import SnakeConv, SnakeResidual, SnakeUpsample
 
 
 def whole_frames(layer: WholeFrames, scope: Scope, x: Value) -> Value:
     return x.padded(2, 0, -x.size(2) % layer.hop)
+
+
+def linear(layer: Linear, scope: Scope, x: Value) -> Value:
+    return affine(scope.params, x.swapped()).swapped()
 
 
 def conv(layer: Conv, scope: Scope, x: Value) -> Value:
@@ -136,6 +140,7 @@ def _snake(scope: Scope, x: Value) -> Value:
 
 FORMATS = [
     LayerForm(WholeFrames, whole_frames),
+    LayerForm(Linear, linear),
     LayerForm(Conv, conv),
     LayerForm(Upsample, upsample),
     LayerForm(Residual, residual),
