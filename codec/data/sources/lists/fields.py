@@ -66,12 +66,12 @@ def columns_json(fields: Mapping[str, Any], file: str | None = None, text: str |
 
 def seconds_of(given: object) -> float | None:
     """A time that is a number or text such as `1.5`, `1,5` or `0:01:30.5`. It is None if empty, and NaN if no time."""
-    if given is None or not (text := str(given).strip()):
+    if given is None or (isinstance(given, str) and not given.strip()):
         return None
     try:
-        return float(text)
-    except ValueError:
-        clock = re.fullmatch(r"(?:(?:(\d{1,9}):)?(\d{1,9}):)?(\d{1,9}(?:[.,]\d+)?)", text)
+        return float(given) if isinstance(given, int | float | str) and not isinstance(given, bool) else math.nan
+    except (ValueError, OverflowError):
+        clock = re.fullmatch(r"(?:(?:(\d{1,9}):)?(\d{1,9}):)?(\d{1,9}(?:[.,]\d+)?)", str(given).strip())
     if clock is None:
         return math.nan
     hours, minutes, rest = clock.groups("0")

@@ -73,26 +73,28 @@ class _Table:
             others = [column for column in range(self._width) if column not in keys]
             self._text = _column_of_text(rows, others, words_count and not self._by_path)
         elif not names and not self._by_path:
-            self.keys = []
+            self.keys = []  # Ids without their texts make no table.
 
     def _separator_of(self, sample: list[str]) -> str:
-        def keys(separator: str) -> list[str]:
+        def score(separator: str) -> tuple[int, int]:
+            """How many of the recordings that the rows then name exist, and how many they name."""
             rows = (split(line, separator) for line in sample)
-            return [value(row[column]) for row in rows for column in self._keys_in(row)]
+            names = [value(row[column]) for row in rows for column in self._keys_in(row)]
+            return sum(map(self._exists, names)), len(names)
 
-        if self._by_path:  # A path may hold commas, so those that exist count first.
-            return max("\t,;|", key=lambda separator: (sum(map(self._exists, keys(separator))), len(keys(separator))))
+        if self._by_path:  # A path may hold commas, so only the files can tell where it starts.
+            return max("\t,;|", key=score)
         # A space follows the id in `ID | text` too, so it comes last. With a newline, each line is one cell.
-        return next((separator for separator in "\t|,; " if 2 * len(keys(separator)) >= len(sample)), "\n")
+        return next((separator for separator in "\t|,; " if 2 * score(separator)[1] >= len(sample)), "\n")
 
     def _keys_in(self, row: list[str]) -> list[int]:
         """The columns in which the row seems to name a recording."""
         if self._by_path:
-            return [column for column, cell in enumerate(row) if _is_path(value(cell))]
+            return [column for column, cell in enumerate(row) if _is_path(cell)]
         return [0] if any(row[1:]) and (self._exists(value(row[0])) or _ID.fullmatch(value(row[0]))) else []
 
     def _header_among(self, rows: list[list[str]]) -> tuple[list[str], int]:
-        """The row above the first recording that has the most known headings, if any has one, and the next's place."""
+        """The header, or [] if no row above the first recording has a known heading, and where the body starts."""
         above = list(itertools.takewhile(lambda row: not self._keys_in(row), rows))
         counts = [sum(map(headings.is_known, row)) if self._by_path else _is_header_of_ids(row) for row in above]
         if not any(counts):  # Above the first path lie titles. Above the first id, it may as well be a damaged row.
@@ -107,7 +109,7 @@ class _Table:
             first = value(row[0])
             if (first.startswith("#") and not self._exists(first)) or not (first or any(map(value, row))):
                 continue
-            if key >= len(row) or (self._by_path and not _is_path(value(row[key]))):
+            if key >= len(row) or (self._by_path and not _is_path(row[key])):
                 yield f"Entry {number} of {self._source} names no audio file."
             else:
                 yield self._entry(number, row, key)
@@ -183,12 +185,12 @@ def _joined(lines: Iterator[Line], separator: str) -> Iterator[Line]:
     yield from held
 
 
-def _is_path(name: str) -> bool:
-    return is_audio_name(name) and "://" not in name  # MLS lists the addresses that its audio came from.
+def _is_path(cell: str) -> bool:
+    return "." in cell and is_audio_name(value(cell)) and "://" not in cell  # MLS lists where its audio came from.
 
 
 def _has_path(line: str) -> bool:
-    return any(_is_path(value(cell)) for cell in re.split(r"[\t,;|]", line))
+    return any(map(_is_path, re.split(r"[\t,;|]", line)))
 
 
 def _is_header_of_ids(row: list[str]) -> bool:
