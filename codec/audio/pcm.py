@@ -4,11 +4,11 @@ import math
 import re
 import struct
 import warnings
+from typing import Any
 
 import numpy as np
 
-from codec.audio.decoders import mpeg_frames
-from codec.audio.decoders.content import id3_size
+from codec.audio.decoders.content import tag_size
 from codec.errors import CodecError, CodecWarning
 
 _FULL_SCALE = 32768
@@ -16,24 +16,18 @@ _PCM, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
 _MAX_HEADER_BYTES = 1 << 24
 _OPENING_BYTES = 16
 """Enough to tell a header, a tag and samples apart."""
+_MPEG_BYTES = 1 << 13
+"""Enough for three frames of MP3 or AAC."""
 _UNKNOWN_SIZE = 0x7F00_0000
 """A program that writes to a pipe gives a size of at least this, or of zero."""
 _WAV_START = re.compile(b"(RIFF|RF64)....WAVE", re.DOTALL)
 _WAV_START_CUT_SHORT = re.compile(rb"(RIF?|RF6?|(RIFF|RF64)(.{0,4}|....(W|WA|WAV)))\Z", re.DOTALL)
 _CHUNK_NAME = re.compile(rb"\w{3}[\w ]")
 _OTHER_FORMATS = {
-    b"fLaC": "FLAC",
-    b"OggS": "Ogg",
-    b"ID3\2": "MP3",
-    b"ID3\3": "MP3",
-    b"ID3\4": "MP3",
-    b"FORM": "AIFF",
-    b"RIFX": "big-endian WAV",
-    b".snd": "AU",
-    b"caff": "CAF",
-    b"\x1aE\xdf\xa3": "Matroska",
-    b"ECDC": ".ecdc",
-}
+    b"fLaC": "FLAC", b"OggS": "Ogg", b"ID3\2": "MP3", b"ID3\3": "MP3", b"ID3\4": "MP3", b"FORM": "AIFF", b".snd": "AU",
+    b"RIFX": "big-endian WAV", b"caff": "CAF", b"\x1aE\xdf\xa3": "Matroska", b"ECDC": ".ecdc",
+}  # fmt: skip
+_MPEG_HEADER = re.compile(rb"\xff[\xe2\xe3\xf0-\xf5\xf9-\xfd]")
 
 
 def describe(sample_rate: int, channels: int) -> str:
@@ -135,8 +129,8 @@ class Parser:
             return True
         if kind := "MP4" if given[4:8] == b"ftyp" else _OTHER_FORMATS.get(given[:4]):
             raise self._refusal(f"The input is in the {kind} format")
-        # An MP3 need not have a tag. Raw samples seldom look like a frame, and then wait only for the next one.
-        if is_mpeg := mpeg_frames.opens_stream(given):
+        # An MP3 need not have a tag. Raw samples seldom look like a frame, and then wait only for the next ones.
+        if is_mpeg := _is_mpeg(given):
             raise self._refusal("The input is in the MP3 or AAC format")
         if is_mpeg is None and not ended:
             return False
@@ -180,13 +174,22 @@ class Parser:
 
 def _tag_size(given: bytes, left_of_file: int) -> int:
     """The bytes of the tag or chunk that starts here, after a WAV file's samples. Zero if these are more samples."""
-    if given.startswith(b"APETAGEX"):
-        return 32 + int.from_bytes(given[12:16], "little")
     size = 8 + int.from_bytes(given[4:8], "little")
     # Two loud samples can look like a chunk's name, so the file's size must confirm any but the usual ones.
     if given[:4] in (b"LIST", b"id3 ", b"ID3 ") or (_CHUNK_NAME.match(given) and size <= left_of_file):
         return size + size % 2
-    return 128 if given.startswith(b"TAG") else id3_size(given[:10])
+    return tag_size(given)
+
+
+def _is_mpeg(given: bytes) -> bool | None:
+    """Whether the bytes start with three frames of MP3 or AAC, or None if it takes more of them to tell."""
+    if not _MPEG_HEADER.match(given):
+        return False
+    import av
+
+    parser: Any = av.CodecContext.create("mp3" if given[1] & 6 else "aac", "r")
+    starts = [bytes(packet)[:2] for packet in parser.parse(given[:_MPEG_BYTES])]
+    return starts[:3] == 3 * [given[:2]] or (None if len(given) < _MPEG_BYTES else False)
 
 
 def _warn(message: str) -> None:

@@ -1,20 +1,18 @@
 """Reading audio at the rate and channel count that a model wants."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-import soxr
 
 from codec.audio import damage
-from codec.audio.decoders import check_level, check_rate, finite_peak, open_decoder
+from codec.audio.decoders import open_decoder
+from codec.audio.decoders.blocks import converted
 from codec.audio.decoders.channels import remix
+from codec.audio.decoders.interface import check_level, finite_peak
 from codec.errors import CodecError
 
-_MAX_BLOCK_SAMPLES = 1 << 20
-"""A block is cut up first if resampling would make it longer than this."""
 _CANCELLED_DB = 12
 """A mix that is so far below its channels has cancelled. That of unrelated channels is 3 dB below them."""
 _SILENT_POWER = 1e-6
@@ -39,7 +37,7 @@ def conform(
     blocks: Iterable[np.ndarray], source_rate: int, sample_rate: int, channels: int, name: str
 ) -> Iterator[np.ndarray]:
     """A model's input: consecutive blocks, checked, and at another rate and channel count."""
-    return _converted(_checked(iter(blocks), channels, name), source_rate, sample_rate, channels, name)
+    return converted(_checked(iter(blocks), channels, name), source_rate, sample_rate, channels, name)
 
 
 def _checked(blocks: Iterator[np.ndarray], channels: int, name: str) -> Iterator[np.ndarray]:
@@ -59,32 +57,6 @@ def _checked(blocks: Iterator[np.ndarray], channels: int, name: str) -> Iterator
             f"the channels of {name} cancel: their mono mix is over {_CANCELLED_DB} dB quieter than they are. Keep "
             "one of them, as with `ffmpeg -i FILE -af 'pan=mono|c0=c0' mono.wav`, or use a stereo model.",
         )
-
-
-def _converted(
-    blocks: Iterable[np.ndarray], source_rate: int, sample_rate: int, channels: int, name: str
-) -> Iterator[np.ndarray]:
-    """A part of a sample at the end counts as one."""
-    check_rate(source_rate, name)
-    resampler = None if source_rate == sample_rate else soxr.ResampleStream(source_rate, sample_rate, channels)
-    read = written = 0
-    for block in _no_longer_than(max(1, _MAX_BLOCK_SAMPLES * source_rate // sample_rate), blocks):
-        read += len(block)
-        block = remix(block, channels)
-        block = block if resampler is None else resampler.resample_chunk(block)
-        written += len(block)
-        yield block
-    if read == 0:
-        raise CodecError(f"{name} holds no samples.")
-    if resampler is not None:
-        rest = resampler.resample_chunk(np.zeros((0, channels), np.float32), last=True)
-        yield fit(rest, math.ceil(read * sample_rate / source_rate) - written)
-
-
-def _no_longer_than(size: int, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    for block in blocks:
-        for start in range(0, len(block), size):
-            yield block[start : start + size]
 
 
 def fit(block: np.ndarray, length: int) -> np.ndarray:
@@ -109,7 +81,7 @@ def cut(blocks: Iterable[np.ndarray], length: int, stride: int) -> Iterator[np.n
 def resample(audio: np.ndarray, source_rate: int, sample_rate: int, channels: int) -> np.ndarray:
     """[channels, samples] at another rate and channel count. It may be a poor model's output, so any level goes."""
     finite_peak(audio, "The audio")
-    return np.concatenate(list(_converted([audio.T], source_rate, sample_rate, channels, "The audio"))).T
+    return np.concatenate(list(converted([audio.T], source_rate, sample_rate, channels, "The audio"))).T
 
 
 class Counted:

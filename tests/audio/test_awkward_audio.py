@@ -12,7 +12,7 @@ import pytest
 import soundfile
 
 from codec import CodecError, read_audio
-from codec.audio.decoders import mpeg_frames, open_content
+from codec.audio.decoders import mp3, open_content
 from codec.data import sources
 from codec.data.clips import read_clip
 from codec.errors import CodecWarning
@@ -94,7 +94,9 @@ def test_joined_files_are_one_recording(tmp_path, suffix):
 
 def test_a_file_that_is_joined_to_itself_is_noticed(tmp_path):
     assert indexed(saved(tmp_path, "a.ogg", 2 * encoded("ogg", SWEEP))).frames == 2 * len(SWEEP)
-    assert "only the first was read" in decoded(saved(tmp_path, "a.flac", 2 * encoded("flac", SWEEP)))[1][0]
+    assert (
+        "what follows the first may be missing" in decoded(saved(tmp_path, "a.flac", 2 * encoded("flac", SWEEP)))[1][0]
+    )
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "ogg"])
@@ -104,7 +106,7 @@ def test_joined_files_of_two_rates_take_the_first(tmp_path, suffix):
     assert len(whole) == 4 * RATE and relative_error(np.abs(whole[2 * RATE :]).mean(), np.abs(SWEEP).mean()) < 0.05
 
 
-@pytest.mark.parametrize("suffix", ["mp3", "aac", "wav", "flac"])
+@pytest.mark.parametrize("suffix", ["mp3", "aac", "wav", "aiff", "flac", "ogg", "opus"])
 @pytest.mark.parametrize("ending", [ID3V1, bytes(2000)], ids=["latin-1 tag", "zeros"])
 def test_what_follows_the_audio_changes_nothing(tmp_path, suffix, ending):
     data = encoded(suffix, SWEEP[:20000])
@@ -125,7 +127,7 @@ def test_stray_bytes_between_frames_lose_nothing(tmp_path):
     middle = data.index(data[:2], len(data) // 2)
     audio, complaints = decoded(saved(tmp_path, "b.mp3", data[:middle] + b"-" * 26 + data[middle:]))
     np.testing.assert_array_equal(audio, whole)
-    assert complaints == [f"{tmp_path / 'b.mp3'} has 26 bytes that are not audio, the first at byte {middle:,}."]
+    assert complaints == [f"{tmp_path / 'b.mp3'} is cut short or damaged: some of its bytes are not whole frames."]
 
 
 @pytest.mark.parametrize("suffix", ["mp3", "aac"])
@@ -148,6 +150,18 @@ def test_an_mp3_may_have_zeros_after_its_tag_or_count_its_own_header_frame(tmp_p
     assert len(audio) >= len(SWEEP) and not complaints
 
 
+def test_raw_aac_may_have_a_tag_before_each_segment(tmp_path):
+    """As the segments of an HLS stream do."""
+    assert_parts_are_those_of_the_whole(saved(tmp_path, "a.aac", 3 * (ID3V2 + encoded("aac", SWEEP[:30000]))))
+
+
+def test_g722_has_no_header_and_is_known_by_its_name(tmp_path):
+    data = by_ffmpeg("g722", "g722", sweep(1, 16000), 16000)
+    saved(tmp_path, "a.g722", data)
+    assert (indexed(tmp_path).sample_rate, indexed(tmp_path).frames) == (16000, 16000)
+    assert decoded(tmp_path / "a.g722")[0].std() == pytest.approx(sweep(1).std(), rel=0.05)
+
+
 def test_no_descriptor_is_left_open(tmp_path):
     paths = [saved(tmp_path, f"a.{suffix}", encoded(suffix, SWEEP[:9000])) for suffix in ("wav", "m4a")]
     before = psutil.Process().num_fds()
@@ -157,7 +171,7 @@ def test_no_descriptor_is_left_open(tmp_path):
 
 
 def test_an_ordinary_mp3_is_indexed_from_its_header(tmp_path, monkeypatch):
-    monkeypatch.delattr(mpeg_frames, "survey")
+    monkeypatch.delattr(mp3.Mp3Decoder, "_frames_from")
     assert indexed(saved(tmp_path, "a.mp3", ID3V2 + encoded("mp3", SWEEP) + ID3V1)).frames == len(SWEEP)
 
 
@@ -188,6 +202,11 @@ def test_a_wav_whose_header_was_last_updated_half_way_says_what_is_left(tmp_path
     data = encoded("wav", SWEEP)
     audio, (complaint,) = decoded(saved(tmp_path, "a.wav", data[:40] + struct.pack("<I", 1000) + data[44:]))
     assert len(audio) == 500 and "191,000 bytes after the end that its header gives" in complaint
+
+
+def test_samples_that_look_like_the_name_of_a_chunk_are_not_taken_for_one(tmp_path):
+    data = encoded("wav", SWEEP[:500]) + b"loud\x50\0\x60\0" + bytes(range(200))
+    assert "208 bytes after the end" in decoded(saved(tmp_path, "a.wav", data))[1][0]
 
 
 @pytest.mark.parametrize(("channels", "endian"), [(3, "LITTLE"), (4, "BIG"), (6, "LITTLE"), (8, "LITTLE")])

@@ -75,8 +75,8 @@ def test_the_audio_after_a_damaged_middle_is_read(tmp_path, suffix):
         ("avi", "mp2", "cut hole zeros"),
         ("asf", "mp2", "cut hole zeros joined"),
         ("caf", "pcm_s16be", "cut hole joined"),
-        ("ac3", "ac3", "cut"),
-        ("mpegts", "mp2", "cut"),
+        ("ac3", "ac3", "hole"),
+        ("mpegts", "mp2", "hole"),
         ("ipod", "aac", "joined"),
         ("aiff", "pcm_s16be", "joined"),
         ("au", "pcm_s16be", "joined"),
@@ -101,7 +101,14 @@ def test_an_mp3_whose_last_frame_became_zeros_is_not_taken_for_a_padded_one(tmp_
     data = encoded("mp3", sweep(1))
     last = data.rindex(data[:2])
     (path := tmp_path / "a.mp3").write_bytes(data[:last].ljust(len(data), b"\0"))
-    assert "0.02 s of the audio that its header gives are missing" in decoded(path)[1][0]
+    assert "is cut short or damaged" in decoded(path)[1][0]
+
+
+def test_a_changed_bit_in_the_last_frame_of_a_flac_is_noticed(tmp_path):
+    data = bytearray(encoded("flac", np.random.default_rng(0).uniform(-0.9, 0.9, 6000)))
+    data[-100] ^= 1
+    (path := tmp_path / "a.flac").write_bytes(data)
+    assert "some of its frames cannot be decoded" in decoded(path)[1][0]
 
 
 def cut_short_corpus(folder, count, suffix="wav", rate=8000):

@@ -1,4 +1,4 @@
-"""A clip of an MP3 is found without a survey of the file, and holds what a read from the beginning gives."""
+"""A clip of an MP3 is found quickly, and holds what a read from the beginning gives."""
 
 import io
 
@@ -7,17 +7,16 @@ import pytest
 import soundfile
 
 from codec.audio import damage
-from codec.audio.decoders import mpeg_frames, mpeg_seeking, open_content
-from codec.audio.decoders.content import Content
+from codec.audio.decoders import mp3, open_content, open_decoder
 from tests.support.audio_files import by_ffmpeg, sweep
 
 SECONDS, CLIP = 12, 3000
 
 
-def lame(rate, channels, mode):
+def lame(rate, channels, mode, compression=0.5):
     audio = np.tile(sweep(SECONDS, rate)[:, None], channels)
     audio[rate : 3 * rate] = np.random.default_rng(0).uniform(-0.5, 0.5, (2 * rate, channels))
-    soundfile.write(file := io.BytesIO(), audio, rate, format="MP3", bitrate_mode=mode, compression_level=0.5)
+    soundfile.write(file := io.BytesIO(), audio, rate, format="MP3", bitrate_mode=mode, compression_level=compression)
     return file.getvalue()
 
 
@@ -45,14 +44,12 @@ def assert_clips_are_those_of(expected, data):
         lambda: lame(32000, 2, "VARIABLE"),
         lambda: lame(16000, 1, "VARIABLE"),
         lambda: without_summary(22050),
-        lambda: by_ffmpeg("mp2", "mp2", sweep(SECONDS, 44100), 44100),
+        lambda: lame(24000, 2, "CONSTANT", compression=0.99),
     ],
-    ids=["stereo", "mono", "no summary", "mp2"],
+    ids=["stereo", "mono", "no summary", "lowest bitrate"],
 )
-def test_a_clip_needs_no_survey(monkeypatch, make):
-    expected = whole(data := make())
-    monkeypatch.delattr(mpeg_frames, "survey")
-    assert_clips_are_those_of(expected, data)
+def test_a_clip_is_that_part_of_the_whole(make):
+    assert_clips_are_those_of(whole(data := make()), data)
 
 
 @pytest.mark.parametrize(
@@ -62,14 +59,19 @@ def test_a_clip_needs_no_survey(monkeypatch, make):
 )
 def test_at_a_constant_bitrate_the_frames_before_a_clip_are_not_counted(monkeypatch, make):
     expected = whole(data := make())
-    monkeypatch.delattr(mpeg_frames, "survey")
-    monkeypatch.delattr(mpeg_seeking, "later_marks")
+    monkeypatch.delattr(mp3, "_stride_offsets")
     assert_clips_are_those_of(expected, data)
 
 
-def test_a_file_that_is_too_large_to_walk_for_each_clip_gives_the_same_clips(monkeypatch):
-    monkeypatch.setattr(mpeg_seeking, "_MAX_WALKED_BYTES", 1000)
-    assert_clips_are_those_of(whole(data := lame(16000, 1, "VARIABLE")), data)
+def test_a_large_file_is_walked_once_for_all_its_clips(tmp_path, monkeypatch):
+    expected, walks, walk = whole(data := lame(16000, 1, "VARIABLE")), [], mp3._stride_offsets
+    (path := tmp_path / "a.mp3").write_bytes(data)
+    monkeypatch.setattr(mp3, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(mp3, "_stride_offsets", lambda *arguments: walks.append(1) or walk(*arguments))
+    for start in (150_000, 5, 90_000):
+        with open_decoder(path) as decoder:
+            np.testing.assert_allclose(np.concatenate(list(decoder.blocks(start))), expected[start:], atol=1e-6)
+    assert len(walks) == 1
 
 
 @pytest.mark.parametrize("fault", ["joined", "stray bytes", "zeros", "cut"])
@@ -87,12 +89,3 @@ def test_clips_on_both_sides_of_something_irregular_keep_their_places(fault):
     with damage.collected() as reports:
         assert_clips_are_those_of(expected, data)
     assert fault == "cut" or bool(reports) == (fault != "joined")
-
-
-@pytest.mark.parametrize("joined", [False, True])
-def test_a_survey_that_jumps_over_frames_finds_what_a_look_at_each_does(monkeypatch, joined):
-    data = (without_summary(16000) if joined else b"") + lame(16000, 1, "VARIABLE")
-    content = Content(io.BytesIO(data), "a.mp3", len(data))
-    quick = mpeg_frames.survey(content)
-    monkeypatch.setattr(mpeg_frames, "later_marks", lambda *_: iter(()))
-    assert quick == mpeg_frames.survey(content) and len(quick.runs) == 1 + joined

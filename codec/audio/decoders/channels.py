@@ -1,21 +1,17 @@
-"""Mixing more than two channels down to stereo."""
+"""Changing the number of channels."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
-_WAVE_SPEAKERS = (
-    "FL", "FR", "FC", "LFE", "BL", "BR", "FLC", "FRC", "BC", "SL", "SR", "TC", "TFL", "TFC", "TFR", "TBL", "TBC", "TBR",
-)  # fmt: skip
-"""FFmpeg's names for the bits of a WAV file's channel mask."""
 
-
-def stereo_mix(speakers: Sequence[str]) -> np.ndarray:
+@cache
+def stereo_mix(speakers: tuple[str, ...]) -> np.ndarray:
     """ITU-R BS.775's downmix as [channels, 2], scaled so that it cannot clip: centre and surrounds at -3 dB, no LFE."""
-    if all(name == "NONE" for name in speakers):
-        speakers = _usual_speakers(len(speakers))
+    if set(speakers) == {"NONE"}:
+        # They may as well be microphones, so none is taken for an LFE.
+        speakers = tuple("FC" if name.startswith("LFE") else name for name in speakers_of(len(speakers)))
 
     def gains(name: str) -> tuple[float, float]:
         if name.startswith("LFE"):
@@ -29,25 +25,18 @@ def stereo_mix(speakers: Sequence[str]) -> np.ndarray:
 
 
 def usual_stereo_mix(channels: int) -> np.ndarray:
-    """The [channels, 2] downmix of a file that has this many channels and does not name its speakers."""
-    return stereo_mix(["NONE"] * channels)
+    """The [channels, 2] downmix of audio that does not name its speakers."""
+    return stereo_mix(("NONE",) * channels)
 
 
-def masked_stereo_mix(channels: int, mask: int) -> np.ndarray:
-    """The [channels, 2] downmix of a WAV file with this channel mask, which is zero if it has none."""
-    named = [name for bit, name in enumerate(_WAVE_SPEAKERS) if mask >> bit & 1]
-    return stereo_mix((named + ["NONE"] * channels)[:channels])
-
-
-@cache
-def _usual_speakers(channels: int) -> tuple[str, ...]:
-    """The usual layout for this many channels. They may as well be microphones, so none is taken for an LFE."""
+def speakers_of(channels: int, mask: int = 0) -> tuple[str, ...]:
+    """FFmpeg's names for the speakers in a WAV file's channel mask, or else in the usual layout of so many channels."""
     import av
 
+    names = []
     with suppress(ValueError):
-        usual = av.AudioLayout(f"{channels}c").channels
-        return tuple("FC" if channel.name.startswith("LFE") else channel.name for channel in usual)
-    return ("FC",) * channels
+        names = [channel.name for channel in av.AudioLayout(hex(mask) if mask else f"{channels}c").channels]
+    return tuple(names + ["FC"] * channels)[:channels]
 
 
 def remix(block: np.ndarray, channels: int) -> np.ndarray:

@@ -5,32 +5,32 @@ milliseconds, it is the count of the samples before it.
 """
 
 import os
+from array import array
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import cached_property, reduce
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
-from codec.audio.decoders import extent
+from codec.audio.decoders.blocks import gathered
 from codec.audio.decoders.channels import remix, stereo_mix
-from codec.audio.decoders.content import Content, Reader
+from codec.audio.decoders.content import Content, Reader, tag_size
 from codec.audio.decoders.interface import BLOCK, check_rate
 from codec.errors import CodecError
 
-BAD_PACKETS = "has damaged frames, which could not be decoded"
+BAD_PACKETS = "is cut short or damaged: some of its frames cannot be decoded"
 _RUN_UP_SECONDS = 0.5
 """A lossy decoder needs some audio before the first sample that is wanted."""
 _FIXED_FRAME_CODECS = ("aac", "ac3", "alac", "eac3", "flac", "mp2", "mp3float", "opus")
-_FORMATS_WITH_LENGTH = ("aiff", "ape", "caf", "flac", "matroska", "mov", "w64", "wv")
+_FORMATS_WITH_LENGTH = ("aiff", "ape", "caf", "flac", "mov", "w64", "wv")
 _LEADING_PACKETS = 8
 """The encoder's delay is cut from the first packets, so they are always decoded."""
-_MAX_GAP_SECONDS = 600
-_LATE_SECONDS = 0.1
-_ROUGH_SECONDS = 0.25
-"""How far the length that an AVI or WMA file states may be from that of its audio."""
+_MAX_GAP_SECONDS = 60
+"""A longer gap between two timestamps is more likely a damaged timestamp."""
 _AVI_UNKNOWN_LENGTH = 1 << 30
 _END = 1 << 62
 _Placed = Iterator[tuple[int, np.ndarray]]
@@ -38,8 +38,8 @@ _Placed = Iterator[tuple[int, np.ndarray]]
 
 
 @contextmanager
-def _opened(content: Content) -> Iterator[tuple[Any, Any]]:
-    """The container and its audio stream."""
+def _opened(content: Content) -> Iterator[Any]:
+    """The file's audio stream."""
     import av
 
     # The prefix keeps a colon in the name from being read as a protocol. A playlist must not open an address.
@@ -52,56 +52,44 @@ def _opened(content: Content) -> Iterator[tuple[Any, Any]]:
             stream: Any = container.streams.best("audio")
             if stream is None or stream.codec_context is None or not stream.codec_context.sample_rate:
                 raise CodecError(f"{content.name} holds no sound.")
-            yield container, stream
+            if stream.codec_context.name == "flac":  # FFmpeg does not look at its checksums unasked.
+                stream.codec_context.options = {"err_detect": "crccheck+explode"}
+            yield stream
     except av.FFmpegError as error:
         raise CodecError(f"{content.name} is not audio, or is damaged: {error.strerror}.") from None
 
 
 @contextmanager
 def open_ffmpeg(content: Content) -> Iterator["FFmpegDecoder"]:
-    with _opened(content) as (container, stream):
-        yield FFmpegDecoder(content, container, stream)
+    with _opened(content) as stream:
+        yield FFmpegDecoder(content, stream)
 
 
 class FFmpegDecoder:
-    def __init__(self, content: Content, container: Any, stream: Any) -> None:
-        self._content, self._unread = content, [(container, stream)]
-        self.format, self._codec = container.format.name.partition(",")[0], stream.codec_context.name
-        self.sample_rate = stream.codec_context.sample_rate
-        check_rate(self.sample_rate, content.name)
-        self.channels = stream.codec_context.channels or 2
-        self._channels = min(2, self.channels)
+    def __init__(self, content: Content, stream: Any) -> None:
+        self._content, self._unread = content, [stream]
+        container, codec = stream.container, stream.codec_context
+        self.sample_rate, self.channels = codec.sample_rate, codec.channels or 2
         self._samples_a_tick = float(stream.time_base * self.sample_rate)
         own_length = (stream.duration or 0) * self._samples_a_tick
         self.declared_frames = max(0, round(own_length or (container.duration or 0) / 1e6 * self.sample_rate))
-        # The length of a Matroska file is that of its longest stream.
-        is_alone = len(container.streams) == 1
-        self._is_length_stated = self.format in _FORMATS_WITH_LENGTH and (is_alone or self.format != "matroska")
-        if self.format == "matroska" and 0 < (late := (stream.start_time or 0) * stream.time_base) < _LATE_SECONDS:
-            # The length is the time of the end, and a copy that was cut out of a longer file starts a little late.
-            self.declared_frames = max(0, self.declared_frames - round(late * self.sample_rate))
-        self._rough_seconds = self._roughly_stated_seconds(stream, is_alone)
-        opus_header = stream.codec_context.extradata if self._codec == "opus" else None
-        self._stated_delay = int.from_bytes(opus_header[10:12], "little") if opus_header else None
-        self._is_timed = self._has_exact_timestamps(stream)
-        if self.format == "ogg" and content.read(0, 4) != b"OggS":
-            content.problems.append("does not start as an Ogg file should, so audio may be missing")
-
-    def _roughly_stated_seconds(self, stream: Any, is_alone: bool) -> float:
-        """The length in an AVI or WMA header, or zero. FFmpeg's own figure is fitted to the bytes that are there."""
-        if self.format == "avi" and stream.frames < _AVI_UNKNOWN_LENGTH:
-            return float(stream.frames * stream.time_base)
-        header = extent.asf_header(self._content) if self.format == "asf" and is_alone else None
-        return header.seconds if header else 0
-
-    def _has_exact_timestamps(self, stream: Any) -> bool:
-        if self._samples_a_tick != 1 or not self.declared_frames:
-            return False
-        if self.format == "mov" and self._codec in _FIXED_FRAME_CODECS:
+        kind = container.format.name.partition(",")[0]
+        self._stated_frames = self.declared_frames if kind in _FORMATS_WITH_LENGTH else 0
+        if kind in ("matroska", "asf") and len(container.streams) == 1:
+            # The length is the time at which the longest stream ends.
+            self._stated_frames = self.declared_frames - (stream.start_time or 0) * self._samples_a_tick
+        if kind == "avi" and stream.frames < _AVI_UNKNOWN_LENGTH:  # FFmpeg fits its figure to the bytes that are there.
+            self._stated_frames = stream.frames * self._samples_a_tick
+        if kind in ("avi", "asf"):  # Their headers may give a little too much.
+            self._stated_frames -= self.sample_rate // 4
+        self._has_fixed_frames = codec.name in _FIXED_FRAME_CODECS
+        is_exact = kind == "flac" or (codec.name.startswith("pcm_") and kind != "matroska")
+        if kind == "mov" and self._has_fixed_frames:
             # Recorders that stamp packets by the clock leave gaps and overlaps, which show in the total.
-            size = stream.codec_context.frame_size
-            return size > 0 and 0 <= stream.frames * size - self.declared_frames < 4 * size
-        return self.format == "flac" or (self._codec.startswith("pcm_") and self.format != "matroska")
+            is_exact = 0 <= stream.frames * codec.frame_size - self.declared_frames < 4 * codec.frame_size
+        self._is_timed = is_exact and self._samples_a_tick == 1 and self.declared_frames > 0
+        if kind == "mp3" and codec.name == "mp3float":  # One that starts with its frames has a decoder of its own.
+            content.problems.append("does not start as an MP3 should, so audio may be missing")
 
     @cached_property
     def frames(self) -> int:
@@ -111,177 +99,136 @@ class FFmpegDecoder:
         return 0
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
-        for position, block in self._placed(start):
-            if position + len(block) > start:
-                yield block[max(0, start - position) :]
+        placed = self._placed(start)
+        if first := next(placed, None):
+            # In a damaged file, a seek can go too far.
+            placed = chain([first], placed) if first[0] <= start else self._placed(0)
+        yield from gathered((block[max(0, start - at) :] for at, block in placed if at + len(block) > start), size)
+        if not start:
+            self._content.note_later_files()
 
     def _placed(self, start: int) -> _Placed:
         """The audio from somewhere before `start` to the end."""
         start = max(0, start - round(_RUN_UP_SECONDS * self.sample_rate))
-        end = size = 0
-        for position, block in self._by_timestamp(start) if self._is_timed else self._by_count(start):
-            yield position, block
-            end, size = position + len(block), max(size, len(block))
-        # A length may be rounded, and may include the encoder's delay, which is about a frame unless the file says.
-        delay = size if self._stated_delay is None else self._stated_delay
-        slack = 0 if self._is_timed else delay + 0.003 * self.sample_rate
-        if self._is_length_stated and end and end < self.declared_frames - slack:
-            self._note_shortfall(end, self.declared_frames / self.sample_rate)
-        elif end and (end + size) / self.sample_rate < self._rough_seconds - _ROUGH_SECONDS:
-            self._note_shortfall(end, self._rough_seconds)
+        # Seeking back does not restore a decoder's first state, so a second pass opens the file again.
+        with nullcontext(self._unread.pop()) if self._unread else _opened(self._content) as stream:
+            decoder = PacketDecoder(self._content, stream.codec_context, self.sample_rate, self.channels)
+            end, expected, origin = 0, self._stated_frames, stream.start_time or 0
+            for position, block in (self._by_timestamp if self._is_timed else self._by_count)(stream, decoder, start):
+                yield position, block
+                end = position + len(block)
+                if decoder.timestamp is not None:
+                    expected = max(
+                        self._stated_frames, (decoder.timestamp - origin) * self._samples_a_tick + len(block)
+                    )
+            # A length may be rounded, and may include the encoder's delay, which is about a frame unless the file says.
+            header = stream.codec_context.extradata if stream.codec_context.name == "opus" else None
+            delay = int.from_bytes(header[10:12], "little") if header else decoder.size
+        if 0 < end < expected - (0 if self._is_timed else delay + 0.003 * self.sample_rate):
+            self._content.note_shortfall(end, expected, self.sample_rate)
 
-    def _note_shortfall(self, frames: int, stated_seconds: float) -> None:
-        self._content.problems.append(
-            f"is cut short or damaged: it holds {frames / self.sample_rate:.2f} s of the {stated_seconds:.2f} s in its "
-            "header"
-        )
-
-    @contextmanager
-    def _from_the_beginning(self) -> Iterator[tuple[Any, Any]]:
-        """Seeking back does not restore a decoder's first state, so a second pass opens the file again."""
-        if self._unread:
-            yield self._unread.pop()
-        else:
-            with _opened(self._content) as opened:
-                yield opened
-
-    def _by_timestamp(self, start: int) -> _Placed:
+    def _by_timestamp(self, stream: Any, decoder: "PacketDecoder", start: int) -> _Placed:
         import av
 
-        with self._from_the_beginning() as (container, stream):
-            origin = stream.start_time or 0
-            end = None if start else 0
-            with suppress(av.FFmpegError):
-                if start:
-                    container.seek(origin + start, stream=stream)
-            placed = self._decoded(stream, self._packets(container, stream))
-            first = next(placed, None)
-            if not start or (first and first[0] is not None and first[0] - origin <= start):
-                yield from self._without_gaps(chain([first] if first else [], placed), origin, end)
-                return
-        # The seek went too far, as it can in a damaged file.
-        yield from self._by_timestamp(0)
-
-    def _without_gaps(self, blocks: Iterator[tuple[int | None, np.ndarray]], origin: int, end: int | None) -> _Placed:
-        """Fill in silence where frames are lost, so that what follows keeps its place."""
-        for timestamp, block in blocks:
-            position = (end or 0) if timestamp is None else timestamp - origin
-            end = position if end is None else end
-            if end + len(block) // 2 <= position < self.declared_frames:
+        origin, position = stream.start_time or 0, 0
+        with suppress(av.FFmpegError):
+            if start:
+                stream.container.seek(origin + start, stream=stream)
+        for block in decoder.decode(self._packets(stream)):
+            gap = 0 if decoder.timestamp is None else decoder.timestamp - origin - position
+            if start and not position:
+                position = gap
+            elif len(block) // 2 < gap < _MAX_GAP_SECONDS * self.sample_rate:
                 self._content.problems.append(BAD_PACKETS)
-                for filling in silence(position - end, self._channels, self.sample_rate):
-                    yield end, filling
-                    end += len(filling)
-            yield end, block
-            end += len(block)
+                block = np.pad(block, ((gap, 0), (0, 0)))  # What follows the lost frames keeps its place.
+            yield position, block
+            position += len(block)
 
-    def _by_count(self, start: int) -> _Placed:
-        with self._from_the_beginning() as (container, stream):
-            packets = self._packets(container, stream)
-            end = size = 0
-            anchor = last = None  # How far the timestamps are ahead of the count, early on and at the end.
-            duration = None
-            for packet in islice(packets, _LEADING_PACKETS):
-                for _, block in self._decoded(stream, iter([packet]), size):
-                    yield end, block
-                    end, size, duration = end + len(block), len(block), packet.duration
-                    anchor = None if packet.pts is None else packet.pts * self._samples_a_tick - (end - size)
-            if self._codec in _FIXED_FRAME_CODECS and size and duration and end < start:
-                # Packets of one size are counted, and only the last few before `start` are decoded.
-                recent: deque[Any] = deque(maxlen=2 + round(_RUN_UP_SECONDS * self.sample_rate / size))
-                passed = 0
-                for packet in packets:
-                    recent.append(packet)
-                    passed += 1
-                    if end + passed * size >= start or not _lasts(packet, duration):
-                        break
-                end += (passed - len(recent)) * size
-                packets = chain(recent, packets)
-            for timestamp, block in self._decoded(stream, packets, size):
-                yield end, block
-                if timestamp is not None and len(block) >= size:
-                    last = timestamp * self._samples_a_tick - end
-                end += len(block)
-        if anchor is not None and last is not None and last - anchor > max(0.75 * size, 0.015 * self.sample_rate):
-            missing = (last - anchor) / self.sample_rate
-            self._content.problems.append(f"has gaps: by its timestamps, {missing:.2f} s of audio are missing")
+    def _by_count(self, stream: Any, decoder: "PacketDecoder", start: int) -> _Placed:
+        packets, position = self._packets(stream), 0
+        leading = list(islice(packets, _LEADING_PACKETS))
+        for block in decoder.decode(leading):
+            yield position, block
+            position += len(block)
+        if self._has_fixed_frames and position and (duration := leading[-1].duration):
+            # Packets of one duration are counted, and only the last few before `start` are decoded.
+            size = len(block)
+            recent: deque[Any] = deque(maxlen=2 + round(_RUN_UP_SECONDS * self.sample_rate / size))
+            for packet in packets:
+                recent.append(packet)
+                position += size
+                if position >= start or abs((packet.duration or 0) - duration) > 1:
+                    break
+            position -= len(recent) * size
+            packets = chain(recent, packets)
+        for block in decoder.decode(packets):
+            yield position, block
+            position += len(block)
 
-    def _packets(self, container: Any, stream: Any) -> Iterator[Any]:
+    def _packets(self, stream: Any) -> Iterator[Any]:
         """The stream's packets, ending with the empty one that drains its decoder."""
         import av
 
-        previous = last = 0
+        content, sizes = self._content, array("q")
         try:
-            for packet in container.demux(stream):
-                if packet.size:
-                    previous, last = last, packet.size
+            for packet in stream.container.demux(stream):
+                if packet.is_corrupt:
+                    content.problems.append(BAD_PACKETS)
+                sizes.append(packet.size)
                 yield packet
-            # AC-3 frames are of one size, but for two bytes of padding, and the decoder accepts a part of one.
-            if self.format in ("ac3", "eac3") and last < previous - 2:
-                self._content.problems.append("is cut short: it ends within a frame")
         except (av.FFmpegError, IndexError):  # IndexError: PyAV meets a stream that the header did not announce.
-            self._content.problems.append("is damaged, and could not be read to its end")
+            content.problems.append("is cut short or damaged, and could not be read to its end")
+        # Raw AAC states no length, so only bytes that are in no packet and no tag show a loss.
+        has_other_bytes = stream.container.format.name == "aac" and sum(sizes) < content.size
+        if has_other_bytes and reduce(lambda end, size: content.after_tags(end) + size, sizes, 0) < content.size:
+            content.problems.append(BAD_PACKETS)
 
-    def _decoded(self, stream: Any, packets: Iterator[Any], size: int = 0) -> Iterator[tuple[int | None, np.ndarray]]:
-        """Each frame's timestamp and samples. A packet that cannot be decoded gives `size` samples of silence."""
+
+@dataclass
+class PacketDecoder:
+    """Turns the packets of one stream into float32 [samples, 1 or 2 channels] at one rate."""
+
+    content: Content
+    context: Any
+    sample_rate: int
+    channels: int
+    size: int = 0
+    """The samples in the largest frame so far. A packet that cannot be decoded gives so much silence."""
+    timestamp: int | None = None
+    """That of the latest block."""
+
+    def decode(self, packets: Iterable[Any]) -> Iterator[np.ndarray]:
         import av
 
-        resampler, form = None, None
+        resamplers: dict[tuple[str, str, int], Any] = {}
         for packet in packets:
             try:
-                frames = stream.codec_context.decode(packet)
+                frames = self.context.decode(packet)
             except av.FFmpegError:
-                self._content.problems.append(BAD_PACKETS)
-                if size and packet.size:
-                    yield None, np.zeros((size, self._channels), np.float32)
-                continue
+                frames, self.timestamp = [], None
+                if (data := bytes(packet)).strip(b"\0") and not tag_size(data):
+                    self.content.problems.append(BAD_PACKETS)
+                    if self.size:
+                        yield np.zeros((self.size, min(2, self.channels)), np.float32)
             for frame in frames:
-                if frame.rate == self.sample_rate:
-                    yield frame.pts, remix(samples_of(frame), self._channels)
-                    continue
-                # Joined recordings can change their rate on the way.
-                check_rate(frame.rate, self._content.name)
-                if resampler is None or form != (frame.format.name, frame.layout.name, frame.rate):
-                    resampler = av.AudioResampler("flt", rate=self.sample_rate)
-                    form = frame.format.name, frame.layout.name, frame.rate
-                frame.pts = None
-                for resampled in resampler.resample(frame):
-                    yield None, remix(samples_of(resampled), self._channels)
+                self.timestamp = frame.pts
+                for block in self._samples(frame, resamplers):
+                    if block.shape[1] > 2:
+                        with np.errstate(all="ignore"):  # What is not finite is refused later, with the file's name.
+                            block = block @ stereo_mix(tuple(channel.name for channel in frame.layout.channels))
+                    self.size = max(self.size, len(block))
+                    yield remix(block, min(2, self.channels))
 
+    def _samples(self, frame: Any, resamplers: dict[tuple[str, str, int], Any]) -> list[np.ndarray]:
+        import av
 
-def silence(samples: int, channels: int, sample_rate: int) -> Iterator[np.ndarray]:
-    """Blocks that fill a gap. There are none for one so long that it is more likely a damaged timestamp."""
-    if samples <= _MAX_GAP_SECONDS * sample_rate:
-        for begin in range(0, samples, BLOCK):
-            yield np.zeros((min(BLOCK, samples - begin), channels), np.float32)
-
-
-def _lasts(packet: Any, duration: int) -> bool:
-    """Whether the packet has this duration, but for the rounding of timestamps."""
-    return bool(packet.size and packet.duration and abs(packet.duration - duration) <= 1)
-
-
-def samples_of(frame: Any) -> np.ndarray:
-    """A decoded frame as float32 [samples, 1 or 2 channels]."""
-    kind = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}[frame.format.name.rstrip("p")]
-    channels = frame.layout.nb_channels
-    if frame.format.is_planar and channels < 8:
-        block = np.stack([np.frombuffer(plane, kind, frame.samples) for plane in frame.planes], axis=1)
-    elif frame.format.is_planar:
-        return samples_of(_interleaved(frame))
-    else:
-        block = np.frombuffer(frame.planes[0], kind, frame.samples * channels).reshape(-1, channels)
-    if kind == "f4" and channels <= 2 and frame.format.is_planar:
-        return block
-    full_scale = 1 if kind[0] == "f" else 2 ** (8 * block.itemsize - 1)
-    with np.errstate(over="ignore", invalid="ignore"):  # What is not finite is refused later, with the file's name.
-        block = block.astype(np.float32) / np.float32(full_scale) - np.float32(kind == "u1")
-        return block if channels <= 2 else block @ stereo_mix([channel.name for channel in frame.layout.channels])
-
-
-def _interleaved(frame: Any) -> Any:
-    """PyAV miscounts the planes of a frame that has eight or more."""
-    import av
-
-    (packed,) = av.AudioResampler("flt").resample(frame)
-    return packed
+        # Lossy codecs give this form. PyAV miscounts the planes of a frame that has eight or more.
+        if frame.format.name == "fltp" and frame.rate == self.sample_rate and frame.layout.nb_channels < 8:
+            return [np.stack([np.frombuffer(plane, np.float32, frame.samples) for plane in frame.planes], axis=1)]
+        if (form := (frame.format.name, frame.layout.name, frame.rate)) not in resamplers:
+            check_rate(frame.rate, self.content.name)
+            if frame.rate != self.sample_rate:
+                self.content.problems.append("changes its sample rate on the way, so its clips may be misplaced")
+            resamplers[form] = av.AudioResampler("flt", rate=self.sample_rate)
+        frame.pts = None
+        return [part.to_ndarray().reshape(part.samples, -1) for part in resamplers[form].resample(frame)]

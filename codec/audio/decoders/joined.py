@@ -1,57 +1,46 @@
-"""Recordings that follow each other in one file, read as one at the rate and channel count of the first."""
+"""Files that follow each other in one file, read as one recording at the rate and channel count of the first."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from itertools import pairwise
 
 import numpy as np
-import soxr
 
+from codec.audio.decoders.blocks import between, converted
 from codec.audio.decoders.channels import remix
-from codec.audio.decoders.interface import BLOCK, Decoder
+from codec.audio.decoders.content import Content
+from codec.audio.decoders.interface import BLOCK, Decoder, check_rate
+from codec.errors import CodecError
 
 
-class Part(NamedTuple):
-    sample_rate: int
-    channels: int
-    frames: int
-    open: Callable[[], AbstractContextManager[Decoder]]
-
-
-class Chain:
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self._parts, self.sample_rate, self.channels = parts, parts[0].sample_rate, parts[0].channels
-        self._lengths = [part.frames * self.sample_rate // part.sample_rate for part in parts]
-        self.frames = self.declared_frames = sum(self._lengths)
+class JoinedDecoder:
+    def __init__(
+        self, content: Content, starts: list[int], open_part: Callable[[Content], AbstractContextManager[Decoder]]
+    ) -> None:
+        """`starts` are the offsets of the files after the first."""
+        self._open_part = open_part
+        self._parts: list[tuple[Content, int]] = []
+        for begin, end in pairwise([0, *starts, content.size]):
+            try:
+                with open_part(part := content.part(begin, end)) as decoder:
+                    check_rate(decoder.sample_rate, content.name)
+                    if not self._parts:
+                        self.sample_rate, self.channels = decoder.sample_rate, decoder.channels
+                    self._parts.append((part, decoder.frames * self.sample_rate // decoder.sample_rate))
+            except CodecError:
+                content.problems.append("holds a stream that cannot be decoded")
+        if not self._parts:
+            raise CodecError(f"{content.name} is damaged: no part of it can be decoded.")
+        self.frames = self.declared_frames = sum(length for _, length in self._parts)
 
     def blocks(self, start: int = 0, size: int = BLOCK) -> Iterator[np.ndarray]:
-        channels = None
-        if len(self._parts) > 1:
-            with self._parts[0].open() as first:
-                channels = next((block.shape[1] for block in first.blocks(size=1)), 1)
-        for part, length in zip(self._parts, self._lengths, strict=True):
+        channels = min(2, self.channels)
+        for part, length in self._parts:
             if start < length:
-                with part.open() as decoder:
-                    if part.sample_rate == self.sample_rate:
-                        blocks = decoder.blocks(start, size)
+                with self._open_part(part) as decoder:
+                    if decoder.sample_rate == self.sample_rate:
+                        yield from (remix(block, channels) for block in decoder.blocks(start, size))
                     else:
-                        blocks = between(self._resampled(decoder, channels or 1), start, length)
-                    yield from (remix(block, channels or block.shape[1]) for block in blocks)
+                        blocks = converted(decoder.blocks(), decoder.sample_rate, self.sample_rate, channels, part.name)
+                        yield from between(blocks, start, length)
             start = max(0, start - length)
-
-    def _resampled(self, decoder: Decoder, channels: int) -> Iterator[np.ndarray]:
-        resampler = soxr.ResampleStream(decoder.sample_rate, self.sample_rate, channels)
-        for block in decoder.blocks(size=max(1, BLOCK * decoder.sample_rate // self.sample_rate)):
-            yield resampler.resample_chunk(remix(block, channels))
-        yield resampler.resample_chunk(np.zeros((0, channels), np.float32), last=True)
-
-
-def between(blocks: Iterable[np.ndarray], start: int, end: int) -> Iterator[np.ndarray]:
-    """The samples from `start` to `end` of consecutive blocks."""
-    position = 0
-    for block in blocks:
-        if len(wanted := block[max(0, start - position) : end - position]):
-            yield wanted
-        position += len(block)
-        if position >= end:
-            return
