@@ -52,7 +52,7 @@ class MagnitudeDiscriminator(Discriminator):
 
 
 def _patches(x: Array, frames: int, stride: int, bins: int) -> Array:
-    """From [batch, frames, bins, channels] to the same with each patch's values as the channels."""
+    """Takes [batch, frames, bins, channels], and returns [batch, steps, bands, the values of one patch]."""
     x = jnp.pad(x, ((0, 0), (0, max(frames - x.shape[1], 0)), (0, 0), (0, 0)))
     batch, steps, bands = len(x), x.shape[1] // stride, x.shape[2] // bins
     x = x[:, : steps * stride].reshape(batch, steps, stride, bands, -1).swapaxes(2, 3).reshape(batch, steps, bands, -1)

@@ -42,7 +42,7 @@ class Numerics:
         self._trained: tuple[Step, TrainState] | None = None
 
     def step(self) -> str | None:
-        """All devices, in two microbatches, against one CPU device with the whole batch."""
+        """Compare a step on all devices, in two microbatches, with one on a single CPU device."""
         step = Step(self._config("mesh.microbatches=2"), make_mesh(), Phase.ADVERSARIAL)
         first = self._job.from_first(self._first if self._job.leads else None, states.shapes(step.config))
         step.compile()
@@ -149,7 +149,7 @@ class Numerics:
 
     @cached_property
     def _on_the_cpu(self) -> tuple[Encoded, np.ndarray]:
-        """One clip at a time, which is another program than a batch's even where the hardware is the CPU."""
+        """The codes and the decoded audio. Clips go one at a time, so that even a CPU compares two programs."""
         with _reference():
             model = self._model()
             alone = [model.encode(self._clips[row], model.bandwidths[-1]) for row in range(_CLIPS)]

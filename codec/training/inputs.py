@@ -144,7 +144,7 @@ class Inputs:
         return list(arrays.index(self._in_memory[source], argument, progress, thread_safe).recordings)
 
     def _hold_out(self, recordings: Sequence[Recording]) -> list[Recording]:
-        """Those of one source's recordings that go to validation."""
+        """Takes one source's recordings, and returns those that go to validation."""
         settings = self._config.data
         if not settings.sources:
             sides = split.held_out_by_name(recordings, settings.valid_share)

@@ -1,7 +1,7 @@
 """The training loop. Every process runs it; process 0 alone writes.
 
 `train` prepares a run, and `_Loop.run` takes its steps. What one step computes is in the task's step, which for a codec
-is `codec/step.py`.
+is `training/codec/step.py`.
 """
 
 import time
@@ -150,6 +150,7 @@ class _Loop:
                 validating = self._validates_after(step, number)
                 if saving or validating or signal:
                     self._record()
+                    signal = self.shared_signal or signal
                     if low_on_memory:
                         memory.return_freed()
                     signal = self._save_and_validate(step, state, number, saving, validating, signal)
@@ -227,7 +228,7 @@ class _Loop:
 
         Returns `signal`, or one that any process has received meanwhile. The step is then being saved.
         """
-        job, recorder, signal = self.job, self.recorder, self.shared_signal or signal
+        job, recorder = self.job, self.recorder
         if recorder and signal:
             recorder.validator.abandon()
         job.doing("gathering the state", number, long=True)

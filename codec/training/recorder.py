@@ -57,7 +57,7 @@ class Recorder:
         self._logged_at = time.monotonic() - first_step_seconds
         self._seconds_waited = 0.0
         self._metrics: dict[str, float] = {}
-        """Those of the latest step."""
+        """The latest step's metrics."""
 
     def step(self, number: int, values: Mapping[str, float], seconds_waited: float) -> None:
         """Take a step's metrics and its wait for data, and log them if that is due. Raises a background job's error."""
@@ -103,7 +103,7 @@ class Recorder:
             self._wait_if_low_on_memory()
 
     def wait(self) -> bool:
-        """Returns whether the last validation ran to its end."""
+        """Wait for the background work. Returns whether the last validation ran to its end."""
         self._saving.wait()
         return self.validator.wait()
 

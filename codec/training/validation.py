@@ -112,7 +112,7 @@ def validate(model: Model, occasion: Occasion, baseline: Baseline, limit: float 
 def encode_in_batches(
     model: Model, clips: Sequence[np.ndarray], check_stop: Callable[[], None]
 ) -> Iterator[tuple[Model, dict[int, Encoded]]]:
-    """Each batch's codes by the clips' numbers, with the copy of `model` that made them.
+    """For each batch of clips, yields a copy of `model` and the codes that it made, by the clips' indices.
 
     That copy holds the weights on the device. They are freed with it, which leaves the memory to the next step.
     """
@@ -154,7 +154,7 @@ def _scores(coded: Coded, sample_rate: int, occasion: Occasion) -> Results:
 
 
 def _overall_score(results: Results) -> float:
-    """What `models.overall_score` makes of the logged row."""
+    """The mean mel distance, as `models.overall_score` computes it from the logged row."""
     return float(results.scores["mel_distance"].mean(1).mean())
 
 
@@ -195,7 +195,7 @@ def key(score: str, bandwidth: float) -> str:
 
 
 def show(run: Run, model: ModelConfig, headings: Mapping[str, str], display: Display) -> bool:
-    """The first and the last value of each score, if there are any."""
+    """Print a table of each score's first and last value. Returns False if the run has no scores."""
     if rows := read_rows(run / VALIDATION):
         first, last = comparison.start_and_end(rows[-1]) if comparison.RATIO in rows[-1] else (rows[0], rows[-1])
 

@@ -68,8 +68,8 @@ def _check_quantizer(config: Config, quantizer: Quantizer, objective: Objective,
         return quantizer.apply(variables, latents, jnp.full(len(latents), count), step, method="quantize")
 
     _check_coding(require, quantizer, variables, quantize, latents)
-    slope = jax.grad(lambda latents: jnp.sin(quantize(latents).values).sum())(latents)
-    if not slope.any():
+    gradient = jax.grad(lambda latents: jnp.sin(quantize(latents).values).sum())(latents)
+    if not gradient.any():
         warn("no gradient passes through the quantizer's values, so the encoder will not learn from the audio.")
     for name in result.losses:
         _warn_unless_mean(

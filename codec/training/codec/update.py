@@ -50,7 +50,7 @@ class Placement(Protocol):
 class _Scalars(NamedTuple):
     """What the update of any block needs to know about the whole step."""
 
-    step: Array
+    number: Array
     rate: Array
     generator_norm: Array
     discriminator_norm: Array
@@ -63,7 +63,7 @@ def update(
     state: TrainState,
     measured: Measured,
     shared: Shared,
-    step: Array,
+    number: Array,
     local: bool,
 ) -> tuple[TrainState, Metrics]:
     """Apply the optimisers, update the quantizer and move the averages. Returns the next state and the metrics.
@@ -77,7 +77,7 @@ def update(
     # An update from an empty norm would wreck Adam's moments for hundreds of steps, so that step only measures.
     known = jnp.array([state.balancer[name].known for name in shared.multipliers], bool)
     primed = known.all() | (not config.loss.balancer)
-    rate = config.optimizer.learning_rate * optimizers.schedule(config, step)
+    rate = config.optimizer.learning_rate * optimizers.schedule(config, number)
     running_norms, logged_norms = _running_norms(config, state.balancer, measured.norms, shared)
     quantizer = config.model.build_quantizer()
     settings = config.quantizer.model_copy(update={"replace_below": 0.0}) if local else config.quantizer
@@ -95,7 +95,7 @@ def update(
         return (state if local else average_weights(config, state)), squared_change
 
     def apply() -> tuple[TrainState, Metrics]:
-        scalars = _Scalars(step, rate, generator_norm, discriminator_norm, shared.update_discriminator)
+        scalars = _Scalars(number, rate, generator_norm, discriminator_norm, shared.update_discriminator)
         new = state._replace(balancer=running_norms)
         new, squared_change = placement.update_blocks(update_weights, new, measured.grads, scalars)
         updated = update_quantizer()
@@ -177,7 +177,7 @@ def _update_generator(
 
 def _update_discriminator(config: Config, state: TrainState, grads: Variables, scalars: _Scalars) -> TrainState:
     optimizer = optimizers.for_discriminator(config, scalars.discriminator_norm)
-    share = optimizers.schedule(config, scalars.step, config.discriminator.start_step or 1)
+    share = optimizers.schedule(config, scalars.number, config.discriminator.start_step or 1)
 
     def learn() -> tuple[Any, Any]:
         direction, moments = optimizer.update(grads, state.discriminator_optimizer, state.discriminator)

@@ -21,7 +21,7 @@ from parallel import Block, Context, Output, Pipeline, block
 class Batch(NamedTuple):
     audio: Array
     used: Array
-    """Codebooks in each example: all bandwidths are learnt at once."""
+    """The number of codebooks in each example. It varies, so that one model learns all bandwidths."""
 
 
 def chain(config: LanguageRun) -> list[Block]:
@@ -76,10 +76,10 @@ class LanguageStep(MeshStep):
             chunks=settings.chunks,
         )
 
-    def advance(self, state: LanguageState, audio: Array, step: Array, codec: Any) -> tuple[LanguageState, Metrics]:
+    def advance(self, state: LanguageState, clips: Array, number: Array, codec: Any) -> tuple[LanguageState, Metrics]:
         config, pipeline = self.config, self.pipeline
-        loss, placed, _ = pipeline(pipeline.place(state.params), self._batch(audio, step), codec)
-        grads, rate = pipeline.gather(placed), config.optimizer.learning_rate * optimizers.schedule(config, step)
+        loss, placed, _ = pipeline(pipeline.place(state.params), self._batch(clips, number), codec)
+        grads, rate = pipeline.gather(placed), config.optimizer.learning_rate * optimizers.schedule(config, number)
         norm = optax.tree.norm(grads)
 
         def learn() -> LanguageState:
@@ -95,7 +95,7 @@ class LanguageStep(MeshStep):
             "train/skipped": new.skipped,
         }
 
-    def _batch(self, audio: Array, step: Array) -> Batch:
-        model, key = self.config.model, jax.random.fold_in(jax.random.key(self.config.train.seed), step)
+    def _batch(self, clips: Array, number: Array) -> Batch:
+        model, key = self.config.model, jax.random.fold_in(jax.random.key(self.config.train.seed), number)
         counts = jnp.array([model.codebooks_at(bandwidth) for bandwidth in model.bandwidths], jnp.int32)
-        return Batch(audio, jax.random.choice(key, counts, (len(audio),)))
+        return Batch(clips, jax.random.choice(key, counts, (len(clips),)))

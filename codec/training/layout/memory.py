@@ -91,7 +91,7 @@ def shortage(needs: Sequence[Need], accelerator: Accelerator | None = None) -> s
 
 
 def share(need: Need, accelerator: Accelerator | None = None) -> float:
-    """The part of the memory that this takes, where that is largest."""
+    """The share of the host's memory that `need` takes, or of a device's if that is larger."""
     return max(sum(sizes) / available for _, sizes, available in _places([need], accelerator))
 
 

@@ -31,7 +31,7 @@ def preferred(config: RunConfig, mesh: Mesh) -> int:
 
 
 def fewest_that_may_fit(config: RunConfig, mesh: Mesh, limit: float) -> int:
-    """An estimate for devices of `limit` bytes, which saves compiling a step that is far too large."""
+    """The number to try first on devices of `limit` bytes, which saves compiling a step that is far too large."""
     clips, count = _clips_of_a_shard(config, mesh), preferred(config, mesh)
     itemsize = jnp.dtype(getattr(config.train, "precision", "float32")).itemsize
     activations = clips * _values_of_a_clip(config) * itemsize * _ARRAYS_HELD / config.mesh.stages

@@ -55,7 +55,10 @@ def describe(row: Mapping[str, Any]) -> str:
 
 
 def start_and_end(row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The start's scores, which follow from a later row's changes, and that row, for a table with two decimals."""
+    """Takes a fine-tune's row, and returns the starting model's row and that one, for a table with two decimals.
+
+    The starting model's scores are the row's minus their changes.
+    """
     start, end = {"step": 0}, dict(row)
     for key, value in row.items():
         if key.startswith("valid/same_tokens/"):

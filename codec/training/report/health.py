@@ -20,7 +20,7 @@ COLLAPSED_SHARE = 0.1
 PATIENCE_STEPS, AVERAGED_STEPS = 2000, 200
 """How long discriminators may take to leave chance, and over how many steps their loss is then averaged."""
 GUESSING_SHARE = 0.99
-"""Of the loss of a guess. Above it, the discriminators tell next to nothing apart."""
+"""Discriminators whose loss is above this share of the loss at chance tell next to nothing apart."""
 ALARMING_STEPS, ALARMING_FACTOR = 4, 2
 TIMED_STEPS = range(11, 51)
 """Counted from a command's first step. Before them, workers are starting or clips are left from the compilation."""
@@ -121,17 +121,17 @@ class DataHealth:
     """Warns of recordings that fail during the run, each time that their number has doubled, and at the end."""
 
     def __init__(self, unreadable: Unreadable, warn: Callable[[str], None]) -> None:
-        self._unreadable, self._warn, self._told = unreadable, warn, 0
+        self._unreadable, self._warn, self._reported = unreadable, warn, 0
 
     def check(self) -> None:
-        if len(self._unreadable) >= 2 * self._told:
+        if len(self._unreadable) >= 2 * self._reported:
             self.close()
 
     def close(self) -> None:
-        if len(self._unreadable) > self._told:
+        if len(self._unreadable) > self._reported:
             reasons = self._unreadable.reasons
             self._warn(f"so far, training has wholly or partly {corpus.omissions(reasons)}")
-            self._told = len(reasons)
+            self._reported = len(reasons)
 
 
 class PaceHealth:
@@ -173,10 +173,10 @@ class PaceHealth:
             self._warn(
                 f"the steps wait {self._waited / seconds:.0%} of their time for audio. The source gives "
                 f"{self._clips / seconds:,.0f} clips a second, and this process's devices could take "
-                f"{could_take:,.0f}. {self._way_out()}"
+                f"{could_take:,.0f}. {self._advice()}"
             )
 
-    def _way_out(self) -> str:
+    def _advice(self) -> str:
         if self._sampler.has_arrays:
             return "Only threads can read a program's arrays. Raise data.threads, or give the audio as files."
         return (
