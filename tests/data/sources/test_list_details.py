@@ -11,6 +11,7 @@ from codec import CodecError
 from codec.data import sources
 from codec.errors import CodecWarning
 from tests.support import corpora
+from tests.support.cases import write_corpus
 from tests.support.corpora import SEGMENTS, Utterance, heard, write_audio, write_lines
 
 TEXTS = ["hi there", "b b", "c c"]
@@ -163,3 +164,12 @@ def test_kaldi_and_lhotse_give_their_speakers(tmp_path):
     cuts = [corpora.lhotse_cut(0, supervisions=turns[:1]), corpora.lhotse_cut(1, supervisions=turns)]
     expected = [{"speaker": "anna", "language": "en"}, {"language": "en"}]
     assert columns(write_lines(tmp_path / "cuts.jsonl", cuts)) == expected
+
+
+def test_single_words_are_transcripts_in_ljspeechs_layout_and_labels_in_a_list_of_paths(tmp_path):
+    words = ["yes", "no", "up"]
+    write_corpus(tmp_path / "wavs", [f"a{number}.wav" for number in range(3)])
+    write_lines(tmp_path / "metadata.csv", [f"a{number}.wav|{word}" for number, word in enumerate(words)])
+    write_lines(tmp_path / "list.txt", [f"wavs/a{number}.wav|{word}" for number, word in enumerate(words)])
+    assert texts(tmp_path / "metadata.csv") == words
+    assert texts(tmp_path / "list.txt") == [None] * 3

@@ -25,18 +25,26 @@ def recognises(path: Path) -> bool:
 def index(path: Path, request: Request) -> Corpus:
     lines, roots = first_lines(path, table.ROWS_TRIED), roots_of(path)
     # Common Voice and LJSpeech name their files without the folder that holds them.
+    is_like_ljspeech = False
     if audio_folder := child(Path(roots[0]), "wavs", "clips"):
         roots.insert(1, str(audio_folder))
+        is_like_ljspeech = any(os.path.isfile(audio_folder / line.partition("|")[0].strip()) for line in lines[:10])
     # fairseq's first line is the folder that the rest are in.
     if lines and os.path.isdir(stated := path.parent / lines[0].strip().strip('",;\t')):
         roots.insert(0, os.path.abspath(stated))
-    listed = entries(path, roots) if table.names_paths(lines) else _entries_by_id(path, request.progress)
+    listed = (
+        entries(path, roots, is_like_ljspeech) if table.names_paths(lines) else _entries_by_id(path, request.progress)
+    )
     return to_corpus(path, listed, roots, request.progress, times_in_doubt=True)
 
 
-def entries(path: Path, roots: list[str]) -> Iterator[Entry | str]:
+def entries(path: Path, roots: list[str], holds_transcripts: bool = False) -> Iterator[Entry | str]:
     """Those of a table of paths, which may start from any of the `roots`."""
-    return table.entries(path, lines_of(path), lambda name: any(os.path.exists(locate(root, name)) for root in roots))
+
+    def exists(name: str) -> bool:
+        return any(os.path.exists(locate(root, name)) for root in roots)
+
+    return table.entries(path, lines_of(path), exists, holds_transcripts)
 
 
 def _entries_by_id(path: Path, progress: Progress) -> Iterator[Entry | str]:

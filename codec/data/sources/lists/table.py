@@ -30,7 +30,7 @@ def entries(
     """An entry for each row, or the reason why it gives none. There are none at all if the lines are no table.
 
     `exists` says whether a path or an id is that of a recording. Without a header, single words are taken for labels,
-    unless this is a table of ids that `holds_transcripts`.
+    unless the table is known to be one that `holds_transcripts`.
     """
     lines = iter(lines)
     sample = list(itertools.islice(lines, ROWS_TRIED))
@@ -71,7 +71,7 @@ class _Table:
         self._text = next((names.index(name) for name in headings.TEXT if name in names), None)
         if not names and self._separator not in ",;":  # A transcript's own commas would hide where it ends.
             others = [column for column in range(self._width) if column not in keys]
-            self._text = _column_of_text(rows, others, words_count and not self._by_path)
+            self._text = _column_of_text(rows, others, words_count)
         elif not names and not self._by_path:
             self.keys = []  # Ids without their texts make no table.
 
