@@ -59,7 +59,8 @@ class Unpacker:
                 self._open[stream] = place, contents
             if len(self._open) > _OPEN_STREAMS:
                 del self._open[next(iter(self._open))]
-        self._keep((stream, wanted), content := self._kept.get((stream, wanted), b""))
+        content = self._kept.get((stream, wanted), b"")
+        self._keep((stream, wanted), content)
         return content
 
     def _keep(self, key: tuple[Stream, int], content: bytes) -> None:

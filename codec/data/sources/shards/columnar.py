@@ -52,22 +52,24 @@ class _Item(NamedTuple):
 def scan(path: str, member_done: Callable[[], None]) -> Scan:
     """Go through the shard once, for its recordings and their transcripts."""
     found: list[Member | str] = []
-    files = []
+    files, first_row = [], 0
     with tables.opened(path) as table:
         if not (columns := _audio_columns(table.schema)):
             names = ", ".join(table.schema.names)
             return Scan(no_audio=f"{path} has no column of audio, or of paths. Its columns are {names}.")
         table.allowance.spend(entries=len(columns) * sum(max(0, rows) for rows, _ in table.groups))
-        for group, (_, size) in enumerate(table.groups):
+        for group, (rows, size) in enumerate(table.groups):
             for column in columns:
-                prefix, locator = f"{column}/" * (len(columns) > 1), _Locator(path, table.plain_start(group, column))
+                prefix = f"{column}/" if len(columns) > 1 else ""
+                locator = _Locator(path, table.plain_start(group, column))
                 with _LARGE_GROUP if size > _LARGE_GROUP_BYTES else nullcontext():
-                    for item in _items(table, group, column):
+                    for item in _items(table, group, column, first_row):
                         if item.content or item.fault:
                             found.append(item.fault or _member(item, prefix, f"{group} {column}", locator))
                         else:
                             files.append((item.row + 1, str(item.path), item.cells))
                         member_done()
+            first_row += rows
     return Scan(found, files)
 
 
@@ -94,9 +96,8 @@ class _Locator:
         if self._position < 0:
             return -1
         with open(self.path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            offset = self._offsets[hash(content)] = mapped.find(
-                content, self._offsets.get(hash(content), self._position)
-            )
+            offset = mapped.find(content, self._offsets.get(hash(content), self._position))
+        self._offsets[hash(content)] = offset
         self._position = -1 if offset < 0 else max(self._position, offset + len(content))
         return offset
 
@@ -111,10 +112,10 @@ def _member(item: _Item, prefix: str, stream: str, locator: _Locator) -> Member 
     return Member(prefix + item.name, stream, place, len(item.content), *facts, text, others)
 
 
-def _items(table: tables.Table, group: int, column: str) -> Iterator[_Item]:
+def _items(table: tables.Table, group: int, column: str, first_row: int = 0) -> Iterator[_Item]:
     """The recordings in one column of one row group. A row without any counts as one, so that it is reported."""
     place = 0
-    for number, (cell, row) in enumerate(_rows(table, group, column), sum(rows for rows, _ in table.groups[:group])):
+    for number, (cell, row) in enumerate(_rows(table, group, column), first_row):
         described, cells = f"Row {number:,} of {table.path}", {key: _for_json(value) for key, value in row.items()}
         values = cell.values if _holds_several(cell.type) and cell.is_valid and len(cell) else [cell]
         table.allowance.spend(entries=len(values) - 1)
@@ -129,13 +130,11 @@ def _items(table: tables.Table, group: int, column: str) -> Iterator[_Item]:
                     fault = str(error)
             elif not content and (not path or "\0" in path):
                 fault = f"{described} has no audio in its column {column}."
-            table.allowance.spend(
-                sum(len(of) for of in (content, path, *cells.values()) if isinstance(of, str | bytes))
-            )
+            texts = [value for value in (path, *cells.values()) if isinstance(value, str)]
+            table.allowance.spend(len(content) + sum(map(len, texts)))
             name = _name(path or _first(row, _NAME_COLUMNS, str | int), number)
-            yield _Item(
-                number, f"{number}/{turn}-{name}" if len(values) > 1 else name, path, cells, content, fault, place
-            )
+            name = f"{number}/{turn}-{name}" if len(values) > 1 else name
+            yield _Item(number, name, path, cells, content, fault, place)
             place += len(content)
 
 

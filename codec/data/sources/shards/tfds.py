@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,9 +67,7 @@ def index(path: Path, request: Request) -> Corpus:
         raise CodecError(f"Cannot read the description of the dataset in {folder}: {error!r}.") from None
     by_file: dict[str, list[tuple[str, _Record]]] = defaultdict(list)
     left_out = []
-    scans = index_cache.probe_all(
-        folder / split, shards, lambda of: list(_scan(of, feature, request)), request.progress
-    )
+    scans = index_cache.probe_all(folder / split, shards, partial(_scan, feature, request), request.progress)
     for shard, found in zip(shards, scans, strict=True):
         if isinstance(found, str):
             left_out.append(found)
@@ -164,7 +162,8 @@ def _shards(folder: Path, info: dict[str, Any], source: str, wanted: str, ask: b
     return shards
 
 
-def _scan(shard: str, feature: Feature, request: Request) -> Iterator[_Record]:
+def _scan(feature: Feature, request: Request, shard: str) -> list[_Record]:
+    found = []
     for number, place in enumerate(records.places(shard)):
         record = records.read(shard, place)
         audio, rate = feature.decode(record, shard)
@@ -181,8 +180,9 @@ def _scan(shard: str, feature: Feature, request: Request) -> Iterator[_Record]:
             raise CodecError(f"{shard} has a record with the impossible file name {file!r}.")
         identity = identity or hashlib.sha256(audio.tobytes()).hexdigest()[:24]
         peak = peak if np.isfinite(peak) else 0
-        yield _Record(place, file, rate, len(audio), peak, identity, (whole or identity, offset), text, columns)
+        found.append(_Record(place, file, rate, len(audio), peak, identity, (whole or identity, offset), text, columns))
         request.progress(0, 0)
+    return found
 
 
 def _string(record: Any, key: str) -> str:
