@@ -60,7 +60,7 @@ def program(function: Callable[..., Any], config: ModelConfig, *settings: Hashab
     def call(*arrays: Any) -> Any:
         leaves, tree = jax.tree.flatten(arrays)
         shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype)) for leaf in leaves)
-        context = platforms.current_device().platform, platforms.forced(), jax.enable_x64.value
+        context = platforms.current_device(), platforms.forced(), jax.enable_x64.value
         return _exported(function, config, settings, tree, shapes, *context)(*arrays)
 
     return call
@@ -73,21 +73,20 @@ def _traced(function: Callable[..., Any], config: ModelConfig, settings: tuple) 
 
 @cache
 def _exported(
-    function: Callable[..., Any], config: ModelConfig, settings: tuple, tree: Any, shapes: tuple, device: str, *_: Any
+    function: Callable[..., Any], config: ModelConfig, settings: tuple, tree: Any, shapes: tuple, device: Any, *_: Any
 ) -> Callable[..., Any]:
     """The further arguments are those of JAX's settings that a block of code may change."""
+    # A GPU's platform is `gpu`, and an export has to name its maker's.
+    target = jax.export.default_export_platform() if device.platform == "gpu" else device.platform
 
     def export() -> bytes:
-        exporting = jax.export.export(_traced(function, config, settings), platforms=[_export_name(device)])
+        exporting = jax.export.export(_traced(function, config, settings), platforms=[target])
         return bytes(exporting(*tree.unflatten(shapes)).serialize())
 
-    what = repr((function.__module__, function.__name__, settings, tree, shapes, _export_name(device)))
-    return jax.jit(jax.export.deserialize(bytearray(kept(config, what, export))).call)
-
-
-def _export_name(device: str) -> str:
-    """A GPU's platform is `gpu`, and an export has to name its maker's."""
-    return jax.export.default_export_platform() if device == "gpu" else device
+    what = repr((function.__module__, function.__name__, settings, tree, shapes, target))
+    exported = jax.export.deserialize(bytearray(kept(config, what, export)))
+    # Its outputs are committed to the device. Unless all inputs count as such, one that is fed back compiles it again.
+    return jax.jit(exported.call, in_shardings=jax.device_put(0, device).sharding)
 
 
 def _is_ours(config: ModelConfig) -> bool:

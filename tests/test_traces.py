@@ -8,7 +8,7 @@ from codec import traces
 from codec.config import resolve_model
 from codec.families.encodec.model import EncodecConfig
 from codec.nn.kernels import platforms
-from tests.support.cases import random_model, real_audio, variant
+from tests.support.cases import random_model, real_audio, variant, with_forms
 
 TINY = resolve_model("tiny")
 traced = []
@@ -39,9 +39,10 @@ def test_the_second_command_traces_nothing(folder):
     assert as_a_new_command() == (8, False)
 
 
-def test_the_windows_of_a_recording_share_one_compilation(folder, caplog):
-    model = random_model(variant(TINY, latent_dim=5))
-    with jax.log_compiles():  # It holds for this thread, which runs the inner layers.
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_the_windows_of_a_recording_share_one_compilation(folder, caplog, platform):
+    model = with_forms(platform, random_model(variant(TINY, latent_dim=5)))
+    with jax.log_compiles():  # It holds for this thread, which runs the recurrent layers.
         model.encode(real_audio(model.config, 4 * 384 * model.config.hop))
     assert sum(message.startswith("Compiling jit(call)") for message in caplog.messages) == 1
 

@@ -1,8 +1,8 @@
 """A model's weights made ready for inference on one device."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,10 +12,11 @@ from codec.audio.reading import fit
 from codec.config import ModelConfig
 from codec.config.registry import is_built_in
 from codec.errors import CodecError
+from codec.inference import split_pass, whole_pass
 from codec.inference.network import Network
-from codec.inference.passes import ROWS, InnerLayers, OuterLayers, Pass, SplitPass
-from codec.inference.streaming import streams
-from codec.inference.whole_pass import WholePass, rows_for
+from codec.inference.passes import Pass
+from codec.inference.streaming.streams import DecoderStream, EncoderStream
+from codec.inference.whole_pass import rows_for
 from codec.module import apply_quantizer, for_coding
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
@@ -29,24 +30,23 @@ def is_accelerated() -> bool:
 
 
 class Engine:
-    """Weight norm is folded into the kernels once. A stream would otherwise redo it for every frame."""
+    """Holds the weights on the device that is the default when it is made, and gives passes and streams over them."""
 
     def __init__(self, config: ModelConfig, variables: Variables) -> None:
         self.config, self._encoder, self._decoder = config, Network(config, True), Network(config, False)
         self._encoder.check()
         self._decoder.check()
-        self._given = jax.device_get(for_coding(config, variables))
+        self._on_host = jax.device_get(for_coding(config, variables))
         networks = self._encoder.name, self._decoder.name
-        others = {name: own for name, own in self._given["params"].items() if name not in networks}
-        self._variables = jax.device_put(self._given | {"params": others})
-        """The quantizer's. Each network's are added when it is first used, since a command needs only one."""
-        self._trusts_quantizer = is_built_in(type(config.build_quantizer()))
-        self._device = device = platforms.current_device()
-        self._forms = platforms.forced()
+        others = {name: own for name, own in self._on_host["params"].items() if name not in networks}
+        self._quantizer = jax.device_put(self._on_host | {"params": others})
+        self._device, self._forced = platforms.current_device(), platforms.forced()
         self.accelerated = is_accelerated()
-        self.rows = rows_for(config, device) if self.accelerated else ROWS
+        self.rows = rows_for(config, self._device) if self.accelerated else split_pass.ROWS
         """How many clips it codes at a time."""
         self._fills_rows = False
+        self._folded: dict[str, Variables] = {}
+        self._passes: dict[tuple[str, int | None], Pass] = {}
 
     def prepare_for(self, clips: int) -> int:
         """Before any coding: get ready for this many clips in batches. Returns the smallest batch that wastes no time.
@@ -60,73 +60,56 @@ class Engine:
         recurrent = any(layer.recurrent for layer in (*self._encoder.layers, *self._decoder.layers))
         return self.rows if recurrent else 1
 
-    def _with_weights_of(self, network: Network) -> Variables:
-        with jax.default_device(self._device), platforms.forcing(self._forms):
-            own = jax.device_put(network.folded(self._given["params"].get(network.name, {})))
-        return self._variables | {"params": self._variables["params"] | {network.name: own}}
-
-    @cached_property
-    def _encoder_variables(self) -> Variables:
-        return self._with_weights_of(self._encoder)
-
-    @cached_property
-    def _decoder_variables(self) -> Variables:
-        return self._with_weights_of(self._decoder)
-
-    @cached_property
-    def _outer_encoder(self) -> OuterLayers:
-        return OuterLayers(self._encoder, self._encoder_variables)
-
     def encoder(self, codebooks: int | None) -> Pass:
         """From audio to codes, or to latents if `codebooks` is None."""
-        encoder = self._encoder_pass(codebooks)
-        return encoder if codebooks is None or self._trusts_quantizer else _CheckedCodes(self.config, encoder)
+        encoder = self._pass(self._encoder, codebooks)
+        if codebooks is None or is_built_in(type(self.config.build_quantizer())):
+            return encoder
+        return replace(encoder, check=partial(_checked_codes, self.config))
 
-    def _encoder_pass(self, codebooks: int | None) -> Pass:
-        if self.accelerated:
-            return WholePass(self._encoder, self._encoder_variables, self.rows, self._fills_rows, codebooks)
-        return SplitPass(self._outer_encoder, InnerLayers(self._encoder, self._encoder_variables, codebooks))
-
-    @cached_property
+    @property
     def decoder(self) -> Pass:
-        network, variables = self._decoder, self._decoder_variables
-        if self.accelerated:
-            return WholePass(network, variables, self.rows, self._fills_rows)
-        return SplitPass(InnerLayers(network, variables), OuterLayers(network, variables))
+        """From codes or latents to audio."""
+        return self._pass(self._decoder, None)
 
-    def encoder_stream(self, codebooks: int) -> streams.EncoderStream:
-        return streams.EncoderStream(self._encoder, self._encoder_variables, self.encoder(codebooks), codebooks)
+    def encoder_stream(self, codebooks: int) -> EncoderStream:
+        return EncoderStream(self._encoder, self._variables(self._encoder), self.encoder(codebooks), codebooks)
 
-    def decoder_stream(self) -> streams.DecoderStream:
-        return streams.DecoderStream(self._decoder, self._decoder_variables)
+    def decoder_stream(self) -> DecoderStream:
+        return DecoderStream(self._decoder, self._variables(self._decoder), self.decoder)
 
     def quantize(self, latents: np.ndarray, codebooks: int) -> np.ndarray:
         """[frames, codebooks] codes from [frames, dim] latents."""
-        return _in_pieces(partial(_quantize, self.config, codebooks, self._variables), latents)
+        return _in_pieces(partial(_quantize, self.config, codebooks, self._quantizer), latents)
 
     def dequantize(self, codes: np.ndarray) -> np.ndarray:
         """[frames, dim] latents from [frames, codebooks] codes."""
-        return _in_pieces(partial(_dequantize, self.config, self._variables), codes)
+        return _in_pieces(partial(_dequantize, self.config, self._quantizer), codes)
+
+    def _variables(self, network: Network) -> Variables:
+        """The quantizer's variables and the network's. These are folded on first use: a command needs one network."""
+        if network.name not in self._folded:
+            with jax.default_device(self._device), platforms.forcing(self._forced):
+                params = network.folded(self._on_host["params"].get(network.name, {}))
+                self._folded[network.name] = jax.device_put(params)
+        return self._quantizer | {"params": self._quantizer["params"] | {network.name: self._folded[network.name]}}
+
+    def _pass(self, network: Network, codebooks: int | None) -> Pass:
+        if (key := (network.name, codebooks)) not in self._passes:
+            variables = self._variables(network)
+            if self.accelerated:
+                self._passes[key] = whole_pass.build(network, variables, codebooks, self.rows, self._fills_rows)
+            else:
+                self._passes[key] = split_pass.build(network, variables, codebooks)
+        return self._passes[key]
 
 
-@dataclass(frozen=True)
-class _CheckedCodes:
-    """An encoder with a user's quantizer. A file would keep only the low bits of a code that is too large."""
-
-    config: ModelConfig
-    encoder: Pass
-
-    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        return map(self._checked, self.encoder.chunks(chunks))
-
-    def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        return [self._checked(codes) for codes in self.encoder.clips(clips)]
-
-    def _checked(self, codes: np.ndarray) -> np.ndarray:
-        kind, size = self.config.quantizer.kind, self.config.codebook_size
-        if (outside := codes[(codes < 0) | (codes >= size)]).size:
-            raise CodecError(f"The quantizer {kind} gave the code {outside[0]}, which is outside 0 to {size - 1}.")
-        return codes
+def _checked_codes(config: ModelConfig, codes: np.ndarray) -> np.ndarray:
+    """For a user's quantizer. A file would keep only the low bits of a code that is too large."""
+    kind, size = config.quantizer.kind, config.codebook_size
+    if (outside := codes[(codes < 0) | (codes >= size)]).size:
+        raise CodecError(f"The quantizer {kind} gave the code {outside[0]}, which is outside 0 to {size - 1}.")
+    return codes
 
 
 def _in_pieces(function: Callable[[np.ndarray], Any], frames: np.ndarray) -> np.ndarray:

@@ -4,11 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
 
 from codec.config import ModelConfig
 from codec.errors import CodecError
+from codec.module import apply_quantizer
 from codec.nn.interface import Layer, Variables
+
+PartName = Literal["whole", "inner", "outer"]
+"""The inner layers lie beside the quantizer, and include all recurrent ones. The outer layers lie beside the audio."""
+State = dict[str, Variables]
+"""What layers hand to the next window or chunk: by a layer's name, its `carry` and `past` collections."""
+
+
+class Part(NamedTuple):
+    """Consecutive layers of a network."""
+
+    layers: list[Layer]
+    steps_in: int
+    """Steps in each frame of their input."""
+    is_last: bool
 
 
 def output_length(layers: Sequence[Layer], length: int) -> int:
@@ -20,7 +38,7 @@ def output_length(layers: Sequence[Layer], length: int) -> int:
 
 @dataclass(frozen=True)
 class Network:
-    """It is hashable, so that a compiled function can take it as a static argument."""
+    """The encoder, or else the decoder. It is hashable, so that a compiled function can take it as static."""
 
     config: ModelConfig
     encoding: bool
@@ -41,7 +59,7 @@ class Network:
     @property
     def steps_in(self) -> int:
         """Steps of the input in each frame."""
-        return self.config.hop if self.encoding else 1
+        return self.hop if self.encoding else 1
 
     @cached_property
     def steps(self) -> list[int]:
@@ -55,27 +73,17 @@ class Network:
     def spans_input(self) -> bool:
         return any(layer.spans_input for layer in self.layers)
 
-    @cached_property
-    def inner_layers(self) -> list[Layer]:
-        """The layers beside the quantizer: every recurrent one, and the next ones that run at no higher a rate."""
+    def part(self, name: PartName) -> Part:
+        if name == "whole":
+            return Part(self.layers, self.steps_in, is_last=True)
         rates = [max(pair) for pair in pairwise(self.steps)]
-        outwards = list(zip(self.layers, rates, strict=True))[:: -1 if self.encoding else 1]
-        count = max((index + 1 for index, (layer, _) in enumerate(outwards) if layer.recurrent), default=0)
-        highest = max((rate for _, rate in outwards[:count]), default=1)
-        while count < len(outwards) and outwards[count][1] <= highest:
-            count += 1
-        return self.layers[len(self.layers) - count :] if self.encoding else self.layers[:count]
-
-    @property
-    def outer_layers(self) -> list[Layer]:
-        """The other layers, which lie beside the audio and have no state."""
-        count = len(self.inner_layers)
-        return self.layers[: len(self.layers) - count] if self.encoding else self.layers[count:]
-
-    @property
-    def steps_between(self) -> int:
-        """Steps in each frame where the inner and the outer layers meet."""
-        return self.steps[len(self.outer_layers if self.encoding else self.inner_layers)]
+        if self.encoding:
+            first, cut = "outer", len(self.layers) - _count_inner(self.layers[::-1], rates[::-1])
+        else:
+            first, cut = "inner", _count_inner(self.layers, rates)
+        if name == first:
+            return Part(self.layers[:cut], self.steps_in, is_last=False)
+        return Part(self.layers[cut:], self.steps[cut], is_last=True)
 
     def check(self) -> None:
         """Refuse a list of layers that would be coded wrongly in windows."""
@@ -91,28 +99,52 @@ class Network:
         """This network's parameters, made ready for many calls."""
         return {str(layer.name): layer.folded(params.get(str(layer.name), {})) for layer in self.layers}
 
-    def initial_carry(self, variables: Variables, rows: int) -> Variables:
-        """Each recurrent layer's state at the start of `rows` recordings, by the layer's name."""
-        params = variables["params"][self.name]
-        return {
-            str(layer.name): layer.initial_carry(params[layer.name], rows) for layer in self.layers if layer.recurrent
-        }
+    def initial_state(self, variables: Variables, rows: int) -> State:
+        """The state for the first window of `rows` recordings."""
+        params, recurrent = variables["params"][self.name], (layer for layer in self.layers if layer.recurrent)
+        state = {str(layer.name): {"carry": layer.initial_carry(params[layer.name], rows)} for layer in recurrent}
+        return jax.device_put(state)
 
     def run(
-        self, layers: Sequence[Layer], variables: Variables, x: Any, lengths: Any, carry: Variables, spans: Any
-    ) -> tuple[Any, Variables]:
-        """Apply consecutive layers to a window, and return the output and the next window's carry.
+        self,
+        part: PartName,
+        codebooks: int | None,
+        variables: Variables,
+        x: Any,
+        lengths: Any,
+        state: State,
+        spans: Any,
+    ) -> tuple[jax.Array, State]:
+        """Apply a part's layers to one window, or to one chunk of a stream. Returns the output and the next state.
 
-        `spans` has a row for each recurrent layer among them.
+        `x` is [rows, steps, features], and a decoder's may be codes or latents. With `codebooks`, the output is
+        quantized. `spans` is that of `windows.Window`, or None in a stream, whose chunks do not overlap.
         """
-        next_carry: Variables = {}
+        layers, _, is_last = self.part(part)
+        streaming = spans is None
+        if not self.encoding and jnp.issubdtype(x.dtype, jnp.integer):
+            x = apply_quantizer(self.config, variables, "decode", x)
+        next_state: State = {}
         for layer in layers:
             name = str(layer.name)
-            own = {"params": variables["params"][self.name][name]}
-            if layer.recurrent:
-                own |= {"carry": carry[name], "window": {"span": spans[len(next_carry)]}}
-            x, changed = layer.apply(own, x, lengths, mutable=["carry"])
-            if layer.recurrent:
-                next_carry[name] = changed["carry"]
-            lengths = layer.output_length(lengths)
-        return x, next_carry
+            own = {"params": variables["params"][self.name][name], **state.get(name, {})}
+            if layer.recurrent and not streaming:
+                own["window"] = {"span": spans[len(next_state)]}
+            x, changed = layer.apply(own, x, lengths, mutable=["carry", "past"] if streaming else ["carry"])
+            if layer.recurrent or streaming:
+                next_state[name] = changed
+            lengths = None if lengths is None else layer.output_length(lengths)
+        if is_last and not self.encoding:
+            x = self.config.decoder_config.finish(x)
+        if codebooks is not None:
+            x = apply_quantizer(self.config, variables, "encode", x, codebooks)
+        return x, next_state
+
+
+def _count_inner(layers: list[Layer], rates: list[int]) -> int:
+    """From the quantizer outwards: the layers up to the last recurrent one, and the next ones at no higher a rate."""
+    count = max((index + 1 for index, layer in enumerate(layers) if layer.recurrent), default=0)
+    highest = max(rates[:count], default=1)
+    while count < len(layers) and rates[count] <= highest:
+        count += 1
+    return count

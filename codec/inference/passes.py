@@ -1,166 +1,103 @@
-"""The encoder or the decoder on a CPU, over clips of any length, as two parts with opposite needs.
+"""A pass of the encoder or the decoder over recordings of any length, as one or two programs that take windows.
 
-The outer layers, beside the audio, have large activations and no state. Their windows go one row at a time, which fits
-a cache, and on several threads. The inner layers, beside the quantizer, may be recurrent, and an LSTM reads all its
-weights for every frame. Their rows go together, while the threads work on the other part.
+`split_pass.py` says which programs suit a CPU, and `whole_pass.py` which suit an accelerator.
 """
 
-import os
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, partial
-from itertools import islice
-from typing import Any, Protocol
+from dataclasses import dataclass
+from itertools import chain
 
 import jax
 import numpy as np
 
-from codec import traces
 from codec.audio.reading import fit
-from codec.config import ModelConfig
-from codec.inference.network import Network, output_length
+from codec.inference.network import State
 from codec.inference.windows import Window, Windows
-from codec.module import apply_quantizer
-from codec.nn.interface import Variables
-from codec.nn.kernels import platforms
-
-ROWS = 8
-"""Clips are coded this many at a time, or alone."""
-_INNER_WINDOW, _OUTER_WINDOWS = 192, (128, 384)
-_CACHED_VALUES = 1 << 21
-"""A CPU is faster with the shorter windows than with activations larger than this."""
-_THREADS = min(4, os.cpu_count() or 1)
 
 
-class Pass(Protocol):
-    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        """The output for one recording that arrives in [steps, features] chunks."""
+@dataclass
+class Runner:
+    """Runs one program over the windows of its input, and hands the state from each window to the next."""
 
-    def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The output for each [steps, features] clip, which is the one that it gets alone."""
-
-
-@cache
-def _pool(device: Any) -> ThreadPoolExecutor:
-    """One for each device, so that `codec tokenize` keeps them all busy."""
-    return ThreadPoolExecutor(_THREADS, "codec")
-
-
-class OuterLayers:
-    def __init__(self, network: Network, variables: Variables) -> None:
-        config = network.config
-        large = _OUTER_WINDOWS[1] * config.hop * config.widest_layer(network.encoding) > _CACHED_VALUES
-        frames = _OUTER_WINDOWS[0] if large else _OUTER_WINDOWS[1]
-        steps = network.steps_in if network.encoding else network.steps_between
-        self._layers = network.outer_layers
-        self._windows = Windows(network, self._layers, steps, frames)
-        self._function = partial(traces.program(_outer, config, network.encoding), variables)
-        self._compiled = set[int]()
+    program: Callable[..., tuple[jax.Array, State]]
+    """Takes a window's `x` and `lengths`, a state and the window's `spans`. Returns the output and the next state."""
+    initial_state: Callable[[int], State]
+    """Takes the number of rows."""
+    windows: Windows
+    batch_sizes: Sequence[int]
+    """A batch is filled up with empty rows to the next of these, since each is a compilation of its own."""
+    ahead: int
+    """How many more windows are started before an output is waited for."""
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        return self._ahead(self._windows.over(chunk[None] for chunk in chunks))
+        return (y[0] for y in self._outputs(self.windows.over(chunk[None] for chunk in chunks), rows=1))
 
     def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        windows = [list(self._windows.over([clip[None]])) for clip in clips]
-        outputs = self._ahead(window for own in windows for window in own)
-        return [np.concatenate(list(islice(outputs, len(own)))) for own in windows]
+        """The outputs for clips that go through as one batch."""
+        lengths, longest = np.array([len(clip) for clip in clips]), max(map(len, clips))
+        rows = min(size for size in self.batch_sizes if size >= len(clips))
+        parts = self._outputs(self.windows.over([np.stack([fit(clip, longest) for clip in clips])], lengths), rows)
+        first, start = next(parts), 0
+        y = np.empty((len(clips), self.windows.output_steps(longest), first.shape[2]), first.dtype)
+        # Each window is copied into place while the device works on the next.
+        for part in chain([first], parts):
+            y[:, start : start + part.shape[1]] = part[: len(clips)]
+            start += part.shape[1]
+        return [row[: self.windows.output_steps(len(clip))] for row, clip in zip(y, clips, strict=True)]
 
-    def _ahead(self, windows: Iterable[Window]) -> Iterator[np.ndarray]:
-        """The windows' outputs in order, while the threads already work on the next few."""
-        device, pending = jax.default_device.value, deque[Future]()
-
-        def work(window: Window) -> np.ndarray:
-            with jax.default_device(device):
-                y = np.asarray(self._function(window.x, window.lengths))[0]
-            # The inner layers pad a partial last frame in their own way, so they must see where it ends.
-            return y[: output_length(self._layers, int(window.lengths[0]))][window.kept]
-
+    def _outputs(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
+        """The kept part of each window's output."""
+        state, running = self.initial_state(rows), deque[tuple[jax.Array, slice]]()
         for window in windows:
-            pending.append(_pool(device).submit(work, window))
-            # Two threads would both compile a new shape, and two whole recordings may not fit in memory.
-            if window.x.shape[1] not in self._compiled or self._windows.unbounded:
-                pending[-1].result()
-                self._compiled.add(window.x.shape[1])
-            if len(pending) > _THREADS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+            lengths = np.maximum(fit(window.lengths, rows), 1)
+            y, state = self.program(fit(window.x, rows), lengths, state, window.spans)
+            y.copy_to_host_async()
+            running.append((y, window.kept))
+            if len(running) > self.ahead:
+                y, kept = running.popleft()
+                yield np.asarray(y)[:, kept]
+        yield from (np.asarray(y)[:, kept] for y, kept in running)
 
 
-class InnerLayers:
-    """The inner layers and the quantizer. An encoder gives latents if `codebooks` is None."""
+@dataclass(frozen=True)
+class Pass:
+    """From audio to codes or latents, or from either of those to audio. All arrays are [steps, features]."""
 
-    def __init__(self, network: Network, variables: Variables, codebooks: int | None = None) -> None:
-        self._initial_carry = partial(network.initial_carry, variables)
-        steps = network.steps_between if network.encoding else network.steps_in
-        self._windows = Windows(network, network.inner_layers, steps, _INNER_WINDOW)
-        self._function: Callable = partial(
-            traces.program(_inner, network.config, network.encoding, codebooks), variables
-        )
-
-    def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        return (y[0] for y in self._in_turn(self._windows.over(chunk[None] for chunk in chunks), 1))
-
-    def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The outputs for at most `ROWS` clips, which go through together."""
-        lengths = np.array([len(clip) for clip in clips] + [1] * (ROWS - len(clips)))
-        longest = int(lengths.max())
-        x = fit(np.stack([fit(clip, longest) for clip in clips]), ROWS)
-        y = np.concatenate(list(self._in_turn(self._windows.over([x], lengths), ROWS)), axis=1)
-        return [
-            row[: self._windows.frames(len(clip)) * self._windows.steps_out]
-            for row, clip in zip(y, clips, strict=False)
-        ]
-
-    def _in_turn(self, windows: Iterable[Window], rows: int) -> Iterator[np.ndarray]:
-        carry = self._initial_carry(rows)
-        for window in windows:
-            y, carry = self._function(window.x, window.lengths, carry, window.spans)
-            # JAX would compile again for a carry that, unlike the first, is committed to a device.
-            y, carry = jax.device_get((y, carry))
-            yield y[:, window.kept]
-
-
-class SplitPass:
-    def __init__(self, first: Pass, second: Pass) -> None:
-        self._first, self._second = first, second
+    runners: Sequence[Runner]
+    """Each takes the output of the one before."""
+    rows: int
+    """The most clips in a batch."""
+    fewest_rows: int = 1
+    """Fewer clips than this go one by one, which lets the runners work at the same time."""
+    long_frames: float = math.inf
+    """Every row runs for as long as the longest. If that has more frames than this, all have at least half as many."""
+    check: Callable[[np.ndarray], np.ndarray] = np.asarray
+    """Returns an output as it is, or raises."""
 
     def chunks(self, chunks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-        return self._second.chunks(self._first.chunks(chunks))
+        """The output for one recording that arrives in chunks."""
+        for runner in self.runners:
+            chunks = runner.chunks(chunks)
+        return map(self.check, chunks)
 
     def clips(self, clips: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The output for each clip, which is the one that it gets alone."""
+        frames = [self.runners[0].windows.frames(len(clip)) for clip in clips]
         order = sorted(range(len(clips)), key=lambda index: -len(clips[index]))
         outputs: dict[int, np.ndarray] = {}
-        while len(order) > ROWS // 2:
-            group, order = order[:ROWS], order[ROWS:]
-            outputs |= zip(group, self._second.clips(self._first.clips([clips[index] for index in group])), strict=True)
-        outputs |= {index: np.concatenate(list(self.chunks([clips[index]]))) for index in order}
+        while order:
+            longest = frames[order[0]]
+            least = longest / 2 if longest > self.long_frames else 0
+            batch = [index for index in order[: self.rows] if frames[index] >= least]
+            outputs |= zip(batch, self._batch([clips[index] for index in batch]), strict=True)
+            order = order[len(batch) :]
         return [outputs[index] for index in range(len(clips))]
 
-
-@jax.default_matmul_precision("highest")
-def _outer(config: ModelConfig, encoding: bool, variables: Variables, x: Any, lengths: Any) -> Any:
-    network = Network(config, encoding)
-    with platforms.forcing("cpu"):  # Tracing the other platforms' forms would only slow the start.
-        y, _ = network.run(network.outer_layers, variables, x, lengths, {}, None)
-    return y if network.encoding else network.config.decoder_config.finish(y)
-
-
-@jax.default_matmul_precision("highest")
-def _inner(
-    config: ModelConfig,
-    encoding: bool,
-    codebooks: int | None,
-    variables: Variables,
-    x: Any,
-    lengths: Any,
-    carry: Any,
-    spans: Any,
-) -> Any:
-    network = Network(config, encoding)
-    quantizer = partial(apply_quantizer, network.config, variables)
-    with platforms.forcing("cpu"):
-        x = x if network.encoding else quantizer("decode", x)
-        y, carry = network.run(network.inner_layers, variables, x, lengths, carry, spans)
-        return y if codebooks is None else quantizer("encode", y, codebooks), carry
+    def _batch(self, clips: list[np.ndarray]) -> list[np.ndarray]:
+        if len(clips) < self.fewest_rows:
+            return [np.concatenate(list(self.chunks([clip]))) for clip in clips]
+        for runner in self.runners:
+            clips = runner.clips(clips)
+        return list(map(self.check, clips))

@@ -25,9 +25,9 @@ class Cache(NamedTuple):
     """[batch, heads, window - 1, size], already rotated."""
     values: Array
     filled: Array
-    """How many of the last slots hold a step. It is below their number only early in a recording."""
+    """[batch]: how many of the last slots hold a step. It is below their number only early in a recording."""
     position: Array
-    """The next step's position, modulo 2 ** 32."""
+    """[batch]: the next step's position, modulo 2 ** 32."""
 
 
 class TransformerLayer(Layer):
@@ -52,7 +52,7 @@ class TransformerLayer(Layer):
     @nn.nowrap
     def initial_carry(self, params: Variables, rows: int) -> Variables:
         zeros = np.zeros((rows, self.heads, self.window - 1, len(params["qkv_kernel"]) // self.heads), np.float32)
-        return jax.device_put(Cache(zeros, zeros, np.int32(0), np.uint32(0))._asdict())  # type: ignore[arg-type]
+        return Cache(zeros, zeros, np.zeros(rows, np.int32), np.zeros(rows, np.uint32))._asdict()  # type: ignore[arg-type]
 
     @nn.compact
     def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
@@ -88,10 +88,10 @@ class TransformerLayer(Layer):
         batch, steps, _ = qkv.shape
         queries, keys, values = qkv.reshape(batch, steps, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
         carrying = self.is_mutable_collection("carry") and not self.is_initializing()
-        cache = self._cache(keys, self.window - 1 if carrying else 0)
+        cache = self._cache(keys, carrying)
         span = self.get_variable("window", "span")
         start, stop = (0, steps) if span is None else span
-        positions = cache.position + (jnp.arange(steps, dtype=jnp.int32) - start).astype(jnp.uint32)
+        positions = cache.position[:, None, None] + (jnp.arange(steps, dtype=jnp.int32) - start).astype(jnp.uint32)
         queries, keys = rotate(jnp.stack([queries, keys]), positions, self.rope_base)
         keys, values = (_after(old, new, span) for old, new in ((cache.keys, keys), (cache.values, values)))
         if carrying:
@@ -104,16 +104,18 @@ class TransformerLayer(Layer):
             )
             for name, value in after._asdict().items():
                 self.put_variable("carry", name, value)
-        attended = attend(queries, keys, values, self.window, start - cache.filled)
+        attended = attend(queries, keys, values, self.window, start - cache.filled[:, None])
         return attended.swapaxes(1, 2).reshape(batch, steps, -1)
 
     @nn.nowrap
-    def _cache(self, keys: Heads, slots: int) -> Cache:
+    def _cache(self, keys: Heads, carrying: bool) -> Cache:
         """The cache that the layer was given, or an empty one for keys like these."""
         if self.has_variable("carry", "keys"):
             return Cache(*(self.get_variable("carry", name) for name in Cache._fields))
+        # A cache that is not handed on needs no slots, and its rows can share one position.
+        slots, rows = (self.window - 1, len(keys)) if carrying else (0, 1)
         zeros = jnp.zeros_like(keys, shape=(*keys.shape[:2], slots, keys.shape[3]))
-        return Cache(zeros, zeros, jnp.int32(0), jnp.uint32(0))
+        return Cache(zeros, zeros, jnp.zeros(rows, jnp.int32), jnp.zeros(rows, jnp.uint32))
 
 
 def _after(cached: Heads, new: Heads, span: Array | None) -> Heads:
@@ -122,7 +124,7 @@ def _after(cached: Heads, new: Heads, span: Array | None) -> Heads:
     return joined if span is None else jax.lax.dynamic_update_slice_in_dim(joined, cached, span[0], axis=2)
 
 
-def rotate(x: Float[Array, "*batch steps size"], positions: UInt32[Array, "steps"], base: float) -> Array:
+def rotate(x: Float[Array, "*batch steps size"], positions: UInt32[Array, "... steps"], base: float) -> Array:
     """Rotary position embedding.
 
     A float32 product of position and frequency is off by 0.004 radians after an hour at 25 steps a second. Here an
@@ -130,16 +132,17 @@ def rotate(x: Float[Array, "*batch steps size"], positions: UInt32[Array, "steps
     """
     half, wide = x.shape[-1] // 2, upcast(x)
     turns_a_step = base ** (-np.arange(half) / half) / (2 * np.pi)
-    phases = positions[:, None] * np.round(turns_a_step * 2**32).astype(np.uint32)
+    phases = positions[..., None] * np.round(turns_a_step * 2**32).astype(np.uint32)
     angles = phases.astype(jnp.int32).astype(wide.dtype) * (2 * math.pi / 2**32)
     cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), wide[..., :half], wide[..., half:]
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
 
 
-def attend(queries: Heads, keys: Heads, values: Heads, window: int, first: Int[Array, ""]) -> Heads:
-    """Each query's attention to its last `window` steps, but to none before step `first`.
+def attend(queries: Heads, keys: Heads, values: Heads, window: int, first: Int[Array, "..."]) -> Heads:
+    """Each query's attention to its last `window` steps, but to none before step `first`, which may differ by row.
 
     Steps are counted from the first query. The keys and values end with the last query, and may start earlier.
+    `first` is broadcast against [batch, heads].
     """
     batch, heads, steps, size = queries.shape
     blocks = -(-steps // _BLOCK)
@@ -159,7 +162,7 @@ def attend(queries: Heads, keys: Heads, values: Heads, window: int, first: Int[A
 
     starts = block * jnp.arange(blocks)[:, None, None]
     query_steps, key_steps = starts + jnp.arange(block)[:, None], starts + jnp.arange(-history, block)
-    seen = (key_steps <= query_steps) & (key_steps > query_steps - window) & (key_steps >= first)
+    seen = (key_steps <= query_steps) & (key_steps > query_steps - window) & (key_steps >= first[..., None, None, None])
     scores = upcast(in_blocks(queries, 0) @ in_blocks(keys, history).mT) / math.sqrt(size)
     weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(scores.dtype).min))
     attended = weights.astype(values.dtype) @ in_blocks(values, history)

@@ -27,12 +27,7 @@ class Weights(NamedTuple):
 
 
 class LSTM(Layer):
-    """Stacked layers with a skip connection. Gates are in PyTorch's order: input, forget, cell, output.
-
-    When the `carry` collection is mutable the state starts from it and is left there. For overlapping chunks,
-    a `span` variable in the `window` collection gives the step at which that state applies and the step before
-    which it is taken.
-    """
+    """Stacked layers with a skip connection. Gates are in PyTorch's order: input, forget, cell, output."""
 
     layers: int
 
@@ -42,7 +37,7 @@ class LSTM(Layer):
 
     @nn.nowrap
     def initial_carry(self, params: Variables, rows: int) -> Variables:
-        zeros = jax.device_put(np.zeros((rows, len(params["hidden_kernel_0"])), np.float32))
+        zeros = np.zeros((rows, len(params["hidden_kernel_0"])), np.float32)
         return {f"layer_{index}": (zeros, zeros) for index in range(self.layers)}
 
     @nn.compact

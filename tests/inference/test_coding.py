@@ -221,6 +221,13 @@ def test_codes_whose_axes_seem_swapped_give_a_warning():
         model.decode(np.zeros((20, 8), int))
 
 
+def test_a_model_that_is_in_use_also_codes_inside_a_users_mesh():
+    model = random_model(MODELS["causal"])
+    codes = model.encode(audio := real_audio(model.config, 200)).codes
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",))):
+        np.testing.assert_array_equal(model.encode(audio).codes, codes)
+
+
 def test_tracing_a_models_methods_points_to_its_module_and_does_no_harm():
     shared = random_model(LIKE_24KHZ)
     model, codes = codec.Model(shared.config, shared.variables), np.zeros((8, 3), int)

@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import codec
-from codec.inference.streaming import streams
+from codec.config import resolve_model
+from codec.inference.streaming import steps
 from tests.support.cases import ARCHITECTURES, LIKE_24KHZ, LIKE_48KHZ, random_model, real_audio, relative_error, variant
 
 REFLECTING = ARCHITECTURES["causal"]
@@ -69,6 +70,19 @@ def test_the_pure_step_works_under_jit_vmap_and_scan():
         model.encoder_stream().step(None, audio[0, :, :10])
 
 
+@pytest.mark.parametrize("preset", ["tiny", "mimi_tiny", "speech_quick"])
+def test_the_states_of_streams_of_different_ages_join_as_the_rows_of_one(preset):
+    model = random_model(resolve_model(preset))
+    audio, hop = 20 * real_audio(model.config, 32 * model.config.hop, 2), model.config.hop
+    codes = np.random.default_rng(0).integers(model.config.codebook_size, size=(2, 2, 32))
+    for step, whole, size in ((model.encoder_stream().step, audio, 8 * hop), (model.decoder_stream().step, codes, 8)):
+        first, second, _, last = np.split(whole, range(size, 4 * size, size), axis=-1)
+        states = [step(step(None, first[:1])[0], second[:1])[0], step(None, first[1:])[0]]
+        alone = np.concatenate([step(state, row[None])[1] for state, row in zip(states, last, strict=True)])
+        joined = jax.tree.map(lambda *rows: np.concatenate(rows), *states)
+        assert relative_error(step(joined, last)[1], alone) < 1e-5
+
+
 def test_a_batch_streams_and_a_flushed_stream_starts_afresh():
     model, audio = random_model(REFLECTING), real_audio(REFLECTING, 95, 2)
     stream = model.encoder_stream()
@@ -85,7 +99,7 @@ def test_a_model_that_cannot_stream_says_why():
 
 
 def programs():
-    return [function._cache_size() for function in (streams._encode, streams._dequantize, streams._synthesise)]
+    return [function._cache_size() for function in (steps.step, steps.dequantize)]
 
 
 def decoded_latents(model, latents):

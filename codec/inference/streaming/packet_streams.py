@@ -21,7 +21,7 @@ LIVE_GAP = 0.2
 """The same for a live player. It has already been silent through a gap, so all that is put in adds to its delay."""
 _FILLED_PER_DECODED, _SPARE_GAPS = 4, 6
 """A few bytes can claim a long gap. So many frames are filled for each one that came, and so many whole gaps more."""
-_LATEST = packets.COUNTERS // 2
+_MOST_BEHIND = packets.COUNTERS // 2
 """A packet that is more than so many behind is not late: the sender has started again."""
 _PATIENCE = 3
 """How often in a row `conceal` may be ahead of the packets before the decoder goes back to them."""
@@ -209,9 +209,10 @@ class PacketDecoder:
         if self._due is None and description.number == 0 and description != latest:
             return True  # Also if the same packets are played a second time.
         if description.stream == latest.stream:
-            return description.model != latest.model or packets.distance(description.number, latest.number) < -_LATEST
+            behind = -packets.distance(description.number, latest.number)
+            return description.model != latest.model or behind > _MOST_BEHIND
         # For a while after a sender has started again, its earlier packets may still arrive.
-        return description.stream != self._previous_stream or self._decoded_in_stream > _LATEST
+        return description.stream != self._previous_stream or self._decoded_in_stream > _MOST_BEHIND
 
     def _is_news(self, description: Description) -> bool:
         """Whether it belongs to the stream that is playing, and is later than all packets so far."""
