@@ -5,7 +5,7 @@ on unchanged, and do their work on the backward pass: each adds its gradient to 
 block named `balancer` then joins those totals into the one gradient that goes back through the codec.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -250,7 +250,7 @@ def _adversarial_gradients(config: Config, shared: Shared, audio_gradient: Calla
     A step that does not measure their norms saves a backward pass. It gives the gradient of their weighted sum as the
     adversarial loss's, and zero as the feature loss's, from which the balancer's multipliers make the same total.
     """
-    if not may_share_a_pass(config, shared):
+    if not may_share_a_pass(config, shared.multipliers):
         return {name: audio_gradient(**{name: 1}) for name in ADVERSARIAL if name in shared.multipliers}
     # Every step needs one pass, which stays outside the condition: of the feature loss alone, or else of the sum.
     feature_share = shared.multipliers["feature"] / shared.multipliers["adversarial"]
@@ -268,9 +268,9 @@ def _adversarial_gradients(config: Config, shared: Shared, audio_gradient: Calla
     return jax.lax.cond(jnp.logical_not(shared.measures_norms), joined, apart)
 
 
-def may_share_a_pass(config: Config, shared: Shared) -> bool:
+def may_share_a_pass(config: Config, losses_in_use: Container[str]) -> bool:
     """Whether the two adversarial losses share a backward pass in the steps that do not measure their norms."""
-    return config.loss.separate_norms_every > 1 and all(name in shared.multipliers for name in ADVERSARIAL)
+    return config.loss.separate_norms_every > 1 and all(name in losses_in_use for name in ADVERSARIAL)
 
 
 def cuts_for(config: Config, phase: Phase) -> tuple[str, ...] | None:

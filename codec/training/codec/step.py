@@ -93,6 +93,8 @@ class Step(MeshStep):
 
     def _norm_steps(self, state: TrainState, number: Array | int) -> Array:
         """`Shared.norm_steps`. Every step measures early in a phase, and for as long as the balancer lacks a norm."""
+        if not chain.may_share_a_pass(self.config, self.loss_weights):
+            return jnp.ones((), jnp.int32)
         every = self.config.loss.separate_norms_every
         known = jnp.array([state.balancer[name].known for name in ADVERSARIAL]).all()
         early = number < Phase.starts(self.config).get(self.phase, 1) + _EARLY_STEPS

@@ -141,7 +141,7 @@ def _running_norms(
     """The balancer's next state, and the norms to log. A norm that the step did not measure is logged as its mean."""
     decay = config.loss.balancer_decay
     after = balancer.update(before, norms, decay)
-    if not may_share_a_pass(config, shared):
+    if not may_share_a_pass(config, shared.multipliers):
         return after, norms
     at_intervals = balancer.update(before, norms, decay, steps=shared.norm_steps)
     logged = {name: jnp.where(shared.measures_norms, norms[name], before[name].mean) for name in ADVERSARIAL}

@@ -141,4 +141,4 @@ def test_a_loss_that_cannot_work_is_refused(losses, message):
 
 def test_a_built_in_name_cannot_be_taken():
     with pytest.raises(codec.CodecError, match="built in"):
-        extend.register("mel")(tests.extensions.Slope)
+        extend.register("mel")(tests.support.extensions.Slope)
