@@ -96,9 +96,9 @@ def test_a_family_of_the_users_is_never_kept(folder):
     assert as_a_new_command(Mine(**TINY.model_dump())) == (8, True) and not folder.exists()
 
 
-@pytest.mark.parametrize("forms", ["", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpu", "tpu"))])
-def test_a_model_codes_the_same_from_kept_traces(forms, tmp_path, monkeypatch):
-    monkeypatch.setenv(platforms.VARIABLE, forms)
+@pytest.mark.parametrize("forced", ["", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpu", "tpu"))])
+def test_a_model_codes_the_same_from_kept_traces(forced, tmp_path, monkeypatch):
+    monkeypatch.setenv(platforms.VARIABLE, forced)
     audio = real_audio(TINY, 3000)[0]
 
     def coded():
@@ -110,6 +110,6 @@ def test_a_model_codes_the_same_from_kept_traces(forms, tmp_path, monkeypatch):
 
     expected = coded()
     monkeypatch.setattr(traces, "_folder", tmp_path)
-    assert coded() == expected and len(list(tmp_path.iterdir())) >= (2 if forms else 4)
+    assert coded() == expected and len(list(tmp_path.iterdir())) >= (2 if forced else 4)
     monkeypatch.setattr(jax.export, "export", None)
     assert coded() == expected

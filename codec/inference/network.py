@@ -132,7 +132,7 @@ class Network:
                 own["window"] = {"span": spans[len(next_state)]}
             x, changed = layer.apply(own, x, lengths, mutable=["carry", "past"] if streaming else ["carry"])
             if layer.recurrent or streaming:
-                next_state[name] = changed
+                next_state[name] = dict(changed)
             lengths = None if lengths is None else layer.output_length(lengths)
         if is_last and not self.encoding:
             x = self.config.decoder_config.finish(x)

@@ -77,11 +77,11 @@ def test_the_module_and_the_language_models_encoder_make_codes_at_full_precision
 @pytest.mark.parametrize("config", [LIKE_24KHZ, LIKE_48KHZ], ids=["24", "48"])
 def test_the_coder_lowers_at_full_precision(config):
     model = with_forms("gpu", random_model(config))
-    encoder, decoder, lengths = model.engine.encoder(8), model.engine.decoder, np.array([48], np.int32)
-    spans, codes = np.array([[0, 1]], np.int32), np.zeros((1, 48, 8), np.int32)
+    (encoder,), (decoder,) = model.engine.encoder(8).runners, model.engine.decoder.runners
+    lengths, spans, codes = np.array([48], np.int32), np.array([[0, 1]], np.int32), np.zeros((1, 48, 8), np.int32)
     calls = [
-        (encoder._function, real_audio(config, 48 * 320).mT, lengths, encoder._initial_carry(1), spans),
-        (decoder._function, codes, lengths, decoder._initial_carry(1), spans),
+        (encoder.program, real_audio(config, 48 * 320).mT, lengths, encoder.initial_state(1), spans),
+        (decoder.program, codes, lengths, decoder.initial_state(1), spans),
     ]
     if config.causal:
         calls += [

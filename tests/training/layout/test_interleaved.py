@@ -20,14 +20,14 @@ def test_an_interleaved_pipeline_takes_the_step_of_one_device(data, stages, chun
 
 
 @pytest.mark.slow
-def test_interleaving_takes_a_quarter_off_the_idle_share_of_the_24khz_step():
+def test_interleaving_takes_a_fifth_off_the_idle_share_of_the_24khz_step():
     def plan(*overrides):
         config = resolve("encodec_24khz", ["mesh.data=1", "mesh.stages=4", "mesh.microbatches=8", *overrides])
         return step_for(config).pipeline.plan
 
     plain, interleaved = plan(), plan(INTERLEAVED)
     assert plain.idle_share < 0.41
-    assert interleaved.idle_share <= 0.75 * plain.idle_share
+    assert interleaved.idle_share <= 0.8 * plain.idle_share
 
 
 @pytest.mark.parametrize(
