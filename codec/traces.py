@@ -90,8 +90,8 @@ def _exported(
 
 
 def _is_ours(config: ModelConfig) -> bool:
-    """A user's own family or quantizer can change without any trace of it in a key."""
-    return is_built_in(type(config)) and is_built_in(type(config.build_quantizer()))
+    """A user's own family, decoder or quantizer can change without any trace of it in a key."""
+    return all(is_built_in(type(part)) for part in (config, config.decoder_config, config.build_quantizer()))
 
 
 @cache

@@ -1,7 +1,7 @@
 # The Descript Audio Codec at 44.1 kHz: 9 codebooks of 1,024 at 86 frames a second, up to 7.75 kbps.
 #   codec train dac_44khz --data /path/to/audio
 # The recipe is that of Descript's released configs.
-# Estimated at 7 hours on 8 H100s (see docs/accelerators.md). It has not been run to the end.
+# Estimated at 7 hours on 8 H100s (see docs/reference/performance.md). It has not been run to the end.
 model:
   family: dac
 data:

@@ -1,6 +1,6 @@
 # The non-causal 32 kHz mono model inside MusicGen: 4 codebooks of 2,048 at 50 frames a second.
 #   codec train encodec_32khz --data /path/to/music
-# Estimated at 4 hours on 8 H100s (see docs/accelerators.md). It has not been run to the end.
+# Estimated at 4 hours on 8 H100s (see docs/reference/performance.md). It has not been run to the end.
 extends: encodec_24khz
 model:
   sample_rate: 32000

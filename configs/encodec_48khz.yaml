@@ -1,6 +1,6 @@
 # Meta's non-causal 48 kHz stereo model, which codes 1 s segments, each at its own loudness.
 #   codec train encodec_48khz --data /path/to/music
-# Estimated at 7 hours on 8 H100s (see docs/accelerators.md). It has not been run to the end.
+# Estimated at 7 hours on 8 H100s (see docs/reference/performance.md). It has not been run to the end.
 extends: encodec_24khz
 model:
   sample_rate: 48000

@@ -1,6 +1,6 @@
 # What `--init` takes for a DAC of any sample rate. It has Descript's losses, and is sized for one accelerator.
 #   codec train --init descript/dac_44khz --data /path/to/audio
-# Estimated at an hour on one H100 (see docs/accelerators.md). It has not been run to the end.
+# Estimated at an hour on one H100 (see docs/reference/performance.md). It has not been run to the end.
 extends: dac_44khz
 data:
   clip_seconds: 0.76

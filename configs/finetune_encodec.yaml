@@ -1,6 +1,6 @@
 # What `--init` takes for an EnCodec, and for a family of your own. It is sized for one accelerator.
 #   codec train --init facebook/encodec_24khz --data /path/to/audio
-# Estimated at an hour on one H100 (see docs/accelerators.md). It has not been run to the end.
+# Estimated at an hour on one H100 (see docs/reference/performance.md). It has not been run to the end.
 quantizer:
   decay: 0.999
   replace_below: 0  # Codes that the new data does not use still serve the old.

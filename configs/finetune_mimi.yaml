@@ -1,7 +1,7 @@
-# What `--init` takes for a Mimi. docs/fine-tuning.md has the trials behind it.
+# What `--init` takes for a Mimi. docs/reference/quality.md has the trials behind it.
 #   codec train --init kyutai/mimi --data /path/to/audio
 # It is sized for one accelerator. On a CPU, add train.batch_size=2 data.clip_seconds=2.
-# Estimated at an hour on one H100 (see docs/accelerators.md). It has not been run to the end.
+# Estimated at an hour on one H100 (see docs/reference/performance.md). It has not been run to the end.
 # 600 steps of that CPU batch on music took 34 minutes, and raised SI-SNR at 1.1 kbps by 1.4 dB.
 extends: finetune_encodec
 model:

@@ -1,8 +1,8 @@
 # Kyutai's Mimi: 24 kHz mono speech at 12.5 frames a second, with 32 codebooks of 2,048. It streams.
 #   codec train mimi --data /path/to/speech
-# The recipe is Mimi-style, since the paper omits some settings; docs/mimi.md lists them. Its batch needs many
-# accelerators. On one, add train.batch_size=8 data.clip_seconds=4.
-# Estimated at 26 days on 8 H100s (see docs/accelerators.md). It has not been run to the end.
+# The recipe is Mimi-style, since the paper omits some settings; docs/reference/families.md lists them. Its batch
+# needs many accelerators. On one, add train.batch_size=8 data.clip_seconds=4.
+# Estimated at 26 days on 8 H100s (see docs/reference/performance.md). It has not been run to the end.
 model:
   family: mimi
   norm: weight

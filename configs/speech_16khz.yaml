@@ -1,6 +1,6 @@
 # A streamable speech codec for one accelerator: 50 frames a second, no wait at the start of a stream.
 #   codec train speech_16khz --data /path/to/speech
-# Estimated at 3 hours on one H100 (see docs/accelerators.md). It has not been run to the end.
+# Estimated at 3 hours on one H100 (see docs/reference/performance.md). It has not been run to the end.
 extends: encodec_24khz
 model:
   sample_rate: 16000

@@ -1,7 +1,7 @@
 # A streamable speech codec of the spectral family, which learns in minutes on a laptop's CPU.
 #   codec train speech_quick --data /path/to/speech
 # It takes 2 to 4 minutes on two cores. Trained on a minute of speech, it scores 3.19 in Distill-MOS and 2.53 in DNSMOS at
-# 6 kbps, where Opus has 2.64 and 2.78. docs/speech-run.md has the method.
+# 6 kbps, where Opus has 2.64 and 2.78. docs/reference/quality.md has the method.
 model:
   family: spectral
   bandwidths: [1.5, 3, 6]
@@ -21,7 +21,7 @@ quantizer:
   dropout_by_example: true
   dropout_share: 0.4
 discriminator:
-  start_step: null  # They have gained nothing for their time: see docs/speech-run.md.
+  start_step: null  # They have gained nothing for their time: see docs/reference/quality.md.
   warmup_steps: 50
   windows: []
   extra: [{kind: magnitude, window: 1024}, {kind: magnitude, window: 512}, {kind: magnitude, window: 128}]

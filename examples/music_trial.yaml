@@ -1,4 +1,4 @@
-# A spectral codec at 24 kHz that codes every bin, for music. docs/speech-run.md has the results.
+# A spectral codec at 24 kHz that codes every bin, for music. docs/reference/quality.md has the results.
 #   codec train examples/music_trial.yaml --data /path/to/music
 model:
   family: spectral

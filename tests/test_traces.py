@@ -8,7 +8,7 @@ from codec import traces
 from codec.config import resolve_model
 from codec.families.encodec.model import EncodecConfig
 from codec.nn.kernels import platforms
-from tests.support.cases import random_model, real_audio, variant, with_forms
+from tests.support.cases import on_platform, random_model, real_audio, variant
 
 TINY = resolve_model("tiny")
 traced = []
@@ -41,7 +41,7 @@ def test_the_second_command_traces_nothing(folder):
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_the_windows_of_a_recording_share_one_compilation(folder, caplog, platform):
-    model = with_forms(platform, random_model(variant(TINY, latent_dim=5)))
+    model = on_platform(platform, random_model(variant(TINY, latent_dim=5)))
     with jax.log_compiles():  # It holds for this thread, which runs the recurrent layers.
         model.encode(real_audio(model.config, 4 * 384 * model.config.hop))
     assert sum(message.startswith("Compiling jit(call)") for message in caplog.messages) == 1

@@ -138,8 +138,8 @@ class Reader:
         name, start = self.name, self._file.read(_START.size)
         if start.startswith(b"\x93NUMPY"):
             raise CodecError(
-                f"{name} is not an .ecdc file but a NumPy array, as tokens and descript's .dac files are. Decode "
-                "tokens with `codec detokenize`, and a .dac file with descript-audio-codec."
+                f"{name} is not an .ecdc file but a NumPy array, as tokens and some other tools' codes are. Decode "
+                "tokens with `codec detokenize`, and other codes with the tool that wrote them."
             )
         if not start or not b"ECDC".startswith(start[:4]):
             raise CodecError(f"{name} is not an .ecdc file." if start else f"{name} is empty.")

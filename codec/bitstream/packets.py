@@ -1,4 +1,6 @@
-"""The packet format, version 2: codes to bytes, and back from bytes that may be damaged. docs/streaming.md defines it.
+"""The packet format, version 2: codes to bytes, and back from bytes that may be damaged.
+
+docs/reference/formats.md defines it.
 
 A frame at 1.5 kbps is three or four bytes, so a packet adds only a counter and a check. All else is in a description,
 which comes before a few of the packets. The check also covers what the latest description said, and the packet's whole

@@ -29,8 +29,8 @@ def train_lm(
     overrides = overrides or []
     timeout = resolve("demo", [item for item in overrides if item.startswith("mesh.")]).mesh.timeout_seconds
     flags = {"sources": [source, *(data or [])]} | ({"valid": valid} if valid else {})
-    meeting_place = folder.for_training(out or str(request.default_folder(model)))
-    with launch.job(meeting_place.path, timeout, (coordinator, num_processes, process_id)) as job:
-        task, run, command = request.task(model, preset, overrides, flags, meeting_place, own_folder=not out)
+    shared_folder = folder.for_training(out or str(request.default_folder(model)))
+    with launch.job(shared_folder.path, timeout, (coordinator, num_processes, process_id)) as job:
+        task, run, command = request.task(model, preset, overrides, flags, shared_folder, own_folder=not out)
         signal = loop.train(job, task, run, command, loop.Options())
     raise typer.Exit(128 + signal if signal else 0)

@@ -11,7 +11,7 @@ _BLOCK_SECONDS, _SHORTEST_SECONDS = 0.4, 0.5
 def lufs(clip: np.ndarray, sample_rate: int) -> float:
     """The gated loudness of ITU-R BS.1770, and at least `SILENCE_LUFS`.
 
-    As in descript's recipe, a clip shorter than half a second is measured with silence after it.
+    A clip shorter than half a second is measured with silence after it.
     """
     from scipy.signal import sosfilt  # Importing it takes longer than most commands do.
 

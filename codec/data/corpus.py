@@ -59,11 +59,6 @@ class Recording:
         """Where it is now. No other recording is at the same place."""
         return os.path.abspath(self.path)
 
-    @property
-    def reading_order(self) -> str:
-        """A key that brings the recordings of one compressed shard together. They are cheap to read only in turn."""
-        return ""
-
     def blocks(self, start: int = 0, size: int = BLOCK) -> Generator[np.ndarray, None, None]:
         """Float32 [samples, channels] from `start` to the end, about `size` at a time."""
         try:

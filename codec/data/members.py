@@ -53,10 +53,6 @@ class ShardRecording(Recording):
     def location(self) -> str:
         return f"{os.path.abspath(self.path)}#{self.member}"
 
-    @property
-    def reading_order(self) -> str:
-        return self.path if self.stream else ""
-
     def blocks(self, start: int = 0, size: int = BLOCK) -> Generator[np.ndarray, None, None]:
         with self._open() as content, open_content(content, f"{self.member} in {self.path}") as decoder:
             yield from decoder.blocks(start, size)

@@ -10,8 +10,8 @@ from pydantic import Field
 
 from codec.config.registry import DISCRIMINATORS
 from codec.discriminators.interface import Discriminator, DiscriminatorOutput
-from codec.families.spectral.gated import Linear
 from codec.nn.kernels.activation import leaky_relu
+from codec.nn.layers import Linear
 from codec.nn.spectrum import power_of, stft
 
 PRE_EMPHASIS, GAIN, POWER_FLOOR, EXPONENT, USUAL_MAGNITUDE = 0.9, 36.0, 1e-5, 0.3, 0.6

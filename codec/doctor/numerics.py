@@ -46,7 +46,7 @@ class Numerics:
         step = Step(self._config("mesh.microbatches=2"), make_mesh(), Phase.ADVERSARIAL)
         first = self._job.from_first(self._first if self._job.leads else None, states.shapes(step.config))
         step.compile()
-        self._job.meet()
+        self._job.sync()
         self._job.doing("checking: training step", long=True)
         state, actual = self._take(step, first)
         self._trained = step, state

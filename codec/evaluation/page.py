@@ -81,7 +81,7 @@ def _players(versions: Mapping[str, np.ndarray], sample_rate: int) -> Iterator[P
         picture, sound = io.BytesIO(), io.BytesIO()
         Image.fromarray(spectrogram_image(audio)).resize((560, 256)).save(picture, "JPEG", quality=85)
         soundfile.write(sound, np.concatenate(list(limited([audio.T], sample_rate))), sample_rate, format="FLAC")
-        yield Player(label, place, *(base64.b64encode(file.getvalue()).decode() for file in (picture, sound)))
+        yield Player(label, int(place), *(base64.b64encode(file.getvalue()).decode() for file in (picture, sound)))
 
 
 def _plot(rows: Sequence[Row], key: str) -> Plot:

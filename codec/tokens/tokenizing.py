@@ -72,7 +72,7 @@ class Tokenizing:
         if not job.leads:
             job.doing("waiting for the plan", long=True)
             self._code_share(store, self.folder / job.exchange(None)[0], progress)
-            job.meet()
+            job.sync()
             job.doing("waiting for the index", long=True)
             return None
         with files.locked(self.folder), temporary_table(job.progress) as table, ExitStack() as cleanup:
@@ -86,7 +86,7 @@ class Tokenizing:
             todo = self._plan(store, table, index, workspace)
             job.exchange(workspace.name)
             self._code_share(store, workspace, progress)
-            job.meet()
+            job.sync()
             job.doing("writing the index", long=True)
             return self._finish(store, table, workspace, todo, index.transcripts)
 
@@ -134,7 +134,7 @@ class Tokenizing:
     def _plan(self, store: Store, table: Table, index: Index, workspace: Path) -> int:
         """Write each process's plan, and return the number of recordings in them."""
         recordings = self.corpus.recordings
-        todo = array("q", sorted(index.update(recordings), key=lambda number: recordings[number].reading_order))
+        todo = array("q", index.update(recordings))
         store.write(table)
         seconds = array("d", (recordings[number].seconds for number in todo))
         sizes = store.parts(seconds, sum(item.seconds for item in recordings), len(recordings))

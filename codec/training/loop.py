@@ -169,7 +169,7 @@ class _Loop:
         self.job.doing("compiling", number, long=True)
         step = compiling.compiled_step(self.task, self.setup.mesh, number, self.display.say)
         self.job.agree({f"the number of microbatches from step {number} on": step.microbatches})
-        self.job.meet(number)
+        self.job.sync(number)
         return step
 
     def _place_and_prime(self, step: MeshStep, state: Placed, clips: jax.Array, number: int) -> Placed:
@@ -177,7 +177,7 @@ class _Loop:
         # A first collective fails if a peer is 30 s late, so everybody has a batch and a program before it.
         self.job.doing("placing the state", number, long=True)
         state = step.place(state)
-        self.job.meet(number)
+        self.job.sync(number)
         self.job.doing("computing", number, long=True)
         return jax.block_until_ready(step.prime(state, clips, number))
 
@@ -187,7 +187,7 @@ class _Loop:
             recorder = Recorder(self.setup, first_step_seconds, self.options.on_log)
             self.recorder = self.cleanup.enter_context(closing(recorder))
         del self.setup.state
-        self.job.meet(self.setup.done)
+        self.job.sync(self.setup.done)
 
     def _record(self) -> None:
         """Wait for the metrics of the step that is still unrecorded, if any, and check, show and log them."""

@@ -54,7 +54,7 @@ class Job:
         """The signal that this process has received or has heard of, or 0. Processes hear at different times."""
         return self._watchdog.signal
 
-    def meet(self, step: int | None = None) -> None:
+    def sync(self, step: int | None = None) -> None:
         """Wait for the others after a long phase, so that a slow process does not use up the next short deadline."""
         host.barrier(self._start_waiting(step))
 
@@ -131,7 +131,7 @@ def running(
         devices.start()
         _check_folder_is_shared(watchdog, folder, patience)
         yield job
-        job.meet()
+        job.sync()
     except BaseException as error:
         if count == 1:
             raise

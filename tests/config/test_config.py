@@ -68,7 +68,7 @@ def test_an_unknown_preset_lists_the_known():
 
 
 def test_the_manual_names_every_key(request):
-    manual = (request.config.rootpath / "docs" / "configuration.md").read_text()
+    manual = (request.config.rootpath / "docs" / "reference" / "configuration.md").read_text()
     assert not [key for key in flatten(Config().model_dump()) if f"`{key}`" not in manual]
 
 

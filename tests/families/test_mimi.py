@@ -20,7 +20,7 @@ from codec.nn.attention import TransformerLayer
 from codec.nn.kernels import platforms
 from codec.nn.kernels.convolution import conv1d
 from codec.nn.lstm import LSTM
-from tests.support.cases import random_model, real_audio, relative_error, with_forms
+from tests.support.cases import on_platform, random_model, real_audio, relative_error
 from tests.support.paths import STORED
 
 SMALL = MimiConfig(
@@ -123,23 +123,23 @@ MANY_RATES = ManyRates(sample_rate=8000, latent_dim=4, codebooks=2, codebook_siz
 SLOW = pytest.mark.slow
 
 
-@pytest.mark.parametrize("forms", ["cpu", pytest.param("gpu", marks=SLOW)])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=SLOW)])
 @pytest.mark.parametrize("config", [SMALL, pytest.param(MANY_RATES, marks=SLOW)], ids=["mimi", "many_rates"])
-def test_windows_give_the_result_of_one_pass(config, forms):
+def test_windows_give_the_result_of_one_pass(config, platform):
     samples = 630 * config.hop - 7
-    model, audio = with_forms(forms, random_model(config)), speech(config, samples)[0]
+    model, audio = on_platform(platform, random_model(config)), speech(config, samples)[0]
     latents, codes, decoded = one_pass(config, samples)
-    with platforms.forcing(forms):
+    with platforms.forcing(platform):
         np.testing.assert_allclose(model.latents(audio), latents, atol=1e-4 * latents.std())
         np.testing.assert_allclose(model.decode(codec.Encoded(codes, samples)), decoded, atol=1e-4 * decoded.std())
 
 
 @SLOW
-@pytest.mark.parametrize("forms", ["cpu", "gpu"])
-def test_each_clip_of_an_unequal_batch_gets_its_own_result_and_length(forms):
-    model = with_forms(forms, random_model(SMALL))
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_each_clip_of_an_unequal_batch_gets_its_own_result_and_length(platform):
+    model = on_platform(platform, random_model(SMALL))
     clips = [speech(SMALL, samples)[0] for samples in (1, 9, 10, 481, 2555, 3001, 4444)]
-    with platforms.forcing(forms):
+    with platforms.forcing(platform):
         encoded = model.encode(clips)
         for clip, codes, decoded in zip(clips, encoded, model.decode(encoded), strict=True):
             np.testing.assert_array_equal(codes.codes, model.encode(clip).codes)

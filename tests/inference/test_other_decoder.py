@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.support.cases import ARCHITECTURES, random_model, real_audio, relative_error, variant, with_forms
+from tests.support.cases import ARCHITECTURES, on_platform, random_model, real_audio, relative_error, variant
 
 NARROW = variant(ARCHITECTURES["causal"], strides=(4, 5), bandwidths=(6.4,))
 SPECTRAL = variant(NARROW, decoder={"family": "spectral", "sample_rate": 16000, "stride": 40, "width": 8})
@@ -27,7 +27,7 @@ def in_one_pass(config, frames):
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_windows_give_the_audio_of_one_pass(config, platform):
     codes, audio = in_one_pass(config, 700)
-    decoder = with_forms(platform, random_model(config)).engine.decoder
+    decoder = on_platform(platform, random_model(config)).engine.decoder
     assert relative_error(np.concatenate(list(decoder.chunks(np.split(codes.T, [1, 300])))), audio.T) < 1e-5
     assert relative_error(decoder.clips([codes.T] * 5)[4], audio.T) < 1e-5
 

@@ -21,10 +21,10 @@ from tests.inference.test_coding import assert_same_codes
 from tests.support.cases import (
     ARCHITECTURES,
     LIKE_48KHZ,
+    on_platform,
     random_model,
     real_audio,
     relative_error,
-    with_forms,
     write_corpus,
 )
 from tests.support.layouts import assert_same_as_one_device, config_for, on_one_device
@@ -54,7 +54,7 @@ def test_a_batch_of_unequal_clips_gets_the_cpus_codes_and_audio(config):
     clips = [real_audio(config, frames * config.hop + 3, 2)[1] for frames in (600, 330, 200, 0)]
     expected = model.encode(clips, bandwidth)
     with platforms.forcing("gpu"):
-        other = with_forms("gpu", model)
+        other = on_platform("gpu", model)
         encoded, decoded = other.encode(clips, bandwidth), other.decode(expected)
     for actual, wanted, audio in zip(encoded, expected, decoded, strict=True):
         assert_same_codes(actual.codes, wanted.codes)
@@ -79,7 +79,7 @@ def test_short_clips_are_not_padded_to_a_long_one(monkeypatch):
     groups, config = [], ARCHITECTURES["causal"]
     monkeypatch.setattr(whole_pass.WholePass, "_together", lambda _, clips: groups.append(len(clips)) or clips)
     clips = [np.zeros((frames * config.hop, 1)) for frames in [9, 9000, 200, 5000, 70]]
-    with_forms("gpu", random_model(config)).engine.encoder(1).clips(clips)
+    on_platform("gpu", random_model(config)).engine.encoder(1).clips(clips)
     assert groups == [2, 3]
 
 
@@ -90,7 +90,7 @@ def test_a_batch_fits_the_device_and_the_host():
 
     assert [whole_pass.rows_for(resolve("encodec_24khz").model, Device(size)) for size in (1, 12, 60)] == [1, 16, 64]
     recordings = [Recording("", "", 1, seconds, "") for seconds in [3600] + [600] * 4 + [10] * 70]
-    engine = with_forms("gpu", random_model(ARCHITECTURES["causal"])).engine
+    engine = on_platform("gpu", random_model(ARCHITECTURES["causal"])).engine
     assert list(map(len, encoding._groups(recordings, engine))) == [1, 3, 3, 68]
 
 

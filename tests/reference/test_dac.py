@@ -86,7 +86,7 @@ def assert_same_codes(model, latents, ours, theirs):
 
 @torch.no_grad()
 def assert_parity(model, peer, audio):
-    """`audio` is [1, samples] of any length. It goes through the loaded model, with its windows and its CPU forms."""
+    """`audio` is [1, samples] of any length. It goes through the loaded model, with its windows and its CPU kernels."""
     padded = torch.nn.functional.pad(torch.from_numpy(audio), (0, -audio.shape[1] % model.config.hop))
     latents = peer.encoder(padded[None])
     codes = peer.quantizer(latents)[1]

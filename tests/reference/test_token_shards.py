@@ -6,8 +6,8 @@ import pytest
 import codec
 from codec.tokens import parquet
 from tests.support.cases import random_model
+from tests.support.token_folders import write_manifest
 from tests.tokens.test_tokenize import CONFIG
-from tests.tokens.test_tokens import write_manifest
 
 pytestmark = [pytest.mark.reference, pytest.mark.filterwarnings("ignore")]
 

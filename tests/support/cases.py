@@ -79,7 +79,7 @@ def random_model(config, seed=0):
     return codec.Model(config, unflatten_dict(values))
 
 
-def with_forms(name, model):
+def on_platform(name, model):
     """A copy whose engine takes that platform's path. Call it under `platforms.forcing` to get its kernels too."""
     with platforms.forcing(name):
         copy = codec.Model(model.config, model.variables)

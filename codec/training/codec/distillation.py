@@ -76,7 +76,7 @@ def loss(head: Variables, first: Float[Array, "batch frames dim"], target: Float
 def _pooling(frames: int, teacher_frames: int, ratio: float) -> np.ndarray:
     """[frames, teacher_frames] weights of a mean over each frame and half a frame on either side of it.
 
-    `ratio` is a frame's length in the teacher's frames. The Moshi paper found that the mean must look ahead.
+    `ratio` is a frame's length in the teacher's frames. Défossez et al. (2024) found that the mean must look ahead.
     """
     starts, edges = (np.arange(frames)[:, None] - 0.5) * ratio, np.arange(teacher_frames)
     overlaps = np.maximum(np.minimum(starts + 2 * ratio, edges + 1) - np.maximum(starts, edges), 0)

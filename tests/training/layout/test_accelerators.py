@@ -25,7 +25,7 @@ from parallel import Context
 from parallel.runtime import gpus
 from tests.bitstream.test_entropy import random_params
 from tests.support import torch_files
-from tests.support.cases import LIKE_24KHZ, LIKE_48KHZ, SPEECH, random_model, real_audio, with_forms
+from tests.support.cases import LIKE_24KHZ, LIKE_48KHZ, SPEECH, on_platform, random_model, real_audio
 from tests.support.layouts import config_for
 
 PLATFORMS = ["cuda", "tpu"]
@@ -76,7 +76,7 @@ def test_the_module_and_the_language_models_encoder_make_codes_at_full_precision
 
 @pytest.mark.parametrize("config", [LIKE_24KHZ, LIKE_48KHZ], ids=["24", "48"])
 def test_the_coder_lowers_at_full_precision(config):
-    model = with_forms("gpu", random_model(config))
+    model = on_platform("gpu", random_model(config))
     (encoder,), (decoder,) = model.engine.encoder(8).runners, model.engine.decoder.runners
     lengths, spans, codes = np.array([48], np.int32), np.array([[0, 1]], np.int32), np.zeros((1, 48, 8), np.int32)
     calls = [
