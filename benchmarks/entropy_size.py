@@ -38,7 +38,7 @@ def main(run: Path, *unseen: str) -> None:
     codes = [item.codes.T for item in model.encode(recordings, model.bandwidths[-1])]
     for bandwidth in model.bandwidths:
         used = config.model.codebooks_at(bandwidth)
-        bits = bits_a_code(config, trained.params, codes, used)
+        bits = {"language model": bits_a_code(config, trained.params, codes, used)}
         bits["fixed frequencies"] = fixed[np.arange(used), np.concatenate(codes)[:, :used]].mean()
         plain, coded = (
             sum(len(model.compress(audio, bandwidth, lm=lm)) for audio in recordings) for lm in (False, True)

@@ -51,11 +51,5 @@ def fingerprint(config: ModelConfig, variables: Variables) -> Fingerprint:
 
 def meta_name(config: ModelConfig) -> str | None:
     """The name of Meta's model with this architecture."""
-    return next(
-        (
-            name
-            for name in META_NAMES
-            if resolve_model(name).model_copy(update={"bandwidths": config.bandwidths}) == config
-        ),
-        None,
-    )
+    models = {name: resolve_model(name).model_copy(update={"bandwidths": config.bandwidths}) for name in META_NAMES}
+    return next((name for name, model in models.items() if model == config), None)

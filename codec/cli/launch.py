@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from codec import outputs
 from codec.cli import runtime
 from codec.errors import CodecError
 from codec.nn.kernels import platforms
-from codec.runs.folder import COMPILED, check_not_a_file
+from codec.runs.folder import COMPILED
 from parallel import ParallelError
 from parallel.runtime import cluster
 from parallel.runtime.job import Job, running
@@ -22,7 +23,7 @@ def job(folder: Path, timeout_seconds: float, flags: tuple[str | None, int | Non
     to wait until the processes have joined: do it inside the block.
     """
     platforms.forced()  # A wrong value is refused before the others depend on this process.
-    check_not_a_file(folder)
+    outputs.check_folder(folder, "--out", {})
     try:
         others = flags and cluster.detect(*flags)
         runtime.cache_compilations((folder / COMPILED).absolute() if others else None)

@@ -1,13 +1,14 @@
 """Reading a clip, and drawing random ones with their augmentation."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from codec.audio.decoders.blocks import between
 from codec.audio.reading import conform, fit
 from codec.config.run import DataConfig
 from codec.data import augmentation
@@ -33,16 +34,8 @@ def read_clip(
     margin = 0 if ratio == 1 else round(context * recording.sample_rate)
     lead = min(margin, start)
     wanted = lead + math.ceil(samples * ratio) + margin
-
-    def needed(blocks: Iterator[np.ndarray], left: int) -> Iterator[np.ndarray]:
-        for block in blocks:
-            yield block[:left]
-            left -= len(block)
-            if left <= 0:
-                return
-
     with closing(recording.blocks(start - lead, wanted)) as blocks:
-        audio = conform(needed(blocks, wanted), recording.sample_rate, sample_rate, channels, recording.path)
+        audio = conform(between(blocks, 0, wanted), recording.sample_rate, sample_rate, channels, recording.path)
         return np.concatenate(list(audio))[round(lead / ratio) :][:samples]
 
 

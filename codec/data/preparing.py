@@ -10,6 +10,7 @@ import numpy as np
 
 from codec import files, optional, outputs
 from codec.audio.limiter import limited
+from codec.audio.pcm import to_integers
 from codec.audio.reading import conform, cut
 from codec.data.corpus import Corpus, Recording
 from codec.data.sources.shards.tfds import PREPARED_NAME, PREPARED_VERSION
@@ -90,9 +91,8 @@ def _records_of(item: Recording, rate: int, channels: int | None) -> Iterator[di
     size = RECORD_SECONDS * rate
     blocks = limited(conform(item.blocks(), item.sample_rate, rate, channels, item.path), rate)
     for index, piece in enumerate(cut(blocks, size, size)):
-        samples = np.clip(np.round(piece * 2**15), -(2**15), 2**15 - 1).astype(np.int16)
         yield {
-            "audio": samples.ravel(),
+            "audio": to_integers(piece).ravel(),
             "file": os.fsencode(item.name),
             "identity": item.identity,
             "whole_identity": item.whole_identity,

@@ -10,7 +10,7 @@ from typing import IO, Self
 
 import numpy as np
 
-from codec.audio.decoders import AUDIO_SUFFIXES
+from codec.audio.decoders import audio_stem
 from codec.data.clips import Excerpt, spread
 from codec.data.corpus import Recording
 from codec.errors import CodecError
@@ -42,23 +42,17 @@ def is_whole(excerpt: Excerpt) -> bool:
     return excerpt.start == 0 and excerpt.seconds >= excerpt.recording.seconds
 
 
-def stem(name: str) -> str:
-    """The name without an audio extension. Any other dot is a part of the name."""
-    start, dot, extension = name.rpartition(".")
-    return start if start and (dot + extension).lower() in AUDIO_SUFFIXES else name
-
-
 class FileNames:
     """Gives each clip of a source a file name of its own, such as `talk.wav` or `talk#10-20.wav`."""
 
     def __init__(self, recordings: Sequence[Recording]) -> None:
-        self._stems = Counter(stem(recording.name).casefold() for recording in recordings)
+        self._stems = Counter(audio_stem(recording.name).casefold() for recording in recordings)
         self._names = Counter(recording.name.casefold() for recording in recordings)
 
     def of(self, excerpt: Excerpt) -> str:
         name = excerpt.recording.name
-        if self._stems[stem(name).casefold()] == 1:
-            name = stem(name)
+        if self._stems[audio_stem(name).casefold()] == 1:
+            name = audio_stem(name)
         elif self._names[name.casefold()] > 1:
             name += f"#{excerpt.recording.identity}"
         if not is_whole(excerpt):

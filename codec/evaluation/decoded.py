@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from codec.audio.decoders import is_audio_name
+from codec.audio.decoders import audio_stem, is_audio_name
 from codec.audio.reading import fit, resample
 from codec.data.clips import Excerpt, read_clip
 from codec.data.corpus import Recording
@@ -19,7 +19,7 @@ from codec.data.segments import Segment
 from codec.data.sources.walking import files_in
 from codec.errors import CodecError, CodecWarning
 from codec.evaluation import alignment, saving
-from codec.evaluation.clips import AudioFormat, FileNames, formats_of, stem
+from codec.evaluation.clips import AudioFormat, FileNames, formats_of
 
 _LENGTH_TOLERANCE_SECONDS = 1.0
 _CLIP_SPAN = re.compile(r"#\d+-\d+$")
@@ -70,7 +70,7 @@ class DecodedFolder:
         self._all = found.recordings
         self._by_stem: dict[str, list[Recording]] = defaultdict(list)
         for file in found.recordings:
-            self._by_stem[stem(file.name)].append(file)
+            self._by_stem[audio_stem(file.name)].append(file)
         self._owners: dict[str, set[str]] = defaultdict(set)
         """The source's recordings that go by each name. A name that several share matches none."""
         in_use = {*self._by_stem, *(_CLIP_SPAN.sub("", name) for name in self._by_stem)}
@@ -82,10 +82,10 @@ class DecodedFolder:
     def find(self, excerpt: Excerpt) -> Match | None:
         """A file of the clip itself, or else of its recording, or of the recording that its segment is cut from."""
         recording = excerpt.recording
-        if file := self._called(stem(self._file_names.of(excerpt))):
+        if file := self._called(audio_stem(self._file_names.of(excerpt))):
             return Match(file, 0, min(excerpt.seconds, recording.seconds - excerpt.start))
         whole_name = self._file_names.of(Excerpt(recording, 0, recording.seconds))
-        if file := self._called(stem(whole_name)):
+        if file := self._called(audio_stem(whole_name)):
             return Match(file, excerpt.start, recording.seconds)
         for holder in _holders(recording):
             for name in _names(holder):
@@ -112,7 +112,7 @@ class DecodedFolder:
             first = missing[0]
             sentences = [
                 f"{self.path} has no audio for {len(missing):,} of the {len(excerpts):,} clips.",
-                f"The first is {first}, which needs {stem(first.recording.name)} with any audio extension.",
+                f"The first is {first}, which needs {audio_stem(first.recording.name)} with any audio extension.",
                 unmatched,
                 f"A file there cannot be read: {self._unreadable[0]}" if self._unreadable else "",
                 "Give the source, --whole and --clips with which it was saved." if self._saved else "",
@@ -156,7 +156,9 @@ class DecodedFolder:
         return found[0] if found else None
 
     def _is_of_source(self, file: Recording) -> bool:
-        return any(self._owners.get(name) for name in (stem(file.name), _CLIP_SPAN.sub("", stem(file.name))))
+        return any(
+            self._owners.get(name) for name in (audio_stem(file.name), _CLIP_SPAN.sub("", audio_stem(file.name)))
+        )
 
 
 def _stretch(file: Recording, start: float, length: int, channels: int) -> np.ndarray:
@@ -186,4 +188,4 @@ def _names(recording: Recording) -> Iterator[str]:
         parts = Path(path).parts
         for first in range(len(parts)):
             yield (name := "/".join(parts[first:]))
-            yield stem(name)
+            yield audio_stem(name)

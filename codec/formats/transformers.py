@@ -16,7 +16,8 @@ from codec.formats.weights import prefixes, read_folder, write_safetensors
 
 KIND = "transformers model"
 Settings = dict[str, Any]
-"""The content of a config.json, or of a feature extractor's."""
+"""The content of a config.json."""
+_EXTRACTOR_KEYS = ("sampling_rate", "hop_length", "chunk_length_s", "overlap")
 _HOSTS = {"audio_encoder": "audio_encoder.", "audio_encoder_config": "audio_encoder.", "codec_config": "codec_model."}
 """Where larger models, such as MusicGen, Bark and CSM, keep their codec's config, and its tensors."""
 _USAGE = """from transformers import AutoFeatureExtractor, AutoModel
@@ -36,8 +37,9 @@ class ModelType:
     """As a `Reader`'s."""
     read: Callable[[Settings, Tensors, Folder], Imported]
     limits: Limits
-    export: Callable[[Any], tuple[Settings, Settings, Tensors]]
-    """From a `Storable` within those limits to its config, its feature extractor's config and its tensors."""
+    export: Callable[[Any], tuple[Settings, Tensors]]
+    """From a `Storable` within those limits to its config and its tensors."""
+    extractor: str = "EncodecFeatureExtractor"
 
 
 def knows_names(names: Collection[str]) -> bool:
@@ -85,7 +87,10 @@ def write(model: Storable, folder: Path) -> None:
         raise CodecError(refusal("transformers", model.config, f"of the family {model.config.family}"))
     if reason := obstacle(model.config):
         raise CodecError(reason)
-    settings, extractor, stored = own.export(model)
+    settings, stored = own.export(model)
+    settings |= {"model_type": own.names[0], "architectures": [f"{own.names[0].title()}Model"]}
+    extractor = {"feature_extractor_type": own.extractor, "feature_size": model.config.channels}
+    extractor |= {key: settings[key] for key in _EXTRACTOR_KEYS if key in settings}
     with files.new_folder(folder) as draft:
         (draft / "config.json").write_text(json.dumps(settings, indent=2) + "\n")
         (draft / "preprocessor_config.json").write_text(json.dumps(extractor, indent=2) + "\n")

@@ -2,10 +2,9 @@
 
 import tempfile
 from collections.abc import Iterable, Iterator
-from itertools import islice
-from typing import TypeVar
 
 import numpy as np
+from more_itertools import chunked
 
 from codec.audio.decoders import BLOCK
 from codec.audio.reading import Counted, cut
@@ -13,13 +12,11 @@ from codec.bitstream.encoded import Segment, overlap_add
 from codec.inference.engine import Engine
 from codec.nn import loudness
 
-Item = TypeVar("Item")
-
 
 def encode(engine: Engine, blocks: Iterable[np.ndarray], codebooks: int) -> Iterator[Segment]:
     config, encoder = engine.config, engine.encoder(codebooks)
     if config.segment_length and config.segment_stride:
-        for group in _groups(cut(blocks, config.segment_length, config.segment_stride), engine.rows):
+        for group in chunked(cut(blocks, config.segment_length, config.segment_stride), engine.rows):
             scales, scaled = zip(*(loudness.normalised(piece, config.loudness_scale) for piece in group), strict=True)
             yield from (Segment(scale, [codes]) for scale, codes in zip(scales, encoder.clips(scaled), strict=True))
     elif config.loudness_scale:
@@ -53,10 +50,6 @@ def _decoded(engine: Engine, segments: Iterable[Segment]) -> Iterator[np.ndarray
         for scale, codes in segments:
             yield from (block * (1 if scale is None else scale) for block in engine.decoder.chunks(codes))
         return
-    for group in _groups(((scale, np.concatenate(list(codes))) for scale, codes in segments), engine.rows):
+    for group in chunked(((scale, np.concatenate(list(codes))) for scale, codes in segments), engine.rows):
         for (scale, _), audio in zip(group, engine.decoder.clips([codes for _, codes in group]), strict=True):
             yield audio * (1 if scale is None else scale)
-
-
-def _groups(items: Iterator[Item], size: int) -> Iterator[list[Item]]:
-    return iter(lambda: list(islice(items, size)), [])

@@ -1,7 +1,5 @@
 """The losses that compare decoded audio with the original. Each is a mean over examples, in at least float32."""
 
-from collections.abc import Sequence
-
 import jax.numpy as jnp
 from jaxtyping import Array
 from pydantic import PositiveFloat
@@ -28,23 +26,19 @@ class MelLoss(Loss):
     """The factor on the logarithm's squared error wherever the decoded audio has more power than the original."""
 
     def __call__(self, decoded: Audio, original: Audio) -> Scalar:
-        return mel(decoded, original, self.sample_rate, self.windows, self.excess)
+        """L1 on mel power plus the squared error of its logarithm, averaged over both and over window sizes."""
+        total = jnp.zeros((), decoded.dtype)
+        for window in self.windows:
+            a, b = (_mel_power(audio, self.sample_rate, window) for audio in (decoded, original))
+            error = jnp.log10(MEL_FLOOR + a) - jnp.log10(MEL_FLOOR + b)
+            total += l1(a, b) + jnp.mean(jnp.where(error > 0, self.excess, 1) * jnp.square(error))
+        return total / (2 * len(self.windows))
 
 
 def l1(a: Array, b: Array) -> Scalar:
     difference = upcast(a) - upcast(b)
     # jnp.abs has slope 1 at zero, which would push on silence that is already right.
     return jnp.mean(difference * jnp.sign(difference))
-
-
-def mel(decoded: Audio, original: Audio, sample_rate: int, windows: Sequence[int], excess: float = 1.0) -> Scalar:
-    """L1 on mel power plus the squared error of its logarithm, averaged over both and over window sizes."""
-    total = jnp.zeros((), decoded.dtype)
-    for window in windows:
-        a, b = (_mel_power(audio, sample_rate, window) for audio in (decoded, original))
-        error = jnp.log10(MEL_FLOOR + a) - jnp.log10(MEL_FLOOR + b)
-        total += l1(a, b) + jnp.mean(jnp.where(error > 0, excess, 1) * jnp.square(error))
-    return total / (2 * len(windows))
 
 
 def _mel_power(audio: Audio, sample_rate: int, window: int) -> Array:

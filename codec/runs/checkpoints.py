@@ -7,24 +7,26 @@ import json
 import re
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import safetensors.numpy
+from more_itertools import constrained_batches
 
 from codec import files
 from codec.errors import CodecError, LaterVersion
+from codec.runs import checkpoints_1
 from codec.runs.folder import steps_in
 
 FORMAT, VERSION = "encodec-jax checkpoint", 2
 INDEX = "checkpoint.json"
-_MOST_PARTS, _LEAST_PART_BYTES = 16, 1 << 27
+_PARTS, _PART_BYTES = 16, 1 << 27
 """A part is copied in memory on its way to and from the disk, so a large state has several."""
 _MOMENTS_THAT_FREEZE = r"generator_optimizer\..*\.(mu|nu)\.(encoder|quantizer)\."
-_ORBAX_INDEX, _ORBAX_DRAFTS = "_CHECKPOINT_METADATA", "*.orbax-checkpoint-tmp*"
+_VERSION_1_DRAFTS = "*.orbax-checkpoint-tmp*"
 
 
 def named_leaves(tree: Any) -> dict[str, Any]:
@@ -46,7 +48,7 @@ class Checkpoints:
         try:
             self.folder.mkdir(exist_ok=True)
             files.remove_drafts(self.folder)
-            for draft in self.folder.glob(_ORBAX_DRAFTS):
+            for draft in self.folder.glob(_VERSION_1_DRAFTS):
                 shutil.rmtree(draft)
             with files.new_folder(self.folder / str(step)) as draft:
                 _write(named_leaves(state), draft)
@@ -104,11 +106,7 @@ class Checkpoints:
         """The leaves by name."""
         path = self.folder / str(step)
         try:
-            if (path / _ORBAX_INDEX).exists():
-                from codec.runs import checkpoints_1  # Orbax takes a second to import.
-
-                return checkpoints_1.read(path)
-            return _read(path)
+            return checkpoints_1.read(path) if (path / checkpoints_1.INDEX).exists() else _read(path)
         except LaterVersion:
             raise
         except (FileNotFoundError, NotADirectoryError) as error:
@@ -124,25 +122,14 @@ class Checkpoints:
 
 
 def _write(leaves: dict[str, Any], folder: Path) -> None:
-    checksums = []
-    for number, part in enumerate(_parts(leaves)):
-        content = safetensors.numpy.save(part)
+    checksums, part_bytes = [], max(_PART_BYTES, sum(leaf.nbytes for leaf in leaves.values()) // _PARTS)
+    parts = constrained_batches(leaves, part_bytes, get_len=lambda name: leaves[name].nbytes, strict=False)
+    for number, names in enumerate(parts):
+        # safetensors ignores strides.
+        content = safetensors.numpy.save({name: np.asarray(leaves[name], order="C") for name in names})
         (folder / _part_name(number)).write_bytes(content)
         checksums.append(zlib.crc32(content))
     (folder / INDEX).write_text(json.dumps({"format": FORMAT, "version": VERSION, "checksums": checksums}) + "\n")
-
-
-def _parts(leaves: dict[str, Any]) -> Iterator[dict[str, np.ndarray]]:
-    """At most `_MOST_PARTS` groups of leaves, and a last one with what they leave over."""
-    enough = max(_LEAST_PART_BYTES, sum(leaf.nbytes for leaf in leaves.values()) / _MOST_PARTS)
-    part, size = {}, 0
-    for name, leaf in leaves.items():
-        if size >= enough:
-            yield part
-            part, size = {}, 0
-        part[name] = np.asarray(leaf, order="C")  # safetensors ignores strides.
-        size += leaf.nbytes
-    yield part
 
 
 def _part_name(number: int) -> str:

@@ -124,11 +124,6 @@ def local_path(out: str) -> Path:
     return Path(out).expanduser()
 
 
-def check_not_a_file(out: Path) -> None:
-    if out.exists() and not out.is_dir():
-        raise CodecError(f"{out} is a file. --out needs a folder.")
-
-
 def for_training(out: str) -> Run:
     """The run at `out`, or the place for a new one."""
     run = Run(local_path(out))

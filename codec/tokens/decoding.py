@@ -1,7 +1,6 @@
 """From a token folder, or from a bare array of codes, to a new folder of WAV files."""
 
 import itertools
-import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from more_itertools import constrained_batches
 
 from codec import files, outputs
 from codec.audio import writing
-from codec.audio.decoders import is_audio_name
+from codec.audio.decoders import audio_stem
 from codec.bitstream.encoded import Encoded, Segment, segment_frames
 from codec.data.sources.token_folders import owner_of
 from codec.errors import CodecError, CodecWarning
@@ -41,7 +41,7 @@ def from_folder(tokens: Tokens, model: Model) -> Work:
     model = _writer(tokens.folder, model)
     stems, samples = Counter[str](), 0
     for row in tokens.rows():
-        stems[_stem(row["name"]).casefold()] += 1
+        stems[audio_stem(row["name"]).casefold()] += 1
         samples += row["length"]
 
     def recordings() -> Iterator[tuple[str, Encoded]]:
@@ -49,7 +49,7 @@ def from_folder(tokens: Tokens, model: Model) -> Work:
             row, codes = tokens.read(number)
             name, scales = row["name"], row.get("scales")
             # With a.flac beside a.wav, the first keeps its ending.
-            stem = _stem(name) if stems[_stem(name).casefold()] == 1 else name.removesuffix(".wav")
+            stem = audio_stem(name) if stems[audio_stem(name).casefold()] == 1 else name.removesuffix(".wav")
             try:
                 encoded = Encoded(codes, row["length"], None if scales is None else np.array(scales, np.float32))
                 _check(model, encoded)
@@ -93,7 +93,7 @@ def from_array(path: Path, model: Model, earlier: Sequence[str]) -> Work:
     except CodecError as error:
         raise CodecError(f"{path}: {error} Remove any padding or special tokens, and check -m.") from None
     stems = [path.stem] if len(batch) == 1 else [f"{path.stem}-{number}" for number in range(len(batch))]
-    paths = [names.path_for(_stem(stem), ".wav") for stem in stems]
+    paths = [names.path_for(audio_stem(stem), ".wav") for stem in stems]
     return Work(model, sum(item.length for item in encoded), zip(paths, encoded, strict=True))
 
 
@@ -159,25 +159,16 @@ def _decoded(
     model: Model, recordings: Iterable[tuple[str, Encoded]]
 ) -> Iterator[tuple[str, int, Iterable[np.ndarray]]]:
     """Yield each recording's path, its length, and its audio in [samples, channels] blocks."""
-    for group in _groups(recordings, _BATCHED_SECONDS * model.sample_rate):
+    most_samples = _BATCHED_SECONDS * model.sample_rate
+    for group in constrained_batches(
+        recordings, most_samples, _BATCHED_CLIPS, lambda pair: pair[1].length, strict=False
+    ):
         if len(group) == 1 and group[0][1].length:
             ((name, encoded),) = group
             yield name, encoded.length, model.decode_segments(_segments(model, encoded), encoded.length)
             continue
         for (name, encoded), audio in zip(group, model.decode([encoded for _, encoded in group]), strict=True):
             yield name, encoded.length, [audio.T]
-
-
-def _groups(recordings: Iterable[tuple[str, Encoded]], most_samples: int) -> Iterator[list[tuple[str, Encoded]]]:
-    group, samples = [], 0
-    for name, encoded in recordings:
-        if group and (samples + encoded.length > most_samples or len(group) == _BATCHED_CLIPS):
-            yield group
-            group, samples = [], 0
-        group.append((name, encoded))
-        samples += encoded.length
-    if group:
-        yield group
 
 
 def _segments(model: Model, encoded: Encoded) -> Iterator[Segment]:
@@ -191,11 +182,6 @@ def _segments(model: Model, encoded: Encoded) -> Iterator[Segment]:
 def _blocks(codes: np.ndarray) -> Iterator[np.ndarray]:
     for start in range(0, codes.shape[1], _BLOCK_FRAMES):
         yield np.ascontiguousarray(codes[:, start : start + _BLOCK_FRAMES].T, np.int32)
-
-
-def _stem(name: str) -> str:
-    """Return the name without an audio file's ending. The dots in the id of an utterance stay."""
-    return os.path.splitext(name)[0] if is_audio_name(name) else name
 
 
 def _free_path(path: Path) -> Path:

@@ -3,16 +3,18 @@
 import bisect
 import itertools
 import json
+import math
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from more_itertools import constrained_batches
 
 from codec import files
 from codec.data.sources.token_folders import REMOVED_SHARDS, SHARDS
@@ -57,16 +59,9 @@ class Store:
             self._first_new = number + 1
 
     def parts(self, seconds: Sequence[float], corpus_seconds: float, corpus_size: int) -> Iterator[int]:
-        most_seconds = np.clip(corpus_seconds / _SHARDS_WANTED, *_SHARD_SECONDS)
-        most_rows = np.clip(corpus_size // _SHARDS_WANTED, *_SHARD_ROWS)
-        rows, total = 0, 0.0
-        for length in seconds:
-            rows, total = rows + 1, total + length
-            if rows >= most_rows or total >= most_seconds:
-                yield rows
-                rows, total = 0, 0.0
-        if rows:
-            yield rows
+        most_seconds = int(np.clip(corpus_seconds / _SHARDS_WANTED, *_SHARD_SECONDS))
+        most_rows = int(np.clip(corpus_size // _SHARDS_WANTED, *_SHARD_ROWS))
+        return map(len, constrained_batches(seconds, most_seconds, most_rows, math.ceil, strict=False))
 
     def place(self, table: Table, name: str, earlier: Row | None, part: int) -> Row:
         return {"shard": self._first_new + part}
@@ -148,16 +143,12 @@ class Reader:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._open, self._lock = OrderedDict[int, _OpenShard](), threading.Lock()
+        self._opened = lru_cache(_OPEN_SHARDS)(_OpenShard)
 
     def read(self, number: int) -> Coded:
         index = bisect.bisect_right(self._starts, number) - 1
         path, start = self._paths[index], self._starts[index]
-        with self._lock:
-            shard = self._open.pop(index, None) or _OpenShard(path)
-            self._open[index] = shard
-            if len(self._open) > _OPEN_SHARDS:
-                self._open.popitem(last=False)
+        shard = self._opened(path)
         if shard.starts[-1] != self._starts[index + 1] - start:
             raise CodecError(f"{path} has changed since it was opened. Open the tokens again.")
         return shard.read(number - start)
@@ -201,7 +192,8 @@ def _read_rows(path: Path) -> Iterator[Row]:
 
 def _write_shard(path: Path, coded: Iterable[Coded], drafts: Path) -> None:
     """Replace the file by one that holds `coded`, or remove it if that is empty."""
-    groups = map(_as_table, _row_groups(coded))
+    row_groups = constrained_batches(coded, _GROUP_CODES, _GROUP_ROWS, lambda item: item[1].size, strict=False)
+    groups = map(_as_table, row_groups)
     if (first := next(groups, None)) is None:
         path.unlink(missing_ok=True)
         return
@@ -212,19 +204,7 @@ def _write_shard(path: Path, coded: Iterable[Coded], drafts: Path) -> None:
             writer.write_table(group)
 
 
-def _row_groups(coded: Iterable[Coded]) -> Iterator[list[Coded]]:
-    group, size = [], 0
-    for row, codes in coded:
-        group.append((row, codes))
-        size += codes.size
-        if size >= _GROUP_CODES or len(group) >= _GROUP_ROWS:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
-
-
-def _as_table(group: list[Coded]) -> pa.Table:
+def _as_table(group: Sequence[Coded]) -> pa.Table:
     schema = pa.schema(_COLUMNS | {"origin": pa.string()})
     table = pa.Table.from_pylist([_to_columns(row) for row, _ in group], schema)
     kind = pa.list_(pa.list_(pa.from_numpy_dtype(group[0][1].dtype)))

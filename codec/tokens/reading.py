@@ -14,7 +14,7 @@ from codec.bitstream.encoded import Encoded
 from codec.errors import CodecError, CodecWarning
 from codec.tokens.header import Coded, Row, missing_shards, read_header
 from codec.tokens.places import Places
-from codec.tokens.storage import reader_for
+from codec.tokens.storage import Reader, module_for
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,7 +53,7 @@ class Tokens:
         self.frame_rate: float = header["sample_rate"] / header["hop"]
         if missing := missing_shards(self.folder, header):
             raise CodecError(f"{folder} lacks {missing}. Restore what is missing, or run `codec tokenize` again.")
-        self._reader = reader_for(self.folder, header["layout"])
+        self._reader: Reader = module_for(header["layout"]).Reader(self.folder)
         self._places = Places()
         if not header["finished"]:
             message = f"{folder} lacks recordings, since `codec tokenize` has not finished. The same command resumes."

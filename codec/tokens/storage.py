@@ -1,6 +1,7 @@
 """The two ways in which a token folder stores rows and codes: as arrays, or in parquet shards."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -42,20 +43,6 @@ class Reader(Protocol):
         """Yield every row in order, without reading any codes."""
 
 
-def store_for(folder: Path, layout: str) -> Store:
-    return _module(layout).Store(folder)
-
-
-def reader_for(folder: Path, layout: str) -> Reader:
-    return _module(layout).Reader(folder)
-
-
-def _module(layout: str) -> Any:
-    # Importing pyarrow takes time and memory that a folder of arrays need not pay.
-    if layout == NPY:
-        from codec.tokens import npy
-
-        return npy
-    from codec.tokens import parquet
-
-    return parquet
+def module_for(layout: str) -> Any:
+    """The layout's module, with its `Store` and `Reader`. A folder of arrays is spared importing pyarrow."""
+    return import_module("codec.tokens.npy" if layout == NPY else "codec.tokens.parquet")

@@ -27,7 +27,7 @@ from codec.tokens import encoding, places, version_1
 from codec.tokens.header import Coded, Row, layout_for, missing_shards, model_for, read_header, write_header
 from codec.tokens.index import Index, description
 from codec.tokens.names import as_bytes
-from codec.tokens.storage import Store, store_for
+from codec.tokens.storage import Store, module_for
 from codec.tokens.table import Table, temporary_table
 from parallel.runtime import host
 from parallel.runtime.job import Job
@@ -67,7 +67,7 @@ class Tokenizing:
 
     def run(self, progress: Callable[[float, float], None]) -> Summary | None:
         """Return the summary in the first process. `progress` is told this process's seconds done, and in all."""
-        job, store = self.job, store_for(self.folder, self.layout)
+        job, store = self.job, module_for(self.layout).Store(self.folder)
         job.agree(self._facts())
         if not job.leads:
             job.doing("waiting for the plan", long=True)

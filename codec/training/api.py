@@ -13,7 +13,7 @@ from codec.errors import CodecError, CodecWarning
 from codec.inference.model import Model
 from codec.losses.objective import OwnLosses
 from codec.runs.folder import Run
-from codec.training import arguments, loop, side_effects
+from codec.training import arguments, loop
 from codec.training.arguments import Audio, PathOrName
 from codec.training.interruption import Interruption
 from codec.training.recorder import OnLog
@@ -66,10 +66,8 @@ def train(
     options = loop.Options(
         on_log=None if on_log is None else interruption.guard(on_log), stop_requests=interruption.stop_requests
     )
-    with side_effects.contained():
-        stopped_by = train_run(request, run, _job_of_this_program, options)
-        interruption.pass_on(stopped_by)
-        return loading.load(run.path)
+    interruption.pass_on(train_run(request, run, _job_of_this_program, options))
+    return loading.load(run.path)
 
 
 def train_run(request: Request, run: Run, start_job: StartJob, options: loop.Options) -> int:

@@ -1,13 +1,10 @@
 """Stopping a run that is a part of somebody's program: it saves first, and then the program gets the exception."""
 
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager
 
 from codec.training.recorder import OnLog
-from parallel.runtime.signals import StopRequest
+from parallel.runtime.signals import StopRequest, stop_requests
 
 
 class Interruption:
@@ -17,21 +14,9 @@ class Interruption:
         self._request = StopRequest()
         self._error: BaseException | None = None
 
-    @contextmanager
-    def stop_requests(self) -> Iterator[StopRequest]:
+    def stop_requests(self) -> AbstractContextManager[StopRequest]:
         """A second Ctrl-C raises KeyboardInterrupt at once. It must not end the process, as it does for a command."""
-
-        def receive(number: int, _: Any) -> None:
-            if self._request.signal and number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self._request.signal = number
-
-        previous = {number: signal.signal(number, receive) for number in _signals_to_handle()}
-        try:
-            yield self._request
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        return stop_requests(self._request, signal.default_int_handler)
 
     def guard(self, on_log: OnLog) -> OnLog:
         """`on_log`, whose exception asks the run to stop. It is not called again after that."""
@@ -60,11 +45,3 @@ class Interruption:
             raise self._error
         if received:
             raise KeyboardInterrupt
-
-
-def _signals_to_handle() -> list[int]:
-    """Only the main thread may set handlers. An ignored signal stays so, and a C handler could not be put back."""
-    if threading.current_thread() is not threading.main_thread():
-        return []
-    stopping = (signal.SIGINT, signal.SIGTERM)
-    return [number for number in stopping if signal.getsignal(number) not in (signal.SIG_IGN, None)]

@@ -46,9 +46,7 @@ class Request:
         if out is None and (named := self._named_run()):
             return named
         default = f"{Path(self.init).stem}-finetuned" if self.init else Path(self.recipe or "demo").stem
-        run = folder.for_training(out or f"runs/{default}")
-        folder.check_not_a_file(run.path)
-        return run
+        return folder.for_training(out or f"runs/{default}")
 
     def timeout_seconds(self, run: Run) -> float:
         """The value of `mesh.timeout_seconds`, which the processes need before they join.

@@ -2,22 +2,12 @@
 
 import difflib
 import math
-from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise, product
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from parallel.errors import ParallelError
 from parallel.pipeline.costs import FLOPS_PER_BYTE, Cost, work_of
-from parallel.pipeline.schedule import Schedule
 
-MICROBATCHES_PER_STAGE = 4
-"""Cuts are judged with this many microbatches for each stage, so that they do not depend on the real number.
-
-With fewer, a cut that shortens the pipeline's start can win although it overloads one stage for the rest of the step.
-"""
-INTERLEAVED_MICROBATCHES_PER_STAGE = 2
-"""The same for an interleaved pipeline, whose purpose is to idle less with few microbatches."""
-LEAST_GAIN = 0.002
-"""A cut is moved only if that saves this share of the time."""
 HEAVY_BYTES = 128e6
 """A stage with more weights than this is worth making lighter."""
 WEIGHT_ALLOWANCE = 0.06
@@ -27,12 +17,8 @@ LEAST_RELIEF = 0.2
 
 
 def automatic(costs: Sequence[Cost], stages: int, chunks: int) -> list[range]:
-    """Return the range of blocks of each of `chunks` chunks, for a short step.
-
-    Even chunks are only the start, since the step's length depends on which of them share a stage, and which a tick.
-    """
-    per_stage = MICROBATCHES_PER_STAGE if chunks == stages else INTERLEAVED_MICROBATCHES_PER_STAGE
-    ranges = _quickest(costs, balanced(costs, chunks), Schedule(stages, chunks, per_stage * stages))
+    """Return the range of blocks of each of `chunks` chunks, which cost about the same."""
+    ranges = balanced(costs, chunks)
     return _lightened(costs, ranges) if chunks == stages else ranges
 
 
@@ -71,32 +57,6 @@ def balanced(costs: Sequence[Cost], stages: int, weight_limit: float = math.inf)
     busiest, _ = best_split(max)
     _, edges = best_split(lambda score, cost: score + cost**2 if cost <= busiest else math.inf)
     return _ranges(edges)
-
-
-def _quickest(costs: Sequence[Cost], ranges: list[range], schedule: Schedule) -> list[range]:
-    """Move cuts for as long as that shortens the schedule."""
-
-    def duration(ranges: list[range]) -> float:
-        return schedule.duration(work_of(costs, ranges))
-
-    while True:
-        best = min(_neighbours(ranges), key=duration, default=ranges)
-        if duration(best) >= (1 - LEAST_GAIN) * duration(ranges):
-            return ranges
-        ranges = best
-
-
-def _neighbours(ranges: Sequence[range]) -> Iterator[list[range]]:
-    """Yield the partitions in which one cut has moved anywhere, or several adjacent cuts by one block."""
-    edges = [*(part.start for part in ranges), ranges[-1].stop]
-    for first in range(1, len(ranges)):
-        for edge in range(edges[-1]):
-            if edge not in edges:
-                yield _ranges(sorted([*edges[:first], edge, *edges[first + 1 :]]))
-        for stop, shift in product(range(first + 2, len(edges)), (-1, 1)):
-            shifted = _ranges([*edges[:first], *(edge + shift for edge in edges[first:stop]), *edges[stop:]])
-            if all(shifted):
-                yield shifted
 
 
 def _lightened(costs: Sequence[Cost], ranges: list[range]) -> list[range]:

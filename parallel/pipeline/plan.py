@@ -33,18 +33,12 @@ class Plan:
     @property
     def stages(self) -> list[StagePlan]:
         """What each stage holds and does, in all its chunks together."""
-        stages = []
-        for stage in range(self.schedule.stages):
-            own = self.schedule.chunks_of(stage)
-            stages.append(
-                StagePlan(
-                    [name for chunk in own for name in self.chunks[chunk]],
-                    sum(self.work.forward[chunk] for chunk in own),
-                    sum(self.work.backward[chunk] for chunk in own),
-                    sum(self.weight_bytes[chunk] for chunk in own),
-                )
-            )
-        return stages
+        return [self._stage(self.schedule.chunks_of(stage)) for stage in range(self.schedule.stages)]
+
+    def _stage(self, own: range) -> StagePlan:
+        amounts: tuple[list, ...] = self.work.forward, self.work.backward, self.weight_bytes
+        blocks = [name for chunk in own for name in self.chunks[chunk]]
+        return StagePlan(blocks, *(sum(amount[chunk] for chunk in own) for amount in amounts))
 
     @property
     def shares(self) -> list[float]:

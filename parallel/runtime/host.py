@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.distributed import global_state  # The launcher's numbers and the coordinator's store have no public API.
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -17,7 +18,6 @@ from parallel.collectives.groups import axis_group
 from parallel.errors import ParallelError
 from parallel.mesh import DATA, make_mesh
 from parallel.pytrees import PyTree
-from parallel.runtime.jax_internals import distributed_state
 
 _exchange_numbers = itertools.count()
 """Every process makes the same exchanges in the same order, so counting them gives all the same keys."""
@@ -28,12 +28,12 @@ def process_id() -> int:
 
     On a TPU pod `jax.process_index()` is often another number. Unlike that, this does not start JAX's backends.
     """
-    return runtime().process_id
+    return global_state.process_id
 
 
 def process_count() -> int:
     """Return the number of processes in the job, without starting JAX's backends."""
-    return runtime().num_processes
+    return global_state.num_processes
 
 
 def barrier(timeout_seconds: float = 300) -> None:
@@ -55,7 +55,7 @@ def exchange(value: Any, timeout_seconds: float) -> list[Any]:
     """
     if process_count() == 1:
         return [value]
-    client = runtime().client
+    client: Any = global_state.client
     folder = f"parallel/{next(_exchange_numbers)}/"
     deadline = time.monotonic() + timeout_seconds
     values = {}
@@ -127,9 +127,9 @@ def _broadcast_from_first(data: np.ndarray, timeout_seconds: float) -> np.ndarra
     return np.array(wait(compiled(rows), timeout_seconds))
 
 
-def runtime() -> Any:
-    """Return the state of `jax.distributed`: this process's number, and the coordinator's address and client."""
-    return distributed_state()
+def coordinator_port() -> int:
+    """Return the port at which process 0 listens, once the processes have joined."""
+    return int(str(global_state.coordinator_address).rpartition(":")[2])
 
 
 def name_processes(indices: list[int]) -> str:

@@ -125,7 +125,7 @@ def running(
                 cluster = replace(cluster, coordinator=address)
             join(cluster, patience)
         if count > 1 and index == 0:
-            cleanup.enter_context(held_open(int(host.runtime().coordinator_address.rpartition(":")[2])))
+            cleanup.enter_context(held_open(host.coordinator_port()))
         watchdog.enter("starting the devices", None, long_seconds(timeout_seconds))
         job = Job(watchdog, timeout_seconds)
         devices.start()

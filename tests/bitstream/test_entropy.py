@@ -20,6 +20,7 @@ from codec.inference.offline import Segment
 from codec.runs.checkpoints import Checkpoints
 from codec.training.language import state
 from codec.training.language.scores import bits_a_code
+from codec.training.language.step import bits
 from tests.bitstream.test_ecdc import split
 from tests.support.cases import LIKE_24KHZ, LIKE_48KHZ, assert_identical, random_model, real_audio
 from tests.support.paths import STORED
@@ -35,6 +36,18 @@ def random_params(model, seed=0, scale=0.3):
     random = np.random.default_rng(seed)
     draw = lambda leaf: scale * random.standard_normal(leaf.shape, np.float32)  # noqa: E731
     return jax.tree.map(draw, state.shapes(config_for(model)).params)
+
+
+def float_bits_a_code(config, params, segments, used):
+    """As `bits_a_code`, from the weights before they are rounded to integers."""
+    summariser, guesser = state.networks(config)
+
+    @jax.jit
+    def cost(codes):
+        summary = summariser.apply({"params": params["summariser"]}, codes, np.array([used]))
+        return bits(guesser.apply({"params": params["guesser"]}, *summary), codes)[0, :, :used]
+
+    return np.concatenate([cost(codes[None]) for codes in segments]).mean()
 
 
 def language_model(model, params):
@@ -72,8 +85,8 @@ def test_integers_cost_what_floats_do():
     model = random_model(LIKE_24KHZ)
     segments = [np.random.default_rng(0).integers(1024, size=(frames, 8), dtype=np.int32) for frames in (150, 2)]
     for used in (2, 8):
-        costs = bits_a_code(config_for(model), random_params(model, scale=0.25), segments, used)
-        assert costs["float_bits"] > 10.1 and costs["bits"] == pytest.approx(costs["float_bits"], abs=0.003)
+        given = config_for(model), random_params(model, scale=0.25), segments, used
+        assert 10.1 < bits_a_code(*given) == pytest.approx(float_bits_a_code(*given), abs=0.003)
 
 
 def test_no_product_can_overflow():
@@ -102,7 +115,7 @@ def test_any_codes_come_back_across_blocks_however_unlikely(monkeypatch, scale):
     codes = np.random.default_rng(0).integers(1024, size=(273, 2), dtype=np.int32)
     codes[::3] = 0  # The code that gets what rounding leaves over.
     payloads.write([Segment(None, np.split(codes, [1, 200]))], payloads.EntropyCoded(file, LIKE_24KHZ, 2, wild))
-    ideal = codes.size * bits_a_code(config_for(model), params, [np.pad(codes, ((0, 0), (0, 6)))], 2)["bits"] / 8
+    ideal = codes.size * bits_a_code(config_for(model), params, [np.pad(codes, ((0, 0), (0, 6)))], 2) / 8
     assert ideal < file.tell() < ideal + 3 * 12
     file.seek(0)
     (segment,) = payloads.EntropyCoded(file, LIKE_24KHZ, 2, wild).segments(273 * 320, "it")

@@ -9,7 +9,7 @@ from codec.config import resolve
 from codec.data.corpus import Recording
 from codec.files import read_rows
 from codec.formats import native
-from codec.inference import whole_pass
+from codec.inference import passes, whole_pass
 from codec.nn.kernels import activation, convolution, platforms
 from codec.nn.kernels.geometry import Geometry
 from codec.quantizers import codebook
@@ -77,7 +77,7 @@ def test_tokenize_sends_large_batches(ok, tmp_path, monkeypatch):
 
 def test_short_clips_are_not_padded_to_a_long_one(monkeypatch):
     groups, config = [], ARCHITECTURES["causal"]
-    monkeypatch.setattr(whole_pass.WholePass, "_together", lambda _, clips: groups.append(len(clips)) or clips)
+    monkeypatch.setattr(passes.Pass, "_batch", lambda _, clips: groups.append(len(clips)) or clips)
     clips = [np.zeros((frames * config.hop, 1)) for frames in [9, 9000, 200, 5000, 70]]
     on_platform("gpu", random_model(config)).engine.encoder(1).clips(clips)
     assert groups == [2, 3]

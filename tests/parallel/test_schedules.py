@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from parallel.pipeline import partition
-from parallel.pipeline.costs import Cost, Work, work_of
+from parallel.pipeline.costs import Cost, Work
 from parallel.pipeline.schedule import IDLE, Schedule
 
 
@@ -102,25 +102,6 @@ def test_no_partition_is_better_balanced(costs, data):
     assert busiest(ranges) == min(
         busiest(itertools.starmap(range, itertools.pairwise([0, *cut, len(costs)]))) for cut in cuts
     )
-
-
-@given(st.lists(COSTS, min_size=3, max_size=5), st.data())
-def test_automatic_cuts_are_never_slower_than_even_chunks(costs, data):
-    chunks = data.draw(st.integers(2, len(costs)))
-    ranges = partition.automatic(costs, 2, chunks)
-    assert_holds_each_block_once(ranges, chunks, len(costs))
-    duration = Schedule(2, chunks, 4).duration
-    assert duration(work_of(costs, ranges)) <= duration(work_of(costs, partition.balanced(costs, chunks)))
-
-
-def test_stages_are_balanced_even_if_their_chunks_are_not():
-    costs = [Cost(0, amount, 0) for amount in (100, 100, 300, 100, 100, 100)]
-
-    def loads(ranges):
-        backward = work_of(costs, ranges).backward
-        return sum(backward[::2]), sum(backward[1::2])
-
-    assert loads(partition.automatic(costs, 2, 4)) == (400, 400) != loads(partition.balanced(costs, 4))
 
 
 def test_a_large_boundary_is_avoided():

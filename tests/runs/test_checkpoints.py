@@ -4,10 +4,10 @@ import errno
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
-from orbax.checkpoint import v1 as ocp
 
 from codec import CodecError, files
 from codec.errors import LaterVersion
@@ -78,7 +78,7 @@ def test_a_failed_write_is_reported_at_once_and_loses_nothing(checkpoints):
 
 
 def test_any_state_takes_few_files(checkpoints, monkeypatch):
-    monkeypatch.setattr("codec.runs.checkpoints._LEAST_PART_BYTES", 1)
+    monkeypatch.setattr("codec.runs.checkpoints._PART_BYTES", 1)
     many = {f"leaf {size}": np.arange(2.0 * size).reshape(2, -1).T for size in range(1, 300)}
     checkpoints.save(4, many, keep=2)
     assert 10 < len(list((checkpoints.folder / "4").rglob("*"))) <= 18
@@ -130,8 +130,10 @@ def version_1(tmp_path):
     [
         lambda folder: flip_a_bit(next(folder.rglob("average.centroids")) / "c"),
         lambda folder: (folder / "_CHECKPOINT_METADATA").write_text(""),
+        lambda folder: next((next(folder.rglob("average.centroids")) / "c").rglob("0/0/0")).unlink(),
+        lambda folder: next(folder.rglob("zarr.json")).unlink(),
     ],
-    ids=["a flipped bit", "no metadata"],
+    ids=["a flipped bit", "no metadata", "a missing chunk", "a missing description"],
 )
 def test_damage_to_version_1_is_noticed(version_1, damage):
     assert version_1.read(2)["skipped"] == 0
@@ -140,24 +142,18 @@ def test_damage_to_version_1_is_noticed(version_1, damage):
         version_1.read(2)
 
 
-@pytest.mark.parametrize("times", [1, 100])
-@pytest.mark.parametrize(
-    "error", [OSError(errno.EMFILE, "Too many open files"), ValueError("UNKNOWN: [OS error 5: Input/output error]")]
-)
-def test_a_machines_trouble_is_not_damage_to_version_1(version_1, monkeypatch, error, times):
-    failures, load = [error] * times, ocp.load
+@pytest.mark.parametrize("method", ["iterdir", "read_bytes"])
+def test_a_machines_trouble_is_not_damage_to_version_1(version_1, monkeypatch, method):
+    working = getattr(Path, method)
 
-    def flaky(*arguments):
-        if failures:
-            raise RuntimeError("no handler could load it") from failures.pop()
-        return load(*arguments)
+    def failing(path):
+        if "skipped" in path.parts:
+            raise OSError(errno.EIO, "Input/output error")
+        return working(path)
 
-    monkeypatch.setattr(ocp, "load", flaky)
-    if times == 1:
-        assert version_1.read(2)["skipped"] == 0
-    else:
-        with pytest.raises(CodecError, match=r"Could not read .*(open files|output error)\. It may well be whole"):
-            version_1.read(2)
+    monkeypatch.setattr(Path, method, failing)
+    with pytest.raises(CodecError, match=r"Could not read .*output error\. It may well be whole"):
+        version_1.read(2)
 
 
 @pytest.mark.slow

@@ -106,7 +106,7 @@ def _swap_process_indices():
 
     def swapping(*arguments):
         join(*arguments)
-        state = host.runtime()
+        state = host.global_state
         own, state.process_id = state.process_id, 1 - state.process_id
         jax.devices()
         state.process_id = own

@@ -9,14 +9,18 @@ import pytest
 
 import codec
 from codec.cli import main
-from codec.config.language import resolve_language
+from codec.config.language import LanguageRun, resolve_language
+from codec.config.resolve import read_values, validate
 from codec.data import SAMPLE
 from codec.families.encodec import meta
 from codec.files import read_rows
 from codec.formats import native, transformers
+from codec.runs.checkpoints import Checkpoints
+from codec.training.language import state
+from codec.training.language.scores import bits_a_code
 from codec.training.language.task import LanguageTask
 from parallel.mesh import global_batch
-from tests.bitstream.test_entropy import SMALL, random_params
+from tests.bitstream.test_entropy import SMALL, float_bits_a_code, random_params
 from tests.support.cases import LIKE_24KHZ, SPEECH, assert_close, random_model, real_audio, variant
 from tests.support.processes import started
 from tests.support.runs import stop_after
@@ -38,9 +42,17 @@ def test_it_learns_every_bandwidth(trained):
     first, last = read_rows(trained / "lm" / "validation.jsonl")
     for bandwidth in ("0.75kbps", "1.5kbps"):
         assert first[f"valid/bits/{bandwidth}"] == pytest.approx(5)
-        assert last[f"valid/bits/{bandwidth}"] == pytest.approx(last[f"valid/float_bits/{bandwidth}"], abs=0.01)
         assert last[f"valid/bits/{bandwidth}"] < 4.3
     assert read_rows(trained / "lm" / "metrics.jsonl")[-1]["loss/bits"] < 4.3
+
+
+def test_rounding_the_trained_weights_to_integers_costs_next_to_nothing(trained):
+    config = validate(LanguageRun, read_values(trained / "lm" / "config.yaml"))
+    _, learnt = Checkpoints(trained / "lm" / "checkpoints").read_newest(state.shapes(config))
+    model = codec.load(trained)
+    codes = model.encode(codec.read_audio(SPEECH, model.sample_rate, 1)[:, :48000], 1.5).codes.T
+    given = config, learnt.params, [codes], 4
+    assert bits_a_code(*given) == pytest.approx(float_bits_a_code(*given), abs=0.01)
 
 
 def test_the_commands_use_it(trained, run, tmp_path):

@@ -14,13 +14,21 @@ from codec.audio.decoders import mp3, ogg, sndfile
 from codec.audio.decoders.channels import usual_stereo_mix
 from codec.audio.decoders.content import Content
 from codec.audio.decoders.ffmpeg import open_ffmpeg
-from codec.audio.decoders.interface import AUDIO_SUFFIXES, BLOCK, Decoder, check_level, check_rate, is_audio_name
+from codec.audio.decoders.interface import (
+    AUDIO_SUFFIXES,
+    BLOCK,
+    Decoder,
+    audio_stem,
+    check_level,
+    check_rate,
+    is_audio_name,
+)
 from codec.audio.decoders.joined import JoinedDecoder
 from codec.errors import CodecError
 
 __all__ = [
-    "AUDIO_SUFFIXES", "BLOCK", "Decoder", "check_level", "check_rate", "is_audio_name", "open_content", "open_decoder",
-    "usual_stereo_mix",
+    "AUDIO_SUFFIXES", "BLOCK", "Decoder", "audio_stem", "check_level", "check_rate", "is_audio_name", "open_content",
+    "open_decoder", "usual_stereo_mix",
 ]  # fmt: skip
 
 _ARCHIVES = (b"PK\x03\x04", b"7z\xbc\xaf", b"Rar!", b"\x1f\x8b\x08", b"!<arch>", b"07070", b"PAR1", b"\x28\xb5\x2f\xfd")

@@ -23,6 +23,11 @@ def is_audio_name(name: str) -> bool:
     return os.path.splitext(name)[1].lower() in AUDIO_SUFFIXES
 
 
+def audio_stem(name: str) -> str:
+    """The name without an audio file's suffix. Any other dot, as in the id of an utterance, is a part of the name."""
+    return os.path.splitext(name)[0] if is_audio_name(name) else name
+
+
 def check_rate(sample_rate: int, name: str) -> None:
     """A few kilobytes that claim 1 Hz would be resampled to gigabytes."""
     if sample_rate not in SAMPLE_RATES:

@@ -23,12 +23,11 @@ def limits(config: DacConfig) -> dict[str, bool]:
     return descript.limits(config) | odd_codebook_size(config)
 
 
-def export(model: Storable[DacConfig]) -> tuple[Settings, Settings, Tensors]:
+def export(model: Storable[DacConfig]) -> tuple[Settings, Tensors]:
     config, decoder = model.config, tensors.decoder_of(model.config)
-    audio = {"sampling_rate": config.sample_rate, "hop_length": config.hop}
     settings = {
-        "model_type": "dac",
-        "architectures": ["DacModel"],
+        "sampling_rate": config.sample_rate,
+        "hop_length": config.hop,
         "encoder_hidden_size": config.filters,
         "downsampling_ratios": config.strides,
         "hidden_size": config.latent_dim,
@@ -38,10 +37,9 @@ def export(model: Storable[DacConfig]) -> tuple[Settings, Settings, Tensors]:
         "codebook_size": config.codebook_size,
         "codebook_dim": config.build_quantizer().code_dim,
     }
-    extractor = {"feature_extractor_type": "DacFeatureExtractor", "feature_size": 1}
     stored = tensors.to_torch(config, model.variables["params"], "transformers")
-    return settings | audio, extractor | audio, fold_weight_norm(stored)
+    return settings, fold_weight_norm(stored)
 
 
 # The second name is Parler-TTS's for its wrapper.
-FORMATS = [ModelType(DacConfig, ("dac", "dac_on_the_hub"), _LANDMARK, read, limits, export)]
+FORMATS = [ModelType(DacConfig, ("dac", "dac_on_the_hub"), _LANDMARK, read, limits, export, "DacFeatureExtractor")]

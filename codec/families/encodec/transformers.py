@@ -79,7 +79,7 @@ def limits(config: EncodecConfig) -> dict[str, bool]:
     }
 
 
-def export(model: Storable[EncodecConfig]) -> tuple[Settings, Settings, Tensors]:
+def export(model: Storable[EncodecConfig]) -> tuple[Settings, Tensors]:
     config, decoder = model.config, cast(EncodecConfig, model.config.decoder_config)
     settings = {theirs: getattr(config, ours) for theirs, ours in _SAME.items()}
     for theirs, (ours, choices) in _TRANSLATED.items():
@@ -87,21 +87,14 @@ def export(model: Storable[EncodecConfig]) -> tuple[Settings, Settings, Tensors]
     counts = sorted({*map(config.codebooks_at, config.bandwidths), config.codebooks})
     segments = {"chunk_length_s": config.segment_seconds, "overlap": config.overlap if config.segment_seconds else None}
     settings |= segments | {
-        "model_type": "encodec",
         _NAME_KEY: model.name,
-        "architectures": ["EncodecModel"],
         "upsampling_ratios": config.strides[::-1],
         "codebook_dim": config.latent_dim,
         "trim_right_ratio": decoder.trim_right if config.causal else 1.0,
         "target_bandwidths": [_bandwidth_for(config, count) for count in counts],
     }
-    extractor = {
-        "feature_extractor_type": "EncodecFeatureExtractor",
-        "feature_size": config.channels,
-        "sampling_rate": config.sample_rate,
-    }
     stored = {_their_name(name): value for name, value in tensors.to_torch(config, model.variables).items()}
-    return settings, extractor | segments, stored
+    return settings, stored
 
 
 def _their_kbps(config: EncodecConfig, codebooks: int) -> float:

@@ -133,28 +133,21 @@ def limits(config: MimiConfig) -> dict[str, bool]:
     return moshi.limits(config) | odd_codebook_size(config) | own
 
 
-def export(model: Storable[MimiConfig]) -> tuple[Settings, Settings, Tensors]:
+def export(model: Storable[MimiConfig]) -> tuple[Settings, Tensors]:
     config = model.config
     settings = {theirs: getattr(config, ours) for theirs, ours in _SAME.items()} | _FIXED | _derived(config)
     settings |= {
-        "model_type": "mimi",
-        "architectures": ["MimiModel"],
         "upsampling_ratios": config.strides[::-1],
         "use_conv_shortcut": config.shortcut == "conv",
         "codebook_dim": tensors.codebook_dim(config),
         "rope_theta": config.rope_base,
         "frame_rate": config.frame_rate,
     }
-    extractor = {
-        "feature_extractor_type": "EncodecFeatureExtractor",
-        "feature_size": config.channels,
-        "sampling_rate": config.sample_rate,
-    }
     stored: Tensors = {}
     for name, value in tensors.to_torch(config, model.variables).items():
         pieces = _their_names(name)
         stored |= zip(pieces, np.split(value, len(pieces)), strict=True)
-    return settings, extractor, stored
+    return settings, stored
 
 
 FORMATS = [ModelType(MimiConfig, ("mimi",), r"encoder(_seanet)?\.layers\.0\.conv", read, limits, export)]

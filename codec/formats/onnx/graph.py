@@ -21,6 +21,10 @@ Shape = Sequence[int | str]
 """A string names a size that is free."""
 
 
+def _operator(name: str) -> Callable[["Value", Any], "Value"]:
+    return lambda value, other: value.op(name, other)
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     """A tensor in a graph. Beside it, a Python int is an int64, and any float is a float32."""
@@ -32,37 +36,18 @@ class Value:
         """An operator whose first input is this value."""
         return self.graph.op(operator, self, *others, **attributes)
 
-    def __add__(self, other: Any) -> "Value":
-        return self.op("Add", other)
-
-    def __sub__(self, other: Any) -> "Value":
-        return self.op("Sub", other)
-
-    def __mul__(self, other: Any) -> "Value":
-        return self.op("Mul", other)
-
-    def __truediv__(self, other: Any) -> "Value":
-        """Integers are rounded towards zero."""
-        return self.op("Div", other)
-
-    def __mod__(self, other: Any) -> "Value":
-        """The result has the divisor's sign, as in Python."""
-        return self.op("Mod", other)
+    __add__ = _operator("Add")
+    __sub__ = _operator("Sub")
+    __mul__ = _operator("Mul")
+    __truediv__ = _operator("Div")  # Integers are rounded towards zero.
+    __mod__ = _operator("Mod")  # The result has the divisor's sign, as in Python.
+    __matmul__ = _operator("MatMul")
+    __lt__ = _operator("Less")
+    __ge__ = _operator("GreaterOrEqual")
+    __and__ = _operator("And")
 
     def __neg__(self) -> "Value":
         return self.op("Neg")
-
-    def __matmul__(self, other: Any) -> "Value":
-        return self.op("MatMul", other)
-
-    def __lt__(self, other: Any) -> "Value":
-        return self.op("Less", other)
-
-    def __ge__(self, other: Any) -> "Value":
-        return self.op("GreaterOrEqual", other)
-
-    def __and__(self, other: Any) -> "Value":
-        return self.op("And", other)
 
     def divided_up(self, divisor: Any) -> "Value":
         """The ceiling of a quotient of positive integers."""

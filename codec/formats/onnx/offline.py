@@ -11,10 +11,7 @@ from codec.formats.onnx.networks import Networks
 def encoder(networks: Networks) -> Graph:
     graph, config = Graph("encoder"), networks.config
     audio = inputs.audio(graph, config)
-    if config.segment_length:
-        codes, *scales = _encode_segments(networks, audio)
-    else:
-        codes, *scales = _encode(networks, audio)
+    codes, *scales = _encode_segments(networks, audio) if config.segment_length else _encode(networks, audio)
     graph.output("codes", codes, np.int64, ["batch", networks.codebooks, "frames"])
     if config.loudness_scale:
         graph.output("scales", scales[0], np.float32, ["batch", "segments"])

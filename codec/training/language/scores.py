@@ -1,7 +1,6 @@
 """What codes cost under a language model that is in training, computed on the default device."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -12,8 +11,6 @@ from jaxtyping import Array, Int
 from codec.audio.reading import fit
 from codec.bitstream import predictor
 from codec.config.language import LanguageRun
-from codec.training.language import state as states
-from codec.training.language.step import bits
 
 _FRAMES = 256
 """The integer model takes this many frames at a time, so that each number of codebooks compiles once."""
@@ -25,25 +22,11 @@ def bits_a_code(
     segments: Sequence[np.ndarray],
     used: int,
     check_stop: Callable[[], None] = lambda: None,
-) -> dict[str, float]:
-    """The mean cost of the first `used` codebooks of [frames, codebooks] segments, in integers and in floats."""
-    exact = _integer_bits(config, params, [codes[:, :used] for codes in segments], check_stop)
-    placed, longest, floats = jax.device_put(params), max(map(len, segments)), 0.0
-    for codes in segments:
-        check_stop()
-        cost = _float_bits(config, placed, fit(codes, longest)[None], np.array([used]))
-        floats += float(np.asarray(cost)[0, : len(codes), :used].sum())
-    count = used * sum(map(len, segments))
-    return {"bits": exact / count, "float_bits": floats / count}
-
-
-def _integer_bits(
-    config: LanguageRun, params: Any, segments: Sequence[np.ndarray], check_stop: Callable[[], None]
 ) -> float:
-    """What the range coder would take for the segments, without its last word or two."""
+    """What the range coder would take for a code of the first `used` codebooks of [frames, codebooks] segments."""
     span, weights = config.lm.frames, jax.device_put(predictor.to_integers(params))
     # Each segment starts without a past.
-    padded = [np.pad(codes.astype(np.int32), ((span, 0), (0, 0)), constant_values=-1) for codes in segments]
+    padded = [np.pad(codes[:, :used].astype(np.int32), ((span, 0), (0, 0)), constant_values=-1) for codes in segments]
     history = np.concatenate(padded)
     frames = np.flatnonzero(history[:, 0] >= 0)
     total = 0.0
@@ -54,7 +37,7 @@ def _integer_bits(
         with jax.enable_x64(True):
             frequencies = np.asarray(_frequencies(weights, fit(windows, _FRAMES)))
         total += float(np.log2(predictor.TOTAL / frequencies[:, : len(chosen)]).sum())
-    return total
+    return total / (used * len(frames))
 
 
 @jax.jit
@@ -72,12 +55,3 @@ def _frequencies(
         return jnp.where(codes == 0, own + predictor.TOTAL - shares.sum(-1), own)
 
     return jax.lax.map(of_stage, stages)
-
-
-@partial(jax.jit, static_argnums=0)
-@jax.default_matmul_precision("highest")
-def _float_bits(config: LanguageRun, params: Any, codes: Any, used: Any) -> Any:
-    summariser, guesser = states.networks(config)
-    summary: Any = summariser.apply({"params": params["summariser"]}, codes, used)
-    logits: Any = guesser.apply({"params": params["guesser"]}, *summary)
-    return bits(logits, codes)

@@ -73,8 +73,8 @@ class LanguageTask(Task[LanguageState]):
             self._segments.extend(segments)
         for bandwidth in model.bandwidths:
             used = model.codebooks_at(bandwidth)
-            costs = bits_a_code(self.config, state.params, self._segments, used, occasion.check_stop)
-            scores |= {validation.key(name, bandwidth): cost for name, cost in costs.items()}
+            cost = bits_a_code(self.config, state.params, self._segments, used, occasion.check_stop)
+            scores[validation.key("bits", bandwidth)] = cost
         return partial(occasion.logs.scalars, VALIDATION, occasion.step, scores)
 
     def export(self, state: LanguageState, number: int, run: Run) -> None:
@@ -93,8 +93,7 @@ class LanguageTask(Task[LanguageState]):
             return False
 
     def summarise(self, run: Run, display: Display) -> None:
-        scores = {"bits": f"bits a code (plain: {self.config.model.bits})", "float_bits": "before rounding to integers"}
-        validation.show(run, self.config.model, scores, display)
+        validation.show(run, self.config.model, {"bits": f"bits a code (plain: {self.config.model.bits})"}, display)
         display.say(f"Use it with: codec compress INPUT --lm -m {self.name}")
 
 

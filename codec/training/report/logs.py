@@ -2,18 +2,22 @@
 
 import io
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import soundfile
-from tensorboardX import SummaryWriter
 
 from codec import files
 from codec.audio.limiter import limited
 from codec.evaluation.pictures import spectrogram_image
 from codec.runs.folder import METRICS, SAMPLES, TENSORBOARD, VALIDATION
+
+with mock.patch.dict(os.environ):  # The import would leave a variable in the environment of the user's program.
+    from tensorboardX import SummaryWriter
 
 
 class Logs:

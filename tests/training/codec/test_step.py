@@ -7,7 +7,7 @@ import pytest
 
 from codec.discriminators.ensemble import Ensemble
 from codec.losses import adversarial
-from codec.losses import reconstruction as losses
+from codec.losses.reconstruction import MelLoss
 from codec.module import CodecModule
 from codec.training.codec.phases import Phase
 from parallel.mesh import to_host
@@ -42,9 +42,10 @@ def test_the_step_equals_two_plain_gradients(number):
         verdicts = (discriminator.apply({"params": params}, x) for x in (decoded, jnp.asarray(audio, float)))
         return jnp.mean(jnp.stack([loss(*pair) for pair in zip(*verdicts, strict=True)]))
 
+    mel = MelLoss(sample_rate=config.model.sample_rate, windows=config.loss.mel_windows)
     terms = {
         "waveform": lambda y: jnp.abs(y - audio).mean(),
-        "mel": lambda y: losses.mel(y, jnp.asarray(audio, float), config.model.sample_rate, config.loss.mel_windows),
+        "mel": lambda y: mel(y, jnp.asarray(audio, float)),
         "adversarial": lambda y: over_scales(lambda fake, _: -fake[0].mean(), before.discriminator, y),
         "feature": lambda y: over_scales(
             lambda fake, real: adversarial.feature(fake[1], real[1]), before.discriminator, y

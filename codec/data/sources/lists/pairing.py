@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from codec.audio.decoders import is_audio_name
+from codec.audio.decoders import audio_stem
 from codec.data.sources.lists import fields, headings, table
 from codec.data.sources.lists.entries import Entry
 from codec.data.sources.lists.text import UTF16_MARKS, Line, parsed
@@ -195,7 +195,7 @@ class Pairing:
                 "recording's folder, or give a list of the recordings as the source."
             )
         for path in () if other else paths:
-            self._claims[path].append(_Claim(len(_without_suffix(file)), rank, nearness, source, entry))
+            self._claims[path].append(_Claim(len(audio_stem(file)), rank, nearness, source, entry))
         return ""
 
     def _nearest(self, file: str, folder: str, only_beside: bool) -> tuple[list[str], int]:
@@ -204,7 +204,7 @@ class Pairing:
         They lie beside it, or else below it. If the folder has no audio at all, they lie where one folder of its path
         is replaced by others, as `wav/anna` does for `txt/anna`.
         """
-        having = self._by_id.get(_without_suffix(file), {})
+        having = self._by_id.get(audio_stem(file), {})
         places = [(start, end) for start, rest in _cuts(folder) for end in (rest, rest.partition("/")[2])]
         for start, end in places[:1] if only_beside or folder in self._starting else places:
             if only_beside or folder in having:
@@ -240,12 +240,8 @@ def _has_bars_or_heading(lines: Iterable[Line]) -> bool:
     return all(re.match(r"[^|]*\S\s*\|", line) for line in first) or not words.isdisjoint(headings.TEXT)
 
 
-def _without_suffix(name: str) -> str:
-    return posixpath.splitext(name)[0] if is_audio_name(name) else name
-
-
 def _ids_of(file: str, numbered_parts: bool) -> Iterator[str]:
-    name = _without_suffix(file)
+    name = audio_stem(file)
     while name:
         yield name
         last = _LAST_PART.search(name)
