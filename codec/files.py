@@ -64,6 +64,9 @@ class Draft(io.RawIOBase):
         with self._remembering():
             return self._file.seek(offset, whence)
 
+    def tell(self) -> int:
+        return self._file.tell()
+
     def check(self) -> None:
         if self.failure:
             raise self.failure

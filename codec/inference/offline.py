@@ -28,11 +28,9 @@ def encode(engine: Engine, blocks: Iterable[np.ndarray], codebooks: int) -> Iter
                 spool.write(block.tobytes())
             spool.seek(0)
             scale = np.float32(loudness.scale_from(energies[0], energies[1], counted.length))
-            again = iter(lambda: spool.read(4 * config.channels * BLOCK), b"")
-            yield Segment(
-                scale,
-                encoder.chunks(np.frombuffer(data, np.float32).reshape(-1, config.channels) / scale for data in again),
-            )
+            stored = iter(lambda: spool.read(4 * config.channels * BLOCK), b"")
+            again = (np.frombuffer(data, np.float32).reshape(-1, config.channels) / scale for data in stored)
+            yield Segment(scale, encoder.chunks(again))
     else:
         yield Segment(None, encoder.chunks(blocks))
 

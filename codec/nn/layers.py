@@ -209,10 +209,8 @@ class Upsample(Layer):
         # Only a norm or a trimmed start sees what the last step spills past the end.
         zeros = 1, int(self.norm == "group" or self.trim_left > 0)
         if self.streaming:
-            x, zeros = (
-                jnp.concatenate([self.get_variable("past", "input", jnp.zeros_like(x[:, :1])), x], axis=1),
-                (0, 0),
-            )
+            before = self.get_variable("past", "input", jnp.zeros_like(x[:, :1]))
+            x, zeros = jnp.concatenate([before, x], axis=1), (0, 0)
             self.put_variable("past", "input", x[:, -1:])
         bias = jnp.tile(declare_bias(self, self.features), self.stride)
         y = conv1d(x, kernel.astype(x.dtype), zeros=zeros, streaming=self.streaming, bias=bias)

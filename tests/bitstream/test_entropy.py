@@ -40,7 +40,7 @@ def random_params(model, seed=0, scale=0.3):
 
 def float_bits_a_code(config, params, segments, used):
     """As `bits_a_code`, from the weights before they are rounded to integers."""
-    summariser, guesser = state.networks(config)
+    (summariser, guesser), params = state.networks(config), jax.device_put(params)
 
     @jax.jit
     def cost(codes):
