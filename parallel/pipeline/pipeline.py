@@ -1,8 +1,8 @@
 """The gradients of a chain of blocks, over data shards, pipeline stages and microbatches.
 
-With one stage, which is plain data parallelism, the whole of a call is in this file. Each device splits its shard of
-the batch into microbatches, runs the chain forward and backward on each, and adds up the results. The devices then
-average their sums. With several stages, `Stages` does the adding up.
+With one stage, which is plain data parallelism, each device splits its shard of the batch into microbatches, runs the
+chain forward and backward on each with `blocks.run`, and adds up the results. The devices then average their sums.
+With several stages, `Stages` does the adding up.
 """
 
 import math
