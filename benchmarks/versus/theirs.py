@@ -26,7 +26,9 @@ def device_bytes() -> int | None:
 
 def _config(folder: Path) -> Any:
     """Our config as plain values. Importing it would add JAX to this side's memory."""
-    return json.loads((folder / "config.json").read_text(), object_hook=lambda values: SimpleNamespace(**values))
+    config = json.loads((folder / "config.json").read_text(), object_hook=lambda values: SimpleNamespace(**values))
+    config.model.decoder_config = config.model
+    return config
 
 
 def prepare(folder: Path) -> None:
