@@ -162,8 +162,8 @@ class ModelConfig(Section):
 
     @model_serializer(mode="wrap")
     def _without_the_usual_choices(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        """An EnCodec's files lack these two keys, so that they are the same in all releases."""
-        usual: dict[str, Any] = {"family": "encodec"}
+        """Files lack the keys that are younger than their family, so that they are the same in all releases."""
+        usual: dict[str, Any] = {"family": "encodec"} if self.family == "encodec" else {"decoder": None}
         if self.default_quantizer == "rvq":
             usual["quantizer"] = {"kind": "rvq"}
         return {key: value for key, value in serialize(self).items() if key not in usual or value != usual[key]}

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorstore
 
 INDEX = "_CHECKPOINT_METADATA"
 _RENAMED = {"average.centroids": "average.codebook.centroids"}
@@ -15,6 +14,8 @@ _RENAMED = {"average.centroids": "average.codebook.centroids"}
 
 def read(path: Path) -> dict[str, Any]:
     """The leaves by name. Raises ValueError for content that fails the checks."""
+    import tensorstore  # It takes 16 MB, which every command would pay.
+
     try:
         checksums = dict(json.loads((path / INDEX).read_bytes())["custom_metadata"]["checksums"])
     except (ValueError, KeyError, TypeError):
