@@ -1,4 +1,4 @@
-"""An evaluation as one HTML page that needs no other file. `page.html` is its template."""
+"""An evaluation as one HTML page that needs no other file. `templates/page.html` is its template."""
 
 import base64
 import io
@@ -52,7 +52,7 @@ def render(evaluation: Evaluation, rows: Sequence[Row], differences: Sequence[Ro
     rated = [row for row in rows if row["kbps"]]  # A system of unknown bitrate has no place in the plots.
     names = dict.fromkeys(row["codec"] for row in rated)
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -120,7 +120,7 @@ def test_tfds_itself_reads_a_prepared_dataset(run, folder, tmp_path):
 
 @pytest.fixture
 def catalogue(tmp_path, monkeypatch):
-    """Written by TFDS and TensorFlow, with real Audio features: see tests/reference/record_tfds.py."""
+    """Written by TFDS and TensorFlow, with real Audio features: see tests/reference/data/record_tfds.py."""
     with tarfile.open(RECORDED / "tfds.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))

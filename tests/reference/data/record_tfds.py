@@ -60,6 +60,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for name, case in CASES.items():
             build(scratch, name, *case)
-        with tarfile.open(Path(__file__).parents[1] / "recorded" / "tfds.tar.gz", "w:gz") as archive:
+        with tarfile.open(Path(__file__).parents[2] / "recorded" / "tfds.tar.gz", "w:gz") as archive:
             for path in sorted(Path(scratch).glob("as_*")):
                 archive.add(path, path.name)
