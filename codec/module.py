@@ -40,8 +40,7 @@ class Decoder(nn.Module):
 
     @nn.compact
     def __call__(self, latents: Signal, lengths: Lengths = None) -> Signal:
-        decoder = self.config.decoder_config
-        return decoder.finish(_in_turn(decoder.decoder_layers(), latents, lengths))
+        return self.config.decoder_config.finish(_in_turn(self.config.whole_decoder(), latents, lengths))
 
 
 def _in_turn(layers: list[Layer], x: Signal, lengths: Lengths) -> Signal:

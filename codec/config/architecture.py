@@ -22,6 +22,8 @@ class QuantizerChoice(Choice):
     supplied = ("codebooks", "codebook_size", "dim")
 
 
+KEPT = "kept_"
+"""Begins the name of a layer that `model.kept_layers` keeps, since the decoder after it may have one of its name."""
 _SHARED_WITH_THE_DECODER = ("family", "sample_rate", "channels", "latent_dim")
 _NO_QUANTIZER = {"codebooks": 1, "bandwidths": (), "quantizer": {"kind": "rvq"}}
 """A decoder's config is that of a whole model of its family. Its quantizer is never built, so the simplest serves."""
@@ -64,6 +66,9 @@ class ModelConfig(Section):
     """The keys in which the decoder differs from the encoder, such as `{filters: 64}`. With `family` it is another
     family's decoder, and takes that family's keys. With `sample_rate` it gives audio at a higher rate. Its frames must
     last as long as the encoder's. With null, the decoder is the family's own."""
+    kept_layers: int = Field(default=0, ge=0, le=1024)
+    """The number of first layers of the family's own decoder that come before those of `model.decoder`. A frame of
+    `model.decoder` then lasts as long as a step of their output."""
 
     default_quantizer: ClassVar[str] = "rvq"
     """The kind of quantizer that the family has unless a config names another."""
@@ -103,6 +108,11 @@ class ModelConfig(Section):
     def usual_codebook_counts(self) -> Iterable[int]:
         """The numbers of codebooks on offer when `bandwidths` is empty."""
         return [self.codebooks]
+
+    @classmethod
+    def keys_for_hop(cls, hop: int, sample_rate: int) -> dict[str, Any]:
+        """The keys with which the family's decoder makes `hop` samples of a frame, if they follow from that."""
+        return {}
 
     def traits(self) -> list[str]:
         """A few words on each choice of architecture, for `codec info`."""
@@ -164,6 +174,8 @@ class ModelConfig(Section):
     def _without_the_usual_choices(self, serialize: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
         """Files lack the keys that are younger than their family, so that they are the same in all releases."""
         usual: dict[str, Any] = {"family": "encodec"} if self.family == "encodec" else {"decoder": None}
+        if self.decoder is None:
+            usual["kept_layers"] = 0
         if self.default_quantizer == "rvq":
             usual["quantizer"] = {"kind": "rvq"}
         return {key: value for key, value in serialize(self).items() if key not in usual or value != usual[key]}
@@ -187,22 +199,41 @@ class ModelConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_the_decoders_rates(self) -> Self:
+    def _check_the_decoder(self) -> Self:
+        if self.kept_layers and self.decoder is None:
+            raise ValueError(f"kept_layers={self.kept_layers} needs a decoder to follow them. Set it to 0")
+        if self.kept_layers and self.kept_layers >= (count := len(self.decoder_layers())):
+            raise ValueError(f"kept_layers={self.kept_layers} must be below the {count} layers of the family's decoder")
         if self.output_rate < self.sample_rate:
             raise ValueError(f"decoder.sample_rate={self.output_rate} must be at least sample_rate={self.sample_rate}")
         if self.output_rate != self.sample_rate and self.segment_seconds:
             raise ValueError("a model with segment_seconds cannot have a decoder at another sample rate")
-        if self.output_hop * self.sample_rate != self.hop * self.output_rate:
+        made = self.steps_after(self.kept_layers) * self.decoder_config.hop
+        if made * self.sample_rate != self.hop * self.output_rate:
             raise ValueError(
-                f"the decoder makes {self.output_hop} samples a frame, and at {self.output_rate} Hz the encoder's "
+                f"the decoder makes {made} samples a frame, and at {self.output_rate} Hz the encoder's "
                 f"frames have {self.output_rate / self.frame_rate:g}. Change the decoder's strides to match"
             )
         return self
 
+    def steps_after(self, layers: int) -> int:
+        """The steps in each frame after so many layers of the family's own decoder."""
+        steps = 1
+        for layer in self.decoder_layers()[:layers] if layers else ():
+            steps = int(layer.output_length(steps))
+        return steps
+
     @property
     def decoder_config(self) -> "ModelConfig":
-        """The config whose `decoder_layers` and `finish` make this model's audio."""
+        """The config whose `decoder_layers` and `finish` make this model's audio, after any kept layers."""
         return self.decoder or self
+
+    def whole_decoder(self) -> "list[Layer]":
+        """New layers from the quantizer to the audio: the kept ones, and then those of `decoder_config`."""
+        from codec.nn.interface import renamed  # Reading a config does not import Flax.
+
+        kept = renamed(lambda: self.decoder_layers()[: self.kept_layers], KEPT) if self.kept_layers else []
+        return [*kept, *self.decoder_config.decoder_layers()]
 
     @property
     def output_rate(self) -> int:
@@ -212,7 +243,7 @@ class ModelConfig(Section):
     @property
     def output_hop(self) -> int:
         """Samples a frame at `output_rate`."""
-        return self.decoder_config.hop
+        return self.hop * self.output_rate // self.sample_rate
 
     def widest_layer(self, encoding: bool) -> int:
         """The `sample_width` of the encoder or of the chosen decoder, for each sample that is encoded."""

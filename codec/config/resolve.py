@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -36,10 +37,12 @@ def resolve(name: str | Path, overrides: Iterable[str] = (), *layers: Mapping[st
 
 def layered(schema: type[Schema], overrides: Iterable[str], *layers: Mapping[str, Any]) -> Schema:
     """Merge `layers` in order, and then `key=value` overrides, and check the result against `schema`."""
-    values: dict[str, Any] = {}
-    for layer in (*layers, *map(parse_override, overrides)):
-        values = _merge(values, layer)
-    return validate(schema, values)
+    return validate(schema, merged(overrides, *layers))
+
+
+def merged(overrides: Iterable[str], *layers: Mapping[str, Any]) -> dict[str, Any]:
+    """What `layered` checks."""
+    return reduce(_merge, (*layers, *map(parse_override, overrides)), {})
 
 
 def resolve_model(name: str | Path) -> ModelConfig:
@@ -115,11 +118,11 @@ def read_values(name: str | Path, parents: tuple[Path, ...] = (), default_base: 
 
 
 def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
+    values = dict(base)
     for key, value in changes.items():
         both_nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
-        merged[key] = _merge(base[key], value) if both_nested else value
-    return merged
+        values[key] = _merge(base[key], value) if both_nested else value
+    return values
 
 
 def _describe(schema: type[BaseModel], values: Any, problem: Mapping[str, Any]) -> str:

@@ -207,7 +207,10 @@ class TrainConfig(BaseTrainConfig):
     stays in `float32`. `float64` is for comparing layouts."""
     freeze: Literal["nothing", "quantizer", "encoder"] = "nothing"
     """The part of an `--init` model that training leaves unchanged. `quantizer` keeps what each code means. `encoder`
-    freezes the encoder and the quantizer, so the same audio also keeps the same codes."""
+    freezes the encoder, the quantizer and any `model.kept_layers`, so the same audio also keeps the same codes."""
+    stored_hours: float = Field(default=0, ge=0, le=10_000)
+    """With `train.freeze=encoder`, the most hours of audio that go through the frozen part once, before the first step.
+    The steps then draw their clips from those, and run only what learns. With 0, every step runs the frozen part."""
     stop_if_worse_by: Annotated[float, Field(gt=1)] | None = 1.5
     """A fine-tune stops when its validation mel distance is this many times that of the `--init` model. With null it
     goes on."""
@@ -228,6 +231,24 @@ class Config(RunConfig):
     def clip_rate(self) -> int:
         """A clip is the decoder's target, and the encoder's input is made from it."""
         return self.model.output_rate
+
+    @property
+    def dropout_counts(self) -> list[int]:
+        """The numbers of codebooks that a training clip may use, in rising order."""
+        offered = [self.model.codebooks_at(bandwidth) for bandwidth in self.model.bandwidths]
+        if not self.quantizer.bandwidth_dropout:
+            return offered[-1:]
+        return offered if self.quantizer.dropout_to == "bandwidths" else list(range(1, offered[-1] + 1))
+
+    @property
+    def stores_clips(self) -> bool:
+        return self.train.stored_hours > 0
+
+    @model_validator(mode="after")
+    def _check_stored(self) -> Self:
+        if self.stores_clips and (self.train.freeze != "encoder" or self.distillation.teacher):
+            raise ValueError("train.stored_hours needs train.freeze=encoder and no teacher. Otherwise set it to 0")
+        return self
 
     @model_validator(mode="after")
     def _check_reconstruction(self) -> Self:

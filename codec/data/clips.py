@@ -1,10 +1,12 @@
 """Random clips for training and fixed ones for validation."""
 
+import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -49,6 +51,12 @@ class ClipSampler:
         """The number of processes that read the clips of `batches`. With 0, threads of this process do."""
         if self.has_arrays:
             self.workers = 0
+
+    def with_length(self, samples: int) -> "ClipSampler":
+        """A sampler of the same audio whose clips have another length."""
+        other = copy.copy(self)
+        other._drawer = replace(self._drawer, settings=self._drawer.settings._replace(samples=samples))
+        return other
 
     def batch(self, step: int, examples: Sequence[int]) -> np.ndarray:
         """The clips of a step with these indices in its global batch, as [examples, samples, channels]."""

@@ -132,6 +132,8 @@ def obstacle_in(config: ModelConfig, family: type[ModelConfig], limits: Limits =
         return f"with the quantizer {config.quantizer.kind}"
     if config.decoder_config.family != config.family:
         return f"with a decoder of the family {config.decoder_config.family}"
+    if config.kept_layers:
+        return "with the layers of two decoders"
     if config.output_rate != config.sample_rate:
         return "whose decoder has a higher sample rate"
     return " or ".join(trait for trait, holds in limits(config).items() if holds) or None

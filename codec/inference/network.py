@@ -49,7 +49,7 @@ class Network:
 
     @cached_property
     def layers(self) -> list[Layer]:
-        return self.config.encoder_layers() if self.encoding else self.config.decoder_config.decoder_layers()
+        return self.config.encoder_layers() if self.encoding else self.config.whole_decoder()
 
     @property
     def hop(self) -> int:

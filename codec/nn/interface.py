@@ -1,5 +1,6 @@
 """What training and inference ask of a layer. They never look at its name or its class."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -85,6 +86,19 @@ class Layer(nn.Module):
             before = self.get_variable("past", name, before)
             self.put_variable("past", name, x[:, -1:])
         return jnp.concatenate([before, x[:, :-1]], axis=1)
+
+
+def renamed(make: Callable[[], list[Layer]], prefix: str) -> list[Layer]:
+    """The layers of `make`, with `prefix` before their names."""
+
+    # A new layer takes its name in the module whose method is running, so the originals are made in one of their own.
+    class Scratch(nn.Module):
+        @nn.compact
+        def __call__(self) -> list[Layer]:
+            return make()
+
+    layers: Any = Scratch(parent=None).apply({})
+    return [layer.copy(name=prefix + layer.name) for layer in layers]
 
 
 def leading_input_axes(name: str, ndim: int) -> int:

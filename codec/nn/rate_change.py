@@ -1,4 +1,4 @@
-"""Causal, linear changes of rate that keep the number of channels. Each kernel spans two strides and has no bias."""
+"""Causal, linear changes of rate. Each kernel spans two strides, keeps the number of channels, and has no bias."""
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -63,3 +63,16 @@ class DepthwiseUpsample(Layer):
         x = _after_the_past(self, x, jnp.zeros_like(x[:, :1]))[:, :, None]
         y = x[:, 1:] * kernel[: self.stride] + x[:, :-1] * kernel[self.stride :]
         return y.reshape(batch, -1, width)
+
+
+class Unfold(Layer):
+    """Divides the channels of each step among `stride` steps."""
+
+    stride: int
+
+    @nn.nowrap
+    def output_length(self, length: Array | int) -> Array | int:
+        return length * self.stride
+
+    def __call__(self, x: Signal, lengths: Lengths = None) -> Signal:
+        return x.reshape(len(x), -1, x.shape[-1] // self.stride)

@@ -174,10 +174,14 @@ def keep_start(run: Run, model: Model) -> None:
     write_cards(run, model, 0)
 
 
-def start_of(run: Run) -> Model | None:
+def kept_start(run: Run) -> Saved | None:
     """The model that a fine-tune began from, if the run has kept it."""
     wanted = (0, init.fingerprint) if (init := run.init()) else None
-    return next((_read(item.folder)[0] for item in kept(run) if (item.step, str(item.fingerprint)) == wanted), None)
+    return next((item for item in kept(run) if (item.step, str(item.fingerprint)) == wanted), None)
+
+
+def start_of(run: Run) -> Model | None:
+    return _read(start.folder)[0] if (start := kept_start(run)) else None
 
 
 def keep_before_training(run: Run, done: int) -> None:

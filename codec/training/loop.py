@@ -12,14 +12,13 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from codec.errors import CodecError
 from codec.runs.folder import TENSORBOARD, Run
 from codec.runs.history import Command
 from codec.training import finished, startup
 from codec.training.layout import compiling, memory
-from codec.training.layout.mesh_step import MeshStep, Metrics, Placed, without_moments
+from codec.training.layout.mesh_step import Clips, MeshStep, Metrics, Placed, without_moments
 from codec.training.recorder import OnLog, Recorder, due
 from codec.training.report import waiting
 from codec.training.report.display import Display
@@ -27,7 +26,7 @@ from codec.training.report.forecast import Forecast
 from codec.training.report.health import DataHealth, PaceHealth
 from codec.training.report.profiling import Profiler
 from codec.training.startup import Setup
-from codec.training.task import Task
+from codec.training.task import Task, Watch
 from parallel.mesh import global_batch, local_examples, to_host
 from parallel.runtime.job import Job
 from parallel.runtime.signals import StopRequest, stop_requests
@@ -109,7 +108,7 @@ class _Loop:
                 if rows is None:  # The source hangs, and the run has been asked to stop.
                     self._save_without_clips(step, state, number - 1)
                     return self._finish(number - 1, stop.signal)
-                clips = global_batch(self.setup.mesh, rows, settings.batch_size)
+                clips = jax.tree.map(lambda x: global_batch(self.setup.mesh, x, settings.batch_size), rows)
                 waited = time.monotonic() - asked_at
 
                 # Each phase has a program of its own, which may keep the state on other stages.
@@ -158,11 +157,13 @@ class _Loop:
                     break
             return self._finish(number, signal)
 
-    def _start_loading(self) -> Iterator[np.ndarray]:
+    def _start_loading(self) -> Iterator[Clips]:
         """This process's rows of each step's batch. If a source hangs, a signal ends them in a run that can save."""
         job, examples = self.job, local_examples(self.setup.mesh, self.config.train.batch_size)
         can_always_save = job.alone and self.config.mesh.sync_every == 1
-        loading = self.setup.inputs.sampler.batches(self.steps, examples, lambda: can_always_save and job.signal > 0)
+        job.doing("preparing the clips", long=True)
+        watch = Watch(self.display.say, job.progress, impatient=lambda: can_always_save and job.signal > 0)
+        loading = self.task.batches(self.setup.state, self.setup.inputs, self.steps, examples, watch)
         return self.pace.watch(self.cleanup.enter_context(loading))
 
     def _compile(self, number: int) -> MeshStep:
@@ -172,7 +173,7 @@ class _Loop:
         self.job.sync(number)
         return step
 
-    def _place_and_prime(self, step: MeshStep, state: Placed, clips: jax.Array, number: int) -> Placed:
+    def _place_and_prime(self, step: MeshStep, state: Placed, clips: Clips, number: int) -> Placed:
         """Place the state for a new program. If the program has to measure something first, run it once for that."""
         # A first collective fails if a peer is 30 s late, so everybody has a batch and a program before it.
         self.job.doing("placing the state", number, long=True)

@@ -19,7 +19,6 @@ from codec.training.codec import chain
 
 InputAxes = Callable[[Sequence[str], int], int]
 """Takes a parameter's path and its number of axes, and returns how many of those are a matrix's inputs."""
-_FROZEN = {"nothing": (), "quantizer": ("quantizer",), "encoder": ("encoder", "quantizer")}
 
 
 def for_generator(config: Config, norm: Array | None = None) -> optax.GradientTransformation:
@@ -30,14 +29,15 @@ def for_generator(config: Config, norm: Array | None = None) -> optax.GradientTr
     optimizer = chosen(config, partial(_input_axes_in, config.model))
     encoder_rate = optax.masked(
         optax.scale(config.optimizer.encoder_rate_share),
-        lambda params: {network: network in _FROZEN["encoder"] for network in params},  # type: ignore[union-attr]
+        lambda params: {network: network in ("encoder", "quantizer") for network in params},  # type: ignore[union-attr]
     )
     return _wrapped([_clipping(config.optimizer.clip_norm, norm)], optimizer, [_decay(config), encoder_rate])
 
 
 def trained(config: Config, networks: Variables) -> Variables:
-    """The networks that `train.freeze` leaves to learn. Only they have moments."""
-    return {name: params for name, params in networks.items() if name not in _FROZEN[config.train.freeze]}
+    """The parts of the networks that `train.freeze` leaves to learn. Only they have moments."""
+    blocks = chain.by_block(networks)
+    return chain.by_network({name: params for name, params in blocks.items() if not chain.is_frozen(config, name)})
 
 
 def for_discriminator(config: Config, norm: Array | None = None) -> optax.GradientTransformation:
@@ -74,7 +74,7 @@ def _input_axes_in(model: ModelConfig, path: Sequence[str], ndim: int) -> int:
     """A layer knows its own kernels. All others follow Flax's convention."""
     if path[0] not in ("encoder", "decoder"):
         return leading_input_axes(path[-1], ndim)
-    layers = model.encoder_layers() if path[0] == "encoder" else model.decoder_config.decoder_layers()
+    layers = model.encoder_layers() if path[0] == "encoder" else model.whole_decoder()
     return next(layer for layer in layers if layer.name == path[1]).input_axes(path[-1], ndim)
 
 

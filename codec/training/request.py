@@ -87,8 +87,8 @@ class Request:
             if isinstance(began, Init):
                 # It was stopped before its first checkpoint, so it starts from the same model again.
                 return replace(self, init=began.source, preset=began.preset)._configured_task(run)
-        if is_for_fine_tuning(self.recipe):
-            raise CodecError(f"{self.recipe} is a recipe for fine-tuning. Give the model to start from with --init.")
+        if is_for_fine_tuning(self.recipe) or self.recipe == "light_decoder":
+            raise CodecError(f"{self.recipe} needs a trained model. Give the model to start from with --init.")
         return CodecTask(self._config(run)), Command(None, given)
 
     def _config(self, run: Run) -> Config:

@@ -1,9 +1,10 @@
 """What the training loop needs to know about the thing that it trains."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, NamedTuple, TypeVar
 
 from jax.sharding import Mesh
 
@@ -11,12 +12,22 @@ from codec.config.run import RunConfig
 from codec.runs.folder import Run
 from codec.training.inputs import Inputs
 from codec.training.layout.memory import Need
-from codec.training.layout.mesh_step import MeshStep, State
+from codec.training.layout.mesh_step import Clips, MeshStep, State
 from codec.training.report.display import Display
 from codec.training.report.health import Health
 from codec.training.validation import Occasion
 
 S = TypeVar("S", bound=State)
+
+
+class Watch(NamedTuple):
+    """How the loop follows the loading of batches."""
+
+    say: Callable[[str], None]
+    alive: Callable[[], None]
+    """Call it whenever long work before the first batch gets further."""
+    impatient: Callable[[], bool]
+    """Whether the batches should end, if one is late."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,12 @@ class Task(ABC, Generic[S]):
     def float64(self) -> bool:
         """Whether the run computes in double precision."""
         return False
+
+    def batches(
+        self, state: S, inputs: Inputs, steps: range, examples: Sequence[int], watch: Watch
+    ) -> AbstractContextManager[Iterator[Clips]]:
+        """The rows of these examples in each step's batch, given the state before the first."""
+        return inputs.sampler.batches(steps, examples, watch.impatient)
 
     def for_checkpoint(self, state: S) -> S:
         """The state without what `from_checkpoint` can make again."""

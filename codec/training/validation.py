@@ -84,7 +84,7 @@ def validate(model: Model, occasion: Occasion, baseline: Baseline, limit: float 
         results = _scores(coded, config.output_rate, occasion)
         if start:
             baseline.results = _scores(start, config.output_rate, occasion)
-        elif not step and run.init():
+        elif not step and models.kept_start(run):
             baseline.results = results
         to_beat = best.score.value if best and best.score else math.inf
         if best and rescored:

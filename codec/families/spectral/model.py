@@ -1,8 +1,9 @@
 """A codec of short-time spectra. All its layers run at the frame rate, so it learns in minutes on a CPU."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -13,6 +14,10 @@ from codec.families.spectral.gated import GatedBlock
 from codec.families.spectral.source_filter import Bands, SourceFilterAnalysis, SourceFilterSynthesis
 from codec.nn.interface import Layer
 from codec.nn.layers import Linear
+from codec.nn.rate_change import Unfold
+
+_SUBFRAME_SECONDS = 0.01
+"""A new decoder for another model's tokens learnt best with frames this far apart."""
 
 
 @FAMILIES.register("spectral")
@@ -36,6 +41,9 @@ class SpectralConfig(ModelConfig):
     """The number of gated blocks in the encoder. Each lets it see one frame further back."""
     decoder_blocks: int = Field(default=1, ge=0, le=64)
     """The number of gated blocks in the decoder. Each lets it see one frame further back."""
+    subframes: int = Field(default=1, ge=1, le=256)
+    """The number of short frames into which the decoder divides each frame, and at whose rate its layers run. It must
+    divide `model.stride`."""
     waveform_hz: float | None = Field(default=None, gt=0, le=192000)
     """The frequency up to which the codes carry the waveform. Above it they carry only each band's level, and the
     decoder fills the bands with harmonics and noise, which suits speech. With null, every bin is coded."""
@@ -47,8 +55,10 @@ class SpectralConfig(ModelConfig):
         return self.stride
 
     @model_validator(mode="after")
-    def _check_waveform_hz(self) -> Self:
-        lowest, highest = 2 * self.frame_rate, self.sample_rate / 2
+    def _check_frames(self) -> Self:
+        if self.stride % self.subframes or self.stride < 4 * self.subframes:
+            raise ValueError(f"subframes={self.subframes} must divide stride={self.stride} into 4 samples or more")
+        lowest, highest = 2 * self.frame_rate * self.subframes, self.sample_rate / 2
         if self.waveform_hz is not None and not lowest <= self.waveform_hz <= highest:
             raise ValueError(
                 f"waveform_hz={self.waveform_hz:g} must be from {lowest:g}, which is four bins, to {highest:g}, which "
@@ -56,12 +66,18 @@ class SpectralConfig(ModelConfig):
             )
         return self
 
-    @property
-    def bands(self) -> Bands | None:
-        return None if self.waveform_hz is None else Bands(self.sample_rate, self.hop, self.waveform_hz)
+    @classmethod
+    def keys_for_hop(cls, hop: int, sample_rate: int) -> dict[str, Any]:
+        wanted = hop / sample_rate / _SUBFRAME_SECONDS
+        counts = (count for count in range(1, hop + 1) if hop % count == 0)
+        return {"stride": hop, "subframes": min(counts, key=lambda count: abs(math.log(count / wanted)))}
+
+    def _bands(self, hop: int) -> Bands | None:
+        return None if self.waveform_hz is None else Bands(self.sample_rate, hop, self.waveform_hz)
 
     def encoder_layers(self) -> list[Layer]:
-        analysis = partial(SourceFilterAnalysis, bands=self.bands) if self.bands else Analysis
+        bands = self._bands(self.hop)
+        analysis = partial(SourceFilterAnalysis, bands=bands) if bands else Analysis
         return [
             analysis(self.hop, name="analysis"),
             Linear(self.width, name="input"),
@@ -70,17 +86,20 @@ class SpectralConfig(ModelConfig):
         ]
 
     def decoder_layers(self) -> list[Layer]:
-        synthesis = partial(SourceFilterSynthesis, bands=self.bands) if self.bands else Synthesis
-        values = sum(self.bands.decoder_sizes) if self.bands else spectrum_width(self.hop)
+        hop = self.hop // self.subframes
+        bands = self._bands(hop)
+        synthesis = partial(SourceFilterSynthesis, bands=bands) if bands else Synthesis
+        values = sum(bands.decoder_sizes) if bands else spectrum_width(hop)
         return [
-            Linear(self.width, name="input"),
+            Linear(self.subframes * self.width, name="input"),
+            *([Unfold(self.subframes, name="subframes")] if self.subframes > 1 else []),
             *_blocks(self.decoder_blocks),
             Linear(self.channels * values, scale=0.1, name="output"),
-            synthesis(self.hop, name="synthesis"),
+            synthesis(hop, name="synthesis"),
         ]
 
     def sample_width(self, encoding: bool) -> int:
-        return max(3 * self.channels, 2 * self.width // self.hop)
+        return max(3 * self.channels, 2 * self.width * self.subframes // self.hop)
 
     @property
     def fine_tuning_recipe(self) -> str:

@@ -10,7 +10,7 @@ from codec.formats.onnx.graph import Value
 from codec.formats.onnx.stream_state import Scope
 from codec.nn.frames import WholeFrames
 from codec.nn.layers import Conv, Linear, Residual, Upsample, fold_gain
-from codec.nn.rate_change import DepthwiseUpsample, Downsample
+from codec.nn.rate_change import DepthwiseUpsample, Downsample, Unfold
 from codec.nn.snake import SnakeConv, SnakeResidual, SnakeUpsample
 
 
@@ -20,6 +20,10 @@ def whole_frames(layer: WholeFrames, scope: Scope, x: Value) -> Value:
 
 def linear(layer: Linear, scope: Scope, x: Value) -> Value:
     return affine(scope.params, x.swapped()).swapped()
+
+
+def unfold(layer: Unfold, scope: Scope, x: Value) -> Value:
+    return x.swapped().reshape(x.size(0), x.size(2) * layer.stride, -1).swapped()
 
 
 def conv(layer: Conv, scope: Scope, x: Value) -> Value:
@@ -141,6 +145,7 @@ def _snake(scope: Scope, x: Value) -> Value:
 FORMATS = [
     LayerForm(WholeFrames, whole_frames),
     LayerForm(Linear, linear),
+    LayerForm(Unfold, unfold),
     LayerForm(Conv, conv),
     LayerForm(Upsample, upsample),
     LayerForm(Residual, residual),

@@ -24,7 +24,7 @@ class Networks:
         self.config, self._variables = config, jax.device_get(variables)
         self.codebooks = config.codebooks_at(config.bandwidths[-1])
         """How many the encoder gives."""
-        self._layers = {"encoder": config.encoder_layers(), "decoder": config.decoder_config.decoder_layers()}
+        self._layers = {"encoder": config.encoder_layers(), "decoder": config.whole_decoder()}
         self._forms = {form.of: form for form in (*convolutions.FORMATS, *recurrent.FORMATS, *declared(LayerForm))}
         for network, layers in self._layers.items():
             for layer in layers:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from codec.config import Config
+from codec.config.architecture import KEPT
 from codec.discriminators import ensemble
 from codec.discriminators.interface import Discriminator
 from codec.losses import adversarial, balancer
@@ -43,6 +44,8 @@ class Batch(NamedTuple):
     """The index of each example in the global batch."""
     resampled: Array | None = None
     """The target at the encoder's rate. None if the rates are equal, so that a step holds its clips only once."""
+    features: Array | None = None
+    """For stored clips, what the frozen part made of the input: [batch, steps, channels]."""
 
     @property
     def input(self) -> Array:
@@ -75,7 +78,12 @@ class Shared(NamedTuple):
 
 
 def batch_of(config: Config, clips: Any) -> Batch:
-    """The examples for [batch, samples, channels] clips, which the sampler draws at the decoder's rate."""
+    """The examples for [batch, samples, channels] clips, which the sampler draws at the decoder's rate.
+
+    Stored clips are a pair of those and their features.
+    """
+    if isinstance(clips, tuple):
+        return Batch(clips[0], jnp.arange(len(clips[0]), dtype=jnp.int32), features=clips[1])
     model, batch = config.model, Batch(clips, jnp.arange(len(clips), dtype=jnp.int32))
     if model.output_rate == model.sample_rate:
         return batch
@@ -90,13 +98,23 @@ def build(config: Config, phase: Phase, objective: Objective | None = None) -> l
     discriminators = ensemble.members(config.discriminator, config.train.precision)
     if phase is Phase.RECONSTRUCTION:
         discriminators = []
-    encoder_layer = _frozen_layer if config.train.freeze == "encoder" else _layer
-    return [
+
+    def blocks_of(network: str, layers: list[Layer]) -> list[Block]:
+        named = {f"{network}/{layer.name}": layer for layer in layers}
+        return [block(name, partial(_layer, layer, is_frozen(config, name))) for name, layer in named.items()]
+
+    codec = [
         block("normalise", partial(_normalise, config)),
-        *(block(f"encoder/{layer.name}", partial(encoder_layer, layer)) for layer in model.encoder_layers()),
+        *blocks_of("encoder", model.encoder_layers()),
         block("quantizer", partial(quantize, config)),
         *([block("distillation/head", partial(_distil, config))] if config.distillation.teacher else []),
-        *(block(f"decoder/{layer.name}", partial(_layer, layer)) for layer in model.decoder_config.decoder_layers()),
+        *blocks_of("decoder", model.whole_decoder()),
+    ]
+    if config.stores_clips:
+        learning = [item for item in codec[1:] if not is_frozen(config, item.name)]
+        codec = [block("stored", partial(_stored, config)), *learning]
+    return [
+        *codec,
         block("rescale", partial(_rescale, config)),
         _loss_block("balancer", _join_gradients),
         _loss_block("reconstruction", partial(_reconstruction, objective)),
@@ -107,22 +125,31 @@ def build(config: Config, phase: Phase, objective: Objective | None = None) -> l
     ]
 
 
+def is_frozen(config: Config, name: str) -> bool:
+    """Whether `train.freeze` holds the block of this name still."""
+    kept = [f"decoder/{KEPT}"] if config.model.kept_layers else []
+    frozen = {"nothing": [], "quantizer": ["quantizer"], "encoder": ["encoder/", "quantizer", *kept]}
+    return name.startswith(tuple(frozen[config.train.freeze]))
+
+
+def _stored(config: Config, _: None, batch: Batch, context: Context) -> Array:
+    return jnp.asarray(batch.features, config.train.precision)
+
+
 def _normalise(config: Config, _: None, batch: Batch, context: Context) -> Array:
     return normalise(config.model, batch.input)[0].astype(config.train.precision)
 
 
-def _layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
-    return layer.apply({"params": params or {}}, x)
-
-
-def _frozen_layer(layer: Layer, params: Any, x: Array, context: Context) -> Any:
-    return jax.lax.stop_gradient(_layer(layer, params, x, context))
+def _layer(layer: Layer, frozen: bool, params: Any, x: Array, context: Context) -> Any:
+    y = layer.apply({"params": params or {}}, x)
+    return jax.lax.stop_gradient(y) if frozen else y
 
 
 def _rescale(config: Config, _: None, x: Array, context: Context) -> Array:
     batch = context.batch
     decoded = config.model.decoder_config.finish(upcast(x))[:, : batch.target.shape[1]]
-    return rescale(decoded, normalise(config.model, batch.input)[1])
+    # A stored target is at its loudness scale already.
+    return decoded if config.stores_clips else rescale(decoded, normalise(config.model, batch.input)[1])
 
 
 def quantize(config: Config, params: Any, latents: Array, context: Context) -> Output:
@@ -303,6 +330,11 @@ def by_network(blocks: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         network, _, layer = name.partition("/")
         networks.setdefault(network, {}).update({layer: value} if layer else value)
     return networks
+
+
+def with_blocks(networks: Mapping[str, Any], others: Any) -> dict[str, Any]:
+    """The networks with the blocks of `others` put in."""
+    return {name: {**networks.get(name, {}), **others.get(name, {})} for name in {**networks, **others}}
 
 
 def total_losses(reports: Mapping[str, Any]) -> dict[str, Array]:

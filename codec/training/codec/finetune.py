@@ -7,13 +7,13 @@ from typing import Any
 
 from codec import loading
 from codec.config import Config, ModelConfig, resolve, validate
-from codec.config.resolve import is_for_fine_tuning, layered, parse_override, read_values
+from codec.config.resolve import is_for_fine_tuning, layered, merged, parse_override, read_values
 from codec.config.schema import DiscriminatorConfig
 from codec.errors import CodecError
 from codec.nn.interface import Variables
 from codec.runs.checkpoints import Checkpoints, Damaged
 from codec.runs.folder import CHECKPOINTS, CONFIG, Run
-from codec.training.codec import state
+from codec.training.codec import new_decoder, state
 
 WARMUP_STEPS = 1000
 """For a new discriminator or head, whose first gradients would harm a trained codec. At most a tenth of the run."""
@@ -25,13 +25,20 @@ _KEPT_FROM_A_RUN = {"data": True, "loss": True, "discriminator": True, "mesh": T
 def configure(
     source: str, preset: str | None, name: str | None, overrides: Sequence[str], flags: Mapping[str, Any]
 ) -> tuple[Config, state.Start]:
-    """The architecture is the model's. The recipe is `name`, or else the family's for fine-tuning."""
+    """The recipe is `name`, or else the family's for fine-tuning.
+
+    The architecture is the model's, unless the recipe asks for another decoder.
+    """
     loaded, place = loading.read(source, preset), loading.locate(source)
     model = loaded.model.config
-    _refuse_another_architecture(source, model, overrides)
     if is_for_fine_tuning(name) and name != model.fine_tuning_recipe:
         raise CodecError(f"{name} is for other models. Leave it out, and {source} takes {model.fine_tuning_recipe}.")
     layers = [read_values(name or model.fine_tuning_recipe, default_base=model.fine_tuning_recipe)]
+    asked = merged(overrides, *layers).get("model") if (layers[0].get("model") or {}).get("decoder") else None
+    _refuse_another_architecture(source, model, overrides, new_decoder.KEYS if asked else ())
+    if asked and isinstance(asked.get("decoder"), Mapping):
+        model = new_decoder.architecture(source, model, asked)
+    is_new = model != loaded.model.config
     if place and not name:
         layers.append(_recipe_of(place.run))
     layers += [{"model": None}, {"model": model.model_dump()}, dict(flags)]
@@ -41,7 +48,7 @@ def configure(
     if config.distillation.teacher:
         layers.append({"distillation": {"warmup_steps": config.distillation.warmup_steps or alone}})
     found = None
-    if config.discriminator.start_step is not None:
+    if config.discriminator.start_step is not None and not is_new:
         found = _from_run(place.run, loaded) if place else _from_checkpoint(loaded, config)
         settings: dict[str, Any] = {"warmup_steps": config.discriminator.warmup_steps or alone}
         if found:
@@ -61,17 +68,21 @@ def configure(
             f"The discriminator is that of {source}. Leave out {', '.join(changed)}, or `codec convert` it away."
         )
     start = loaded.model
-    return config, state.Start(start.variables, found.params if found else None, str(start.fingerprint), start.credit())
+    variables = new_decoder.kept_variables(start, model.kept_layers) if is_new else start.variables
+    discriminator = found.params if found else None
+    return config, state.Start(variables, discriminator, str(start.fingerprint), start.credit(), is_new)
 
 
-def _refuse_another_architecture(source: str, model: ModelConfig, overrides: Sequence[str]) -> None:
-    """Only the bandwidths may change. Another rate or size would otherwise be reported as not fitting those."""
+def _refuse_another_architecture(
+    source: str, model: ModelConfig, overrides: Sequence[str], free: Sequence[str]
+) -> None:
+    """Only the bandwidths and the `free` keys may change. Another rate would otherwise be blamed on the bandwidths."""
     changed = []
     for override in overrides:
         given = parse_override(override).get("model")
         for key, value in given.items() if isinstance(given, Mapping) else ():
             with suppress(CodecError):
-                if key == "bandwidths" or layered(ModelConfig, [], model.model_dump(), {key: value}) == model:
+                if key in ("bandwidths", *free) or layered(ModelConfig, [], model.model_dump(), {key: value}) == model:
                     continue
             changed.append(f"model.{key}")
     if changed:
@@ -79,6 +90,7 @@ def _refuse_another_architecture(source: str, model: ModelConfig, overrides: Seq
         raise CodecError(
             f"With --init the architecture is that of {source}. Leave out {', '.join(changed)}."
             + (resampled if "model.sample_rate" in changed else "")
+            + (" For a new decoder: codec train light_decoder --init ..." if "model.decoder" in changed else "")
         )
 
 

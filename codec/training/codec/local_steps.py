@@ -23,7 +23,7 @@ from codec.training.codec.phases import Phase
 from codec.training.codec.state import TrainState
 from codec.training.codec.step import Step
 from codec.training.codec.update import average_codebook, average_weights
-from codec.training.layout.mesh_step import MeshStep, Metrics, Placed, State
+from codec.training.layout.mesh_step import Clips, MeshStep, Metrics, Placed, State
 from parallel import Context, Pipeline
 from parallel.mesh import DATA, STAGE, on_each_device, put
 from parallel.replicas import REPLICA, average_replicas
@@ -47,6 +47,7 @@ class LocalSteps(MeshStep):
     def __init__(self, mesh: Mesh, replica: Step) -> None:
         super().__init__(replica.config, mesh, replica.state_shapes)
         self._replica, self._count, self.frozen = replica, mesh.shape[DATA], replica.frozen
+        self.clips_shape = replica.clips_shape
 
     @property
     def pipeline(self) -> Pipeline:
@@ -59,14 +60,14 @@ class LocalSteps(MeshStep):
         ends_a_phase = number == settings.steps or number + 1 in Phase.starts(config).values()
         return ends_a_phase or any(period and number % period == 0 for period in periods)
 
-    def __call__(self, state: Replicas, clips: Array, number: int, signal: int = 0) -> tuple[Replicas, Metrics]:
+    def __call__(self, state: Replicas, clips: Clips, number: int, signal: int = 0) -> tuple[Replicas, Metrics]:
         state, metrics = super().__call__(state, clips, number, signal)
         if self.syncs_after(number):
             steps = next(back for back in range(1, number + 1) if self.syncs_after(number - back))
             state, metrics = self.compile_sync()(state, metrics, put(np.int32(steps), self._sharding(P())))
         return state, {name: value.addressable_data(0) for name, value in metrics.items()}
 
-    def advance(self, state: Replicas, clips: Array, number: Array, frozen: Any) -> tuple[Replicas, Metrics]:
+    def advance(self, state: Replicas, clips: Clips, number: Array, frozen: Any) -> tuple[Replicas, Metrics]:
         def on_replica(replica: Replicas, batch: Batch, number: Array, teacher: Any) -> tuple[Replicas, Metrics]:
             new, metrics, statistics = self._replica.learn(replica.state, batch, number, teacher, local=True)
             return Replicas(new, statistics), metrics
@@ -79,7 +80,7 @@ class LocalSteps(MeshStep):
         self.compile_sync()
         return program
 
-    def prime(self, state: Replicas, clips: Array, number: int) -> Replicas:
+    def prime(self, state: Replicas, clips: Clips, number: int) -> Replicas:
         # Shards connect at their first exchange, which fails if one is 30 s late. By the first sync one may be.
         connect = on_each_device(self._replica.mesh, partial(average_replicas, rounded=False), P(), P())
         jax.block_until_ready(jax.jit(connect)(put(np.zeros((), np.float32), self._sharding(P()))))
@@ -182,6 +183,8 @@ class LocalSteps(MeshStep):
 
 def _statistics_shapes(config: Config, weights: dict[str, Any], batch: Batch, shared: Shared) -> Any:
     """The shapes of the statistics that the quantizer's block reports, given those of the pipeline's arguments."""
+    if config.stores_clips:
+        return None
     shape = len(batch.target), config.model.frames(config.clip_samples), config.model.latent_dim
     latents = jax.ShapeDtypeStruct(shape, config.train.precision)
     output = jax.eval_shape(partial(chain.quantize, config), weights.get("quantizer"), latents, Context(batch, shared))

@@ -91,6 +91,7 @@ class StagedStep(Step):
     def packed(self, state: Placed) -> StagedState:
         if isinstance(state, StagedState):
             return state
+        state = super().packed(state)
         buffers = jax.tree.map(lambda shape: np.zeros(shape.shape, shape.dtype), self.placed_shapes.parts)
         for stage, shapes in enumerate(self._stages):
             views = self._unpacked(stage, self._rows(stage, buffers))
@@ -102,7 +103,7 @@ class StagedStep(Step):
         shared, leaves = to_host(_staged(state, Parts({}, {}, {}))), {}
         for stage in range(len(self._stages)):
             leaves |= _by_path(self._state_of(stage, self._rows(stage, buffers), shared))
-        return _pick(self.state_shapes, leaves)
+        return self._with_frozen_parts(_pick(self.state_shapes, leaves))
 
     @cached_property
     def placed_shapes(self) -> StagedState:

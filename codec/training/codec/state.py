@@ -16,7 +16,7 @@ from codec.inference.model import Model
 from codec.inference.network import Network
 from codec.losses import balancer
 from codec.losses.objective import objective_of
-from codec.module import Encoder, initial_variables, normalise, quantizer_variables, with_quantizer_variables
+from codec.module import Decoder, Encoder, initial_variables, normalise, quantizer_variables, with_quantizer_variables
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
 from codec.runs import models
@@ -45,6 +45,8 @@ class Start(NamedTuple):
     discriminator: Variables | None
     fingerprint: str
     credit: Credit
+    has_new_decoder: bool = False
+    """If so, `variables` lack the decoder's layers after the kept ones."""
 
 
 class TrainState(NamedTuple):
@@ -122,6 +124,9 @@ def initial(config: Config, sampler: ClipSampler, start: Start | None = None, ow
     with platforms.on_the_cpu():
         keys, model = _first_keys(config), config.model
         variables = start.variables if start else jax.jit(initial_variables, static_argnums=0)(model, keys[0])
+        if start and start.has_new_decoder:
+            drawn = {"decoder": _drawn_decoder(model, keys[0])}
+            variables = variables | {"params": chain.with_blocks(drawn, variables["params"])}
         discriminator = (start and start.discriminator) or _drawn_discriminator(config)
         if fits_quantizer(config):
             latents = _first_latents(config, variables, sampler)
@@ -151,6 +156,11 @@ def _first_keys(config: Config) -> Array:
     """The random keys for the codec's weights, for the discriminator's, and for fitting the quantizer."""
     # The default generator takes three times as long to compile for so many shapes.
     return jax.random.split(jax.random.key(config.train.seed, impl="rbg"), 3)
+
+
+@partial(jax.jit, static_argnums=0)
+def _drawn_decoder(config: ModelConfig, key: Array) -> Variables:
+    return Decoder(config).init(key, jnp.zeros((1, 1, config.latent_dim), jnp.float32))["params"]
 
 
 def _drawn_discriminator(config: Config) -> Variables:
@@ -183,8 +193,22 @@ def frozen_at_the_average(config: Config, state: TrainState) -> TrainState:
     if config.train.freeze == "nothing":
         return state
     codebook = {"codebook": state.average.codebook} if state.average.codebook else {}
-    generator = state.average.generator | optimizers.trained(config, state.generator)
+    generator = chain.with_blocks(state.average.generator, optimizers.trained(config, state.generator))
     return state._replace(generator=generator, quantizer=state.quantizer | codebook)
+
+
+def without_frozen_parts(config: Config, state: TrainState) -> TrainState:
+    """The state as a step on stored clips needs it."""
+    average = Average(optimizers.trained(config, state.average.generator), {}, state.average.weight)
+    return state._replace(generator=optimizers.trained(config, state.generator), quantizer={}, average=average)
+
+
+def with_frozen_parts(state: TrainState, whole: TrainState) -> TrainState:
+    """The inverse, given any whole state of the run."""
+    generator = chain.with_blocks(whole.generator, state.generator)
+    averaged = chain.with_blocks(whole.generator, state.average.generator)
+    average = Average(averaged, whole.average.codebook, state.average.weight)
+    return state._replace(generator=generator, quantizer=whole.quantizer, average=average)
 
 
 def averaged_model(config: Config, state: TrainState) -> Model:

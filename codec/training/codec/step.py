@@ -17,12 +17,12 @@ from codec.config import Config
 from codec.losses import balancer
 from codec.losses.objective import ADVERSARIAL, OwnLosses, objective_of
 from codec.quantizers import usage
-from codec.training.codec import chain, distillation
+from codec.training.codec import chain, distillation, stored
 from codec.training.codec.chain import Batch, Shared
 from codec.training.codec.phases import Phase
-from codec.training.codec.state import TrainState, float_dtype, shapes
+from codec.training.codec.state import TrainState, float_dtype, shapes, with_frozen_parts, without_frozen_parts
 from codec.training.codec.update import Measured, update
-from codec.training.layout.mesh_step import MeshStep, Metrics
+from codec.training.layout.mesh_step import Clips, MeshStep, Metrics
 from codec.wav2vec2.network import Wav2Vec2
 from parallel import Pipeline
 from parallel.replicas import REPLICA
@@ -36,19 +36,36 @@ class Step(MeshStep):
 
     config: Config
     state_shapes: TrainState
+    _whole: TrainState | None = None
 
     def __init__(self, config: Config, mesh: Mesh, phase: Phase, losses: OwnLosses | None = None) -> None:
-        super().__init__(config, mesh, shapes(config, tuple(losses or ())))
+        whole = shapes(config, tuple(losses or ()))
+        super().__init__(config, mesh, without_frozen_parts(config, whole) if config.stores_clips else whole)
+        if config.stores_clips:
+            self.clips_shape = stored.batch_shapes(config)
         self.phase, self._objective = phase, objective_of(config, losses)
         self.loss_weights = self._objective.in_use(phase is Phase.ADVERSARIAL)
         self.frozen = distillation.teacher(config)
 
-    def advance(self, state: TrainState, clips: Array, number: Array, frozen: Any) -> tuple[TrainState, Metrics]:
+    def advance(self, state: TrainState, clips: Clips, number: Array, frozen: Any) -> tuple[TrainState, Metrics]:
         state, metrics, _ = self.learn(state, self.batch_of(clips), number, frozen)
         return state, metrics
 
-    def batch_of(self, clips: Array) -> Batch:
-        return chain.batch_of(self.config, clips.astype(float_dtype(self.config)))
+    def batch_of(self, clips: Clips) -> Batch:
+        return chain.batch_of(self.config, jax.tree.map(lambda x: x.astype(float_dtype(self.config)), clips))
+
+    def packed(self, state: Any) -> Any:
+        """With stored clips the frozen parts stay on the host, so that no step spends time on them."""
+        if not self.config.stores_clips:
+            return state
+        self._whole = self._whole or state
+        return without_frozen_parts(self.config, state)
+
+    def gather(self, state: Any) -> TrainState:
+        return self._with_frozen_parts(super().gather(state))
+
+    def _with_frozen_parts(self, state: Any) -> TrainState:
+        return with_frozen_parts(state, self._whole) if self._whole else state
 
     def learn(
         self, state: TrainState, batch: Batch, number: Array, teacher: Wav2Vec2 | None, local: bool = False
@@ -56,11 +73,13 @@ class Step(MeshStep):
         """Returns the next state, the metrics and the quantizer's statistics. `local` is as in `update`."""
         shared = self.draw(state, number, teacher)
         _, grads, reports = self.pipeline(self.weights(state), batch, shared)
-        statistics = reports["quantizer"]["statistics"]
+        statistics = reports.get("quantizer", {}).get("statistics")
         measured = Measured(grads, chain.total_losses(reports), reports["balancer"]["norms"], statistics)
         state, metrics = update(self.config, self, state, measured, shared, number, local)
-        batch_usage = usage.batch_metrics(reports["quantizer"]["counts"] * len(batch.target))
-        return state, {f"codebook/{name}": value for name, value in batch_usage.items()} | metrics, statistics
+        if "quantizer" in reports:
+            batch_usage = usage.batch_metrics(reports["quantizer"]["counts"] * len(batch.target))
+            metrics = {f"codebook/{name}": value for name, value in batch_usage.items()} | metrics
+        return state, metrics, statistics
 
     def draw(self, state: TrainState, number: Array | int, teacher: Wav2Vec2 | None = None) -> Shared:
         """What all microbatches of this step share. The random parts depend only on the seed and the step."""
@@ -83,11 +102,8 @@ class Step(MeshStep):
 
     def _draw_codebook_counts(self, key: Array) -> Array:
         """The number of codebooks for each example of the global batch."""
-        model, settings, batch = self.config.model, self.config.quantizer, self.config.train.batch_size
-        offered = [model.codebooks_at(bandwidth) for bandwidth in model.bandwidths]
-        if not settings.bandwidth_dropout:
-            return jnp.full(batch, offered[-1], jnp.int32)
-        counts = jnp.array(offered if settings.dropout_to == "bandwidths" else range(1, offered[-1] + 1), jnp.int32)
+        settings, batch = self.config.quantizer, self.config.train.batch_size
+        counts = jnp.array(self.config.dropout_counts, jnp.int32)
         choice = jax.random.randint(key, (batch,) if settings.dropout_by_example else (), 0, len(counts), jnp.int32)
         return jnp.where(jnp.arange(batch) < int(batch * settings.dropout_share), counts[choice], counts[-1])
 
@@ -119,12 +135,13 @@ class Step(MeshStep):
         """The shapes from which the pipeline is planned. With local steps, its batch is one replica's."""
         size = self.config.train.batch_size // self.mesh.shape.get(REPLICA, 1)
 
-        def arguments(state: TrainState, clips: Array, teacher: Wav2Vec2 | None) -> tuple[Any, ...]:
-            return weights_by_block(state, self.phase), self.batch_of(clips[:size]), self.draw(state, 1, teacher)
+        def arguments(state: TrainState, clips: Clips, teacher: Wav2Vec2 | None) -> tuple[Any, ...]:
+            batch = self.batch_of(jax.tree.map(lambda x: x[:size], clips))
+            return weights_by_block(state, self.phase), batch, self.draw(state, 1, teacher)
 
         return jax.eval_shape(arguments, self.state_shapes, self.clips_shape, self.frozen)
 
-    def prime(self, state: TrainState, clips: Array, number: int) -> TrainState:
+    def prime(self, state: TrainState, clips: Clips, number: int) -> TrainState:
         return self(state, clips, number)[0] if self.needs_priming(state) else state
 
     def needs_priming(self, state: TrainState) -> bool:

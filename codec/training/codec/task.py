@@ -1,6 +1,7 @@
 """Training a codec, as a task for the loop."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 
 import jax
@@ -20,13 +21,14 @@ from codec.training.codec.phases import Phase
 from codec.training.codec.staged_step import StagedStep
 from codec.training.codec.state import Start, TrainState
 from codec.training.codec.step import Step
+from codec.training.codec.stored import StoredClips
 from codec.training.inputs import Inputs
 from codec.training.layout import memory, meshes
-from codec.training.layout.mesh_step import MeshStep
-from codec.training.report import comparison
+from codec.training.layout.mesh_step import Clips, MeshStep
+from codec.training.report import comparison, empty_band
 from codec.training.report.display import Display
 from codec.training.report.health import CodecHealth, FineTuneHealth
-from codec.training.task import Task
+from codec.training.task import Task, Watch
 from codec.training.validation import Occasion
 from parallel.mesh import DATA, STAGE
 from parallel.pipeline.packing import bytes_of
@@ -73,6 +75,11 @@ class CodecTask(Task[TrainState]):
     @property
     def phases(self) -> dict[int, str]:
         return {first: phase.value for phase, first in Phase.starts(self.config).items()}
+
+    @property
+    def _starts_trained(self) -> bool:
+        """Whether step 0 is a usable model, which later steps are compared with."""
+        return self.start is not None and not self.start.has_new_decoder
 
     @property
     def _adversarial_only(self) -> bool:
@@ -151,9 +158,22 @@ class CodecTask(Task[TrainState]):
                 raise CodecError(f"train.freeze={config.train.freeze} needs trained weights. Give them with --init.")
             fitting = " and fitting the codebooks" if states.fits_quantizer(config) else ""
             display.say(f"Drawing the first weights{fitting}.")
+        elif start.has_new_decoder:
+            kept = f"its first {config.model.kept_layers} layers" if config.model.kept_layers else "none of its layers"
+            display.say(f"Training a new decoder, which keeps {kept}, with {self._discriminator_in_words}.")
         else:
             display.say(f"Fine-tuning {_LEARNING[config.train.freeze]}, with {self._discriminator_in_words}.")
+        if config.model.output_rate > config.model.sample_rate or (start and start.has_new_decoder):
+            empty_band.check(config.model, inputs.training, display.warn)
         return states.initial(config, inputs.sampler, start, tuple(self.losses))
+
+    def batches(
+        self, state: TrainState, inputs: Inputs, steps: range, examples: Sequence[int], watch: Watch
+    ) -> AbstractContextManager[Iterator[Clips]]:
+        if not self.config.stores_clips:
+            return super().batches(state, inputs, steps, examples, watch)
+        model = states.averaged_model(self.config, state)
+        return nullcontext(StoredClips(self.config, model, inputs, examples, watch.say, watch.alive).batches(steps))
 
     def for_checkpoint(self, state: TrainState) -> TrainState:
         unused = self.config.discriminator.start_step is None and state.discriminator_optimizer[0].count == 0
@@ -170,7 +190,7 @@ class CodecTask(Task[TrainState]):
         return build_step(self.config, mesh, Phase.at(self.config, number), self.losses)
 
     def health(self, run: Run, skipped: int, warn: Callable[[str], None]) -> CodecHealth:
-        fine_tuning = self.start or (run.steps() and run.init())
+        fine_tuning = self._starts_trained or (run.steps() and models.kept_start(run))
         return (FineTuneHealth if fine_tuning else CodecHealth)(self.config, skipped, warn)
 
     def validate(self, state: TrainState, occasion: Occasion) -> Callable[[], None]:
@@ -178,7 +198,7 @@ class CodecTask(Task[TrainState]):
         return validation.validate(states.averaged_model(self.config, state), occasion, self._baseline, limit)
 
     def keep_start(self, state: TrainState, run: Run) -> None:
-        if self.start and self.config.train.validate_every:
+        if self._starts_trained and self.config.train.validate_every:
             models.keep_start(run, states.averaged_model(self.config, state))
 
     def keeps(self, number: int) -> bool:

@@ -15,8 +15,9 @@ from codec.losses import balancer
 from codec.losses.objective import ADVERSARIAL
 from codec.nn.interface import Variables
 from codec.nn.kernels import platforms
+from codec.quantizers.interface import Update
 from codec.training import optimizers
-from codec.training.codec.chain import Shared, may_share_a_pass
+from codec.training.codec.chain import Shared, may_share_a_pass, with_blocks
 from codec.training.codec.state import TrainState
 from codec.training.layout.mesh_step import Metrics
 from parallel.pipeline.averaging import SMALL_ARRAY
@@ -81,7 +82,10 @@ def update(
     running_norms, logged_norms = _running_norms(config, state.balancer, measured.norms, shared)
     quantizer = config.model.build_quantizer()
     settings = config.quantizer.model_copy(update={"replace_below": 0.0}) if local else config.quantizer
-    update_quantizer = partial(quantizer.update, state.quantizer, measured.statistics, settings)
+
+    def update_quantizer() -> Update:
+        return Update({}) if config.stores_clips else quantizer.update(state.quantizer, measured.statistics, settings)
+
     # With adversarial losses only, the codec has nothing to learn from while the discriminator warms up.
     codec_learns = bool(shared.multipliers)
 
@@ -121,13 +125,15 @@ def update(
 
     new, events = platforms.cond(primed & finite, apply, discard)
     used = config.model.codebooks_at(config.model.bandwidths[-1])
-    usage = quantizer.metrics(new.quantizer, measured.statistics, used)
+    usage = {}
+    if not config.stores_clips:
+        usage = quantizer.metrics(new.quantizer, measured.statistics, used)
+        usage = {**usage, "active": shared.active.mean(dtype=jnp.float32)}
     return new, {
         **{f"loss/{name}": value for name, value in measured.losses.items()},
         **{f"balancer/{name}_norm": value for name, value in logged_norms.items()},
         **{f"codebook/{name}": value for name, value in usage.items()},
         **events,
-        "codebook/active": shared.active.mean(dtype=jnp.float32),
         "train/learning_rate": rate,
         "train/gradient_norm": generator_norm,
         "train/discriminator_updated": shared.update_discriminator & has_discriminator,
@@ -170,7 +176,7 @@ def _update_generator(
     trained = optimizers.trained(config, state.generator)
     direction, moments = optimizer.update(optimizers.trained(config, grads), state.generator_optimizer, trained)
     change = optax.tree.scale(scalars.rate, direction)
-    weights: Any = state.generator | optax.apply_updates(trained, change)  # type: ignore[operator]
+    weights = with_blocks(state.generator, optax.apply_updates(trained, change))
     squared_change = jnp.asarray(_squared_norm(change), scalars.generator_norm.dtype)
     return state._replace(generator=weights, generator_optimizer=moments), squared_change
 

@@ -19,6 +19,8 @@ from parallel import Pipeline
 from parallel.mesh import by_device, by_example, put, replicated, sliced
 
 Metrics = dict[str, Array]
+Clips = Any
+"""A batch: [batch, samples, channels] audio, or a tuple of arrays that each have a row for each example."""
 Placed = Any
 """A state as it lies on the devices. Its form depends on the layout, so only the step that placed it may read it."""
 _SIGNS_OF_NO_MEMORY = ("RESOURCE_EXHAUSTED", "No valid config found")
@@ -60,23 +62,23 @@ class MeshStep(ABC):
         self.config, self.mesh, self.state_shapes = config, mesh, shapes
         self.microbatches = microbatches.preferred(config, mesh)
         shape = config.train.batch_size, config.drawn_samples, config.model.channels
-        self.clips_shape = jax.ShapeDtypeStruct(shape, jnp.float32)
+        self.clips_shape: Clips = jax.ShapeDtypeStruct(shape, jnp.float32)
 
     @property
     @abstractmethod
     def pipeline(self) -> Pipeline: ...
 
     @abstractmethod
-    def advance(self, state: Placed, clips: Array, number: Array, frozen: Any) -> tuple[Placed, Metrics]:
+    def advance(self, state: Placed, clips: Clips, number: Array, frozen: Any) -> tuple[Placed, Metrics]:
         """A pure function that takes step `number` on a global batch, and returns the next state and the metrics."""
 
-    def __call__(self, state: Placed, clips: Array, number: int, signal: int = 0) -> tuple[Placed, Metrics]:
+    def __call__(self, state: Placed, clips: Clips, number: int, signal: int = 0) -> tuple[Placed, Metrics]:
         """The metric `signal` is the highest that any process gave, so that all can stop at the same step."""
         on_devices = put(np.int32(number), replicated(self.mesh))
         signals = put(np.full(self.mesh.size, signal, np.int32), by_device(self.mesh))
         return self._compiled(state, clips, on_devices, signals, self._placed_frozen)
 
-    def prime(self, state: Placed, clips: Array, number: int) -> Placed:
+    def prime(self, state: Placed, clips: Clips, number: int) -> Placed:
         """The placed state after whatever this program has to do once, before its first step."""
         return state
 
@@ -136,7 +138,7 @@ class MeshStep(ABC):
     def _placed_frozen(self) -> Any:
         return put(self.frozen, replicated(self.mesh))
 
-    def _step(self, state: Placed, clips: Array, number: Array, signals: Array, frozen: Any) -> tuple[Placed, Metrics]:
+    def _step(self, state: Placed, clips: Clips, number: Array, signals: Array, frozen: Any) -> tuple[Placed, Metrics]:
         with jax.default_matmul_precision("highest") if self.config.train.true_float32 else nullcontext():
             state, metrics = self.advance(state, clips, number, frozen)
         return state, metrics | {"signal": self._highest_signal(signals)}

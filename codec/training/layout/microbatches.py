@@ -67,7 +67,8 @@ def _clips_of_a_shard(config: RunConfig, mesh: Mesh) -> int:
 
 def _values_of_a_clip(config: RunConfig) -> int:
     """About how many values the widest layer of the step gives for one clip."""
-    values = config.clip_samples * max(config.model.widest_layer(encoding) for encoding in (True, False))
+    networks = (False,) if isinstance(config, Config) and config.stores_clips else (True, False)
+    values = config.clip_samples * max(config.model.widest_layer(encoding) for encoding in networks)
     if isinstance(config, Config) and config.discriminator.start_step:
         # A spectrogram has two bins for each sample.
         return max(values, 2 * config.drawn_samples * config.discriminator.filters)

@@ -14,6 +14,7 @@ from codec.data.clips import ClipSampler
 from codec.data.unreadable import Unreadable
 from codec.errors import CodecError
 from codec.losses import adversarial
+from codec.training.layout.mesh_step import Clips
 
 MAX_SKIPPED_IN_A_ROW = 50
 COLLAPSED_SHARE = 0.1
@@ -108,7 +109,7 @@ class FineTuneHealth(CodecHealth):
 
     def check(self, step: int, metrics: Mapping[str, float]) -> None:
         super().check(step, metrics)
-        badness = np.array([metrics["loss/mel"], 1 / metrics["codebook/lowest_usage"]])
+        badness = np.array([metrics["loss/mel"], 1 / metrics.get("codebook/lowest_usage", 1)])
         self._recent.append(badness)
         if self._usual is None:
             self._usual = badness
@@ -145,7 +146,7 @@ class PaceHealth:
         self._waited = self._arrived_at = 0.0
         self._computing: list[float] = []
 
-    def watch(self, batches: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    def watch(self, batches: Iterator[Clips]) -> Iterator[Clips]:
         """The same batches. Each is for one step, which `check` must follow."""
         asked_at = self._clock()
         for batch in batches:
@@ -153,7 +154,7 @@ class PaceHealth:
             self._arrived_at = self._clock()
             if self._step in TIMED_STEPS:
                 self._waited += self._arrived_at - asked_at
-                self._clips += len(batch)
+                self._clips += len(jax.tree.leaves(batch)[0])
             yield batch
             asked_at = self._clock()
 
