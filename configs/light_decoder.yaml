@@ -5,8 +5,8 @@ model:
   decoder:
     family: spectral
     width: 256
-    decoder_blocks: 2
-    waveform_hz: 2000
+    decoder_blocks: 5
+    waveform_hz: 4000
 data:
   clip_seconds: 0.64
   speed: [0.85, 1.18]
@@ -17,7 +17,7 @@ quantizer:
   dropout_by_example: true
   dropout_to: any_count
 discriminator:
-  start_step: 12001
+  start_step: 14001
   warmup_steps: 200
   windows: []
   extra: [{kind: magnitude, window: 1024}, {kind: magnitude, window: 512}, {kind: magnitude, window: 128}]
@@ -27,18 +27,18 @@ loss:
   mel: 1
   mel_form: compressed_spectrum
   mel_windows: [192, 768]
-  mel_contrast: 0.2
-  mel_phase: 1.5
+  mel_contrast: 0.25
+  mel_phase: 1
   mel_phase_hz: 4000
-  extra: [{kind: correlation, window: 512, weight: 1}]
+  extra: [{kind: correlation, window: 512, weight: 0.5}]
   adversarial: 0.1
   adversarial_form: least_squares
   feature: 0
 optimizer:
   name: muon
-  learning_rate: 4.0e-3
+  learning_rate: 3.5e-3
   discriminator_learning_rate: 4.0e-3
-  weight_decay: 0.05
+  weight_decay: 0.1
   average_decay: 0.995
   betas: [0.9, 0.99]
   warmup_steps: 50
@@ -46,7 +46,7 @@ optimizer:
 train:
   freeze: encoder
   stored_hours: 4
-  steps: 14000
-  batch_size: 32
-  checkpoint_every: 2000
-  validate_every: 2000
+  steps: 15000
+  batch_size: 36
+  checkpoint_every: 2500
+  validate_every: 2500

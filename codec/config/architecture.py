@@ -109,6 +109,10 @@ class ModelConfig(Section):
         """The numbers of codebooks on offer when `bandwidths` is empty."""
         return [self.codebooks]
 
+    def layers_worth_keeping(self) -> int:
+        """The usual `kept_layers` for a new decoder: up to the last that remembers, which is slow to learn again."""
+        return max((count for count, layer in enumerate(self.decoder_layers(), 1) if layer.recurrent), default=0)
+
     @classmethod
     def keys_for_hop(cls, hop: int, sample_rate: int) -> dict[str, Any]:
         """The keys with which the family's decoder makes `hop` samples of a frame, if they follow from that."""

@@ -107,6 +107,10 @@ class MimiConfig(ModelConfig):
         settings = self.heads, self.mlp_dim, self.attention_window, self.rope_base, self.layer_scale
         return [TransformerLayer(*settings, name=f"transformer_{index}") for index in range(self.transformer_layers)]
 
+    def layers_worth_keeping(self) -> int:
+        """With all of its transformer, no decoder could stream twice as fast as the released one."""
+        return 1 + self.transformer_layers * 3 // 4
+
     def sample_width(self, encoding: bool) -> int:
         return self.filters
 

@@ -27,10 +27,8 @@ def architecture(source: str, model: ModelConfig, asked: Mapping[str, Any]) -> M
     wish = validate(
         _Wish, {"kept_layers": asked.get("kept_layers"), "sample_rate": asked["decoder"].get("sample_rate")}
     )
-    # Layers that remember are what a small decoder cannot learn again in hours.
-    usual = max((index for index, layer in enumerate(model.decoder_layers(), 1) if layer.recurrent), default=0)
     trained = model.kept_layers if model.decoder else len(model.decoder_layers()) - 1
-    kept = min(usual, trained) if wish.kept_layers is None else wish.kept_layers
+    kept = min(model.layers_worth_keeping(), trained) if wish.kept_layers is None else wish.kept_layers
     if kept > trained:
         raise CodecError(f"model.kept_layers={kept}, but only {trained} layers of {source} can be kept.")
     rate, step_rate = wish.sample_rate or model.sample_rate, model.frame_rate * model.steps_after(kept)
