@@ -25,7 +25,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.versus.cases import ENCODEC, ON_A_CPU, SUITES, Suite, shape_in
+from benchmarks.versus.cases import ENCODEC, ON_A_CPU, OUR_STREAMS, OWN_DECODER, SUITES, Suite, shape_in
 from benchmarks.whole_process import measure
 from tests.support.cases import relative_error
 
@@ -118,7 +118,7 @@ def report(
             line += f", {seconds / typical(answers):.2f}x real time"
         if name != OURS:
             line += f"; ours is {typical(answers) / typical(sides[OURS]):.2f}x as fast"
-        if name != OURS and "result" in answers[0]:
+        if name not in (OURS, OWN_DECODER) and "result" in answers[0]:
             line += f", and differs by {relative_error(sides[OURS][0]['result'], answers[0]['result']):.0e}"
         print(line, flush=True)
 
@@ -134,12 +134,14 @@ def run_cases(suite: Suite, chosen: Sequence[str], folder: Path, python: str, ra
         their_worker = [python, "-m", f"benchmarks.versus.{suite.their_worker}", folder, *case.split()]
         cases[case] = {OURS: our_worker(folder, *case.split())}
         cases[case] |= {tool: [*their_worker, tool] for tool in suite.peers[case]}
+        for name in set(OUR_STREAMS) & set(cases[case]):
+            cases[case][name] = our_worker(folder, "stream", *case.split()[1:])
         if "onnxruntime" in cases[case]:
             cases[case]["onnxruntime"] = [sys.executable, "-m", "benchmarks.versus.exported", folder, *case.split()]
     # An accelerator's host has the cores and the memory to compile all cases at once, which takes most of the time.
     for together in [{case: sides} for case, sides in cases.items()] if ON_A_CPU else [cases]:
         for case, answers in workers(together, suite.rounds):
-            seconds = math.prod(shape_in(case)) if case.startswith("stream") else None
+            seconds = math.prod(shape_in(case)) if case.startswith(("stream", "pool", "light")) else None
             report(suite.prefix + case, answers, work[case] / rate, seconds)
 
 

@@ -13,7 +13,10 @@ import soundfile
 
 import codec
 from codec.config import resolve, resolve_model
+from codec.config.resolve import read_values
+from codec.families.mimi import moshi
 from codec.formats import native, transformers
+from codec.training.codec import new_decoder
 from codec.training.codec.phases import Phase
 from codec.training.codec.step import Step
 from codec.training.layout import meshes
@@ -25,6 +28,11 @@ ON_A_CPU = gpus.only_cpu_expected()
 BATCH, PRECISIONS = (4, ["float32"]) if ON_A_CPU else (32, ["float32", "bfloat16"])
 CODED = ["1x10", "8x5" if ON_A_CPU else "32x10"]
 """The clips that EnCodec codes together, and their seconds."""
+POOLED = "16x4"
+"""The streams in Mimi's pool, and their seconds."""
+OWN_DECODER = "own decoder"
+OUR_STREAMS = ("one stream", OWN_DECODER)
+"""Peers that are our own plain stream, which takes the case's clips one after another."""
 DIRECTIONS = ("encode", "decode")
 Work = dict[str, float]
 """The operations of each case."""
@@ -112,6 +120,21 @@ def _prepare_family(preset: str, maker: str, shape: str, folder: Path, python: s
     return _coding_work(model, folder, shape)
 
 
+def _prepare_mimi(folder: Path, python: str) -> Work:
+    """The pool's streams are parts of the one clip, and the light decoder has random weights."""
+    work, (rows, seconds) = _prepare_family("mimi", "moshi", "1x10", folder, python), shape_in(POOLED)
+    model = codec.load(folder / "native")
+    moshi.write(model, folder / "released.safetensors")
+    frames = model.config.frames(seconds * model.sample_rate)
+    for name, steps in (("audio", model.config.hop), ("codes", 1)):
+        clip = np.load(folder / f"{name}-1x10.npy")[0]
+        np.save(folder / f"{name}-{POOLED}.npy", [clip[:, row * steps :][:, : frames * steps] for row in range(rows)])
+    light = new_decoder.architecture("Mimi", model.config, read_values("light_decoder")["model"])
+    native.save(light_model := random_model(light), folder / "light")
+    work["light decode 1x10"] = _coding_work(light_model, folder, "1x10")["decode 1x10"]
+    return work | {f"pool {case}": count for case, count in _coding_work(model, folder, POOLED).items()}
+
+
 def _prepare_spectral(folder: Path, python: str) -> Work:
     model = random_model(resolve_model("speech"))
     np.save(folder / "audio-1x10.npy", audio := real_audio(model.config, 10 * model.sample_rate))
@@ -120,10 +143,9 @@ def _prepare_spectral(folder: Path, python: str) -> Work:
     return _coding_work(model, folder, "1x10")
 
 
-def _family(name: str, preset: str, maker: str, shape: str, streams: bool) -> Suite:
+def _family(name: str, preset: str, maker: str, shape: str) -> Suite:
     """These models are slow enough for fewer rounds."""
     peers = {f"{direction} {shape}": [maker, "transformers"] for direction in DIRECTIONS}
-    peers |= {f"stream {direction} {shape}": [] for direction in DIRECTIONS if streams}
     return Suite(f"{name} ", peers, "their_families", partial(_prepare_family, preset, maker, shape), rounds=5)
 
 
@@ -133,10 +155,16 @@ _ENCODEC_PEERS = {
     **{f"{direction} {shape}": _CODING_PEERS for shape in CODED for direction in DIRECTIONS},
     **{f"stream {direction} 1x10": [] for direction in DIRECTIONS},
 }
+_MIMI_PEERS = {
+    **{f"{direction} 1x10": ["moshi", "transformers"] for direction in DIRECTIONS},
+    **{f"stream {direction} 1x10": ["moshi", *(["rustymimi"] if ON_A_CPU else [])] for direction in DIRECTIONS},
+    **{f"pool {direction} {POOLED}": ["one stream", "moshi"] for direction in DIRECTIONS},
+    "light decode 1x10": [OWN_DECODER],
+}
 ENCODEC = Suite("", _ENCODEC_PEERS, "theirs", _prepare_encodec, rounds=10)
 SUITES = [
     ENCODEC,
-    _family("dac", "dac_44khz", "descript", "1x2" if ON_A_CPU else "1x10", streams=False),
-    _family("mimi", "mimi", "moshi", "1x10", streams=True),
+    _family("dac", "dac_44khz", "descript", "1x2" if ON_A_CPU else "1x10"),
+    Suite("mimi ", _MIMI_PEERS, "their_families", _prepare_mimi, rounds=5),
     Suite("spectral ", {f"stream {direction} 1x10": [] for direction in DIRECTIONS}, "", _prepare_spectral, rounds=7),
 ]

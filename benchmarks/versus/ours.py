@@ -20,9 +20,9 @@ def _compiled(call: Call) -> Call:
     return call
 
 
-def _load(folder: Path, shape: str) -> tuple[codec.Model, np.ndarray, np.ndarray, float]:
+def _load(folder: Path, shape: str, name: str = "native") -> tuple[codec.Model, np.ndarray, np.ndarray, float]:
     """The model, the audio, its codes, and the bandwidth of those."""
-    model = codec.load(folder / "native")
+    model = codec.load(folder / name)
     audio, codes = (np.load(folder / f"{name}-{shape}.npy") for name in ("audio", "codes"))
     return model, audio, codes, model.config.kbps(codes.shape[1])
 
@@ -37,12 +37,29 @@ def decode(folder: Path, shape: str) -> Call:
     return _compiled(lambda: model.decode(codes))
 
 
-def stream(folder: Path, direction: str, shape: str) -> Call:
-    """One frame at a time."""
-    model, audio, codes, bandwidth = _load(folder, shape)
-    chunks = np.split((audio if direction == "encode" else codes)[0], codes.shape[2], axis=-1)
+def stream(folder: Path, direction: str, shape: str, name: str = "native") -> Call:
+    """One frame at a time, and one clip after another."""
+    model, audio, codes, bandwidth = _load(folder, shape, name)
+    clips = [np.split(clip, codes.shape[2], axis=-1) for clip in (audio if direction == "encode" else codes)]
     live = model.encoder_stream(bandwidth) if direction == "encode" else model.decoder_stream()
-    return _compiled(lambda: np.concatenate([*map(live.push, chunks), live.flush()], axis=-1))
+    return _compiled(lambda: np.array([np.concatenate([*map(live.push, clip), live.flush()], -1) for clip in clips]))
+
+
+def light(folder: Path, direction: str, shape: str) -> Call:
+    return stream(folder, direction, shape, "light")
+
+
+def pool(folder: Path, direction: str, shape: str) -> Call:
+    """Each push has one frame of every clip. Opening and closing the streams is timed too."""
+    model, audio, codes, bandwidth = _load(folder, shape)
+    frames = np.split(audio if direction == "encode" else codes, codes.shape[2], axis=-1)
+    live = model.encoder_pool(len(codes), bandwidth) if direction == "encode" else model.decoder_pool(len(codes))
+
+    def call() -> np.ndarray:
+        pushes = [live.push(dict(enumerate(frame))) for frame in frames]
+        return np.array([np.concatenate([*(push[key] for push in pushes), live.close(key)], -1) for key in live.keys()])
+
+    return _compiled(call)
 
 
 def train(folder: Path, shape: str, precision: str) -> Call:
@@ -87,5 +104,5 @@ def product(folder: Path, size: str) -> Call:
 
 if __name__ == "__main__":
     runtime.cache_compilations()
-    cases = {case.__name__: case for case in (encode, decode, stream, train, product)}
+    cases = {case.__name__: case for case in (encode, decode, stream, light, pool, train, product)}
     serve(cases, lambda: (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use"))

@@ -79,6 +79,38 @@ def decode(folder: Path, shape: str, tool: str) -> Call:
     return _timed(peer.model, peer.decode, torch.from_numpy(np.load(folder / f"codes-{shape}.npy")).long())
 
 
+def stream(folder: Path, direction: str, shape: str, tool: str) -> Call:
+    """One frame at a time, with the clips as one batch."""
+    audio, codes = (np.load(folder / f"{name}-{shape}.npy") for name in ("audio", "codes"))
+    frames = [frame.copy() for frame in np.split(audio if direction == "encode" else codes, codes.shape[2], axis=-1)]
+    if tool == "rustymimi":
+        return _rustymimi(folder, direction, frames)
+    peer = _load(folder, tool)
+    peer.model.to(DEVICE).eval()
+    tensors = [torch.from_numpy(frame if direction == "encode" else frame.astype(np.int64)) for frame in frames]
+
+    @torch.inference_mode()
+    def call() -> np.ndarray:
+        with peer.model.streaming(len(codes)):
+            return np.concatenate([getattr(peer, direction)(x.to(DEVICE)).cpu().numpy() for x in tensors], axis=-1)
+
+    return call
+
+
+def _rustymimi(folder: Path, direction: str, frames: list[np.ndarray]) -> Call:
+    import rustymimi
+
+    tokenizer = rustymimi.Tokenizer(str(folder / "released.safetensors"), num_codebooks=MIMI_CODEBOOKS)
+    step = getattr(tokenizer, f"{direction}_step")
+    frames = frames if direction == "encode" else [frame.astype(np.uint32) for frame in frames]
+
+    def call() -> np.ndarray:
+        tokenizer.reset()
+        return np.concatenate(list(map(step, frames)), axis=-1)
+
+    return call
+
+
 def _timed(model: Any, method: Callable[[torch.Tensor], torch.Tensor], given: torch.Tensor) -> Call:
     model.to(DEVICE).eval()
     return torch.inference_mode()(lambda: method(given.to(DEVICE)).cpu().numpy())
@@ -89,4 +121,4 @@ if __name__ == "__main__":
     if sys.argv[2] == "prepare":
         prepare(Path(sys.argv[1]), *sys.argv[3:])
     else:
-        serve({case.__name__: case for case in (encode, decode)}, device_bytes)
+        serve({"encode": encode, "decode": decode, "stream": stream, "pool": stream}, device_bytes)

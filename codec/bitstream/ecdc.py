@@ -201,7 +201,7 @@ class Reader:
         if not header["lm"]:
             expected = payloads.plain_size(config, header["al"], header["nc"])
             self._check_size(expected, ", or was made with another model")
-        if self.checked and header["weights"] != model.fingerprint.weights:
+        if self.checked and header["weights"] != model.fingerprint.weights and not config.decoder:
             warnings.warn(
                 f"{self.name} was made with these codebooks but other weights, as after fine-tuning.",
                 CodecWarning,

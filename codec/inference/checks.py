@@ -1,6 +1,7 @@
 """What callers hand to a model, checked and made channels-last."""
 
 import warnings
+from bisect import bisect_right
 from dataclasses import replace
 from typing import Any
 
@@ -77,6 +78,18 @@ def latent_frames(config: ModelConfig, latents: Any) -> np.ndarray:
     if latents.ndim not in (2, 3) or latents.shape[-2] != config.latent_dim or not np.isfinite(latents).all():
         raise CodecError(f"Latents must be finite and [{config.latent_dim}, frames], not {list(latents.shape)}.")
     return latents.mT
+
+
+def length_of_latents(config: ModelConfig, frames: int) -> int:
+    """The most samples whose segments have so many frames together."""
+
+    def frames_of(length: int) -> int:
+        return sum(segment_frames(config, length))
+
+    length = bisect_right(range(frames * config.hop + 1), frames, key=frames_of) - 1
+    if frames_of(length) != frames:
+        raise CodecError(f"No audio has {frames} frames in this model's segments. The nearest has {frames_of(length)}.")
+    return length
 
 
 def as_encoded(config: ModelConfig, given: Any) -> Encoded:

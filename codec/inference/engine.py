@@ -86,6 +86,10 @@ class Engine:
         """[frames, dim] latents from [frames, codebooks] codes."""
         return _in_pieces(partial(_dequantize, self.config, self._quantizer), codes)
 
+    def unrounded(self, latents: np.ndarray) -> np.ndarray:
+        """The decoder's input for the encoder's [frames, dim] output, without the codes in between."""
+        return _in_pieces(partial(_unrounded, self.config, self._quantizer), latents)
+
     def _variables(self, network: Network) -> Variables:
         """The quantizer's variables and the network's. These are folded on first use: a command needs one network."""
         if network.name not in self._folded:
@@ -128,3 +132,9 @@ def _quantize(config: ModelConfig, codebooks: int, variables: Variables, latents
 @jax.default_matmul_precision("highest")
 def _dequantize(config: ModelConfig, variables: Variables, codes: Any) -> Any:
     return apply_quantizer(config, variables, "decode", codes[None])[0]
+
+
+@partial(jax.jit, static_argnums=0)
+@jax.default_matmul_precision("highest")
+def _unrounded(config: ModelConfig, variables: Variables, latents: Any) -> Any:
+    return apply_quantizer(config, variables, "unrounded", latents[None])[0]

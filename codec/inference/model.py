@@ -22,6 +22,7 @@ from codec.formats.card import Card
 from codec.inference import checks, description, offline
 from codec.inference.engine import Engine
 from codec.inference.streaming.packet_streams import LONGEST_GAP, PacketDecoder, PacketEncoder
+from codec.inference.streaming.pools import Pool
 from codec.inference.streaming.streams import DecoderStream, EncoderStream
 from codec.module import CodecModule
 from codec.nn import loudness
@@ -121,32 +122,31 @@ class Model:
         if checks.is_metas_frames(encoded):
             encoded = checks.from_metas_frames(config, encoded)
         items = [checks.as_encoded(config, item) for item in (encoded if _several(encoded) else [encoded])]
-        cuts = [np.cumsum(list(segment_frames(config, item.length)), dtype=int) for item in items]
         rows = [checks.code_rows(config, item.codes) for item in items]
         if len({batch.shape[-1] for batch in rows}) > 1:
             return [self.decode(item) for item in items]
-        pieces = [
-            piece for batch, ends in zip(rows, cuts, strict=True) for row in batch for piece in np.split(row, ends)[:-1]
-        ]
-        decoded = iter(self.engine.decoder.clips(pieces))
-        results = []
-        for item, batch, ends in zip(items, rows, cuts, strict=True):
-            length = config.output_samples(item.length)
-            audio = np.empty((len(batch), config.channels, length), np.float32)
-            for index, row in enumerate(audio if item.length else []):
-                parts = [next(decoded) for _ in ends]
-                if item.scales is not None:
-                    scales = np.reshape(item.scales, (len(batch), -1))[index].astype(np.float32)
-                    parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
-                whole = np.concatenate(list(overlap_add(config, parts))) if config.segment_length else parts[0]
-                row[:] = whole[:length].T
-            results.append(audio if np.ndim(item.codes) == 3 else audio[0])
+        results = self._synthesise(items, rows)
         return results if _several(encoded) else results[0]
 
     def latents(self, audio: Any) -> Any:
         """The encoder's output before quantization, [latent_dim, frames], of the audio at its loudness scale."""
         results = [encoded.codes for encoded in self._analyse(audio, None, quantize=False)]
         return results if _several(audio) else results[0]
+
+    def decode_latents(self, latents: Any, *, dequantized: bool = False) -> Any:
+        """The inverse of `latents`: [latent_dim, frames] to whole frames of audio, with nothing rounded to a code.
+
+        What `dequantize` gives has been through the quantizer's projections already, so it needs `dequantized`.
+        """
+        items, rows = [], []
+        for given in latents if _several(latents) else [latents]:
+            frames = checks.latent_frames(self.config, given)
+            items.append(Encoded(frames.mT, checks.length_of_latents(self.config, frames.shape[-2])))
+            if not dequantized:
+                frames = self.engine.unrounded(frames.reshape(-1, frames.shape[-1])).reshape(frames.shape)
+            rows.append(frames if frames.ndim == 3 else frames[None])
+        results = self._synthesise(items, rows)
+        return results if _several(latents) else results[0]
 
     def quantize(self, latents: Any, bandwidth: float | None = None) -> np.ndarray:
         """[latent_dim, frames] to [codebooks, frames]."""
@@ -155,7 +155,7 @@ class Model:
         return codes.reshape(*frames.shape[:-1], codebooks).mT
 
     def dequantize(self, codes: Any) -> np.ndarray:
-        """[codebooks, frames] to the latents that the decoder is given."""
+        """[codebooks, frames] to the decoder's input, which `decode_latents` takes with `dequantized`."""
         codes = checks.bare_codes(self.config, codes)
         rows = checks.code_rows(self.config, codes)
         frames = self.engine.dequantize(rows.reshape(-1, rows.shape[-1]))
@@ -169,6 +169,14 @@ class Model:
     def decoder_stream(self) -> DecoderStream:
         """A new stream from codes to audio."""
         return self.engine.decoder_stream()
+
+    def encoder_pool(self, size: int, bandwidth: float | None = None) -> Pool:
+        """A new pool of up to `size` independent streams from audio to codes, which share their steps."""
+        return Pool(self.encoder_stream(bandwidth), size)
+
+    def decoder_pool(self, size: int) -> Pool:
+        """A new pool of up to `size` independent streams from codes to audio, which share their steps."""
+        return Pool(self.decoder_stream(), size)
 
     def packet_encoder(self, bandwidth: float | None = None, *, frames: int = 1) -> PacketEncoder:
         """A new stream from audio to packets of so many frames each."""
@@ -246,6 +254,28 @@ class Model:
             scales = np.array([[scale for (scale, _), _ in row] for row in coded])
             unbatch = slice(None) if np.ndim(item) == 3 else 0
             results.append(Encoded(codes[unbatch], batch.shape[1], scales[unbatch] if config.loudness_scale else None))
+        return results
+
+    def _synthesise(self, items: list[Encoded], rows: list[np.ndarray]) -> list[np.ndarray]:
+        """The audio of each item, whose codes or latents are in `rows` as [batch, frames, features]."""
+        config = self.config
+        cuts = [np.cumsum(list(segment_frames(config, item.length)), dtype=int) for item in items]
+        pieces = [
+            piece for batch, ends in zip(rows, cuts, strict=True) for row in batch for piece in np.split(row, ends)[:-1]
+        ]
+        decoded = iter(self.engine.decoder.clips(pieces))
+        results = []
+        for item, batch, ends in zip(items, rows, cuts, strict=True):
+            length = config.output_samples(item.length)
+            audio = np.empty((len(batch), config.channels, length), np.float32)
+            for index, row in enumerate(audio if item.length else []):
+                parts = [next(decoded) for _ in ends]
+                if item.scales is not None:
+                    scales = np.reshape(item.scales, (len(batch), -1))[index].astype(np.float32)
+                    parts = [part * scale for part, scale in zip(parts, scales, strict=True)]
+                whole = np.concatenate(list(overlap_add(config, parts))) if config.segment_length else parts[0]
+                row[:] = whole[:length].T
+            results.append(audio if np.ndim(item.codes) == 3 else audio[0])
         return results
 
     @cached_property

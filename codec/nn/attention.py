@@ -16,6 +16,8 @@ from codec.nn.padding import Lengths, Signal, within
 Heads = Float[Array, "batch heads _steps size"]
 _BLOCK = 256
 """Queries are scored at most this many at a time against the keys that they share, so the cost is linear in time."""
+_FEW_STEPS = 4
+"""A stream's ring has room for this many steps beside the window's earlier ones."""
 
 
 class Cache(NamedTuple):
@@ -87,6 +89,8 @@ class TransformerLayer(Layer):
     def _attend(self, qkv: Signal) -> Signal:
         batch, steps, _ = qkv.shape
         queries, keys, values = qkv.reshape(batch, steps, 3, self.heads, -1).transpose(2, 0, 3, 1, 4)
+        if self.streaming:
+            return self._attend_in_a_stream(queries, keys, values).swapaxes(1, 2).reshape(batch, steps, -1)
         carrying = self.is_mutable_collection("carry") and not self.is_initializing()
         cache = self._cache(keys, carrying)
         span = self.get_variable("window", "span")
@@ -106,6 +110,36 @@ class TransformerLayer(Layer):
                 self.put_variable("carry", name, value)
         attended = attend(queries, keys, values, self.window, start - cache.filled[:, None])
         return attended.swapaxes(1, 2).reshape(batch, steps, -1)
+
+    @nn.nowrap
+    def _attend_in_a_stream(self, queries: Heads, keys: Heads, values: Heads) -> Heads:
+        """A stream keeps its keys and values in rings, where step `t` has slot `t % slots`, so that none is moved."""
+        (batch, _, steps, size), slots = keys.shape, 1 << (self.window + _FEW_STEPS - 2).bit_length()
+        empty = jnp.zeros_like(keys, shape=(batch, self.heads, slots, size))
+        # A CPU multiplies by the keys several times faster if their slots are the last axis.
+        start = Cache(empty.mT, empty, jnp.zeros(batch, jnp.int32), jnp.zeros(batch, jnp.uint32))
+        old = Cache(*(self.get_variable("past", name, value) for name, value in start._asdict().items()))
+        positions = old.position[:, None] + jnp.arange(steps, dtype=jnp.uint32)
+        queries, keys = rotate(jnp.stack([queries, keys]), positions[:, None], self.rope_base)
+
+        rows, written = jnp.arange(batch)[:, None], positions[:, -slots:] % slots
+        after = Cache(
+            keys=old.keys.at[rows, :, :, written].set(keys[:, :, -slots:].swapaxes(1, 2)),
+            values=old.values.at[rows, :, written].set(values[:, :, -slots:].swapaxes(1, 2)),
+            filled=jnp.minimum(old.filled + steps, self.window - 1),
+            position=positions[:, -1] + 1,
+        )
+        for name, value in after._asdict().items():
+            self.put_variable("past", name, value)
+
+        if steps > _FEW_STEPS:  # The later ones may have replaced steps that the first ones need.
+            earlier = (old.position[:, None] - jnp.arange(self.window - 1, 0, -1, dtype=jnp.uint32)) % slots
+            pairs = (old.keys.mT, keys), (old.values, values)
+            keys, values = (_after(ring[rows, :, earlier].swapaxes(1, 2), new, None) for ring, new in pairs)
+            return attend(queries, keys, values, self.window, -old.filled[:, None])
+        ages = ((positions[..., None] - jnp.arange(slots, dtype=jnp.uint32)) % slots).astype(jnp.int32)
+        oldest = jnp.minimum(old.filled[:, None] + jnp.arange(steps), self.window - 1)
+        return _weighted(queries, after.keys.mT, after.values, (ages <= oldest[..., None])[:, None])
 
     @nn.nowrap
     def _cache(self, keys: Heads, carrying: bool) -> Cache:
@@ -163,7 +197,12 @@ def attend(queries: Heads, keys: Heads, values: Heads, window: int, first: Int[A
     starts = block * jnp.arange(blocks)[:, None, None]
     query_steps, key_steps = starts + jnp.arange(block)[:, None], starts + jnp.arange(-history, block)
     seen = (key_steps <= query_steps) & (key_steps > query_steps - window) & (key_steps >= first[..., None, None, None])
-    scores = upcast(in_blocks(queries, 0) @ in_blocks(keys, history).mT) / math.sqrt(size)
-    weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(scores.dtype).min))
-    attended = weights.astype(values.dtype) @ in_blocks(values, history)
+    attended = _weighted(in_blocks(queries, 0), in_blocks(keys, history), in_blocks(values, history), seen)
     return attended.reshape(batch, heads, -1, size)[:, :, :steps]
+
+
+def _weighted(queries: Array, keys: Array, values: Array, seen: Array) -> Array:
+    """The values, weighted by each query's attention to the keys that it sees."""
+    scores = upcast(queries @ keys.mT) / math.sqrt(queries.shape[-1])
+    weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(scores.dtype).min))
+    return weights.astype(values.dtype) @ values

@@ -135,6 +135,12 @@ class FactorizedQuantizer(Quantizer):
         rows = tables.at[jnp.arange(used), codes].get(mode="fill", wrap_negative_indices=False)
         return jnp.einsum("bfsc,scd->bfd", rows, kernel, precision="highest") + bias.sum(0)
 
+    def unrounded(self, latents: Float[Array, "batch frames dim"]) -> Float[Array, "batch frames dim"]:
+        def stage(residual: Array, weights: _Stage) -> tuple[Array, None]:
+            return residual - weights.project_out(weights.project_in(residual)), None
+
+        return latents - jax.lax.scan(stage, latents, self._stages(self.codebooks, latents.dtype))[0]
+
     def embeddings(self) -> Float[Array, "codebooks codes dim"]:
         return jnp.matmul(self.tables, self.project_out().kernel, precision="highest")
 

@@ -38,7 +38,7 @@ class FiniteScalarQuantizer(Quantizer):
     def quantize(
         self, latents: Float[Array, "batch frames dim"], active: Int[Array, "batch"], step: TrainingStep | None = None
     ) -> Quantization:
-        scalars = self._bounded(self.project_in(latents).reshape(*latents.shape[:2], self.codebooks, -1))
+        scalars = self._scalars(latents)
         rounded = jnp.round(scalars)
         codes = ((rounded.astype(jnp.int32) + self.level_counts // 2) * self.place_values).sum(-1, dtype=jnp.int32)
         on = (jnp.arange(self.codebooks) < active[:, None])[:, None]
@@ -52,6 +52,9 @@ class FiniteScalarQuantizer(Quantizer):
         rounded = (codes // self.place_values % self.level_counts - self.level_counts // 2).astype(jnp.float32)
         rounded = jnp.where((codes >= 0) & (codes < self.codebook_size), rounded, jnp.nan)
         return self._project_out(jnp.pad(rounded, ((0, 0), (0, 0), (0, self.codebooks - codes.shape[2]), (0, 0))))
+
+    def unrounded(self, latents: Float[Array, "batch frames dim"]) -> Float[Array, "batch frames dim"]:
+        return self._project_out(self._scalars(latents))
 
     @nn.nowrap
     def check(self) -> None:
@@ -83,7 +86,9 @@ class FiniteScalarQuantizer(Quantizer):
         offset = np.where(self.level_counts % 2 == 0, 0.5, 0)
         return np.arctanh(offset / half_range), half_range, offset
 
-    def _bounded(self, scalars: Array) -> Array:
+    def _scalars(self, latents: Array) -> Array:
+        """[batch, frames, codebooks, scalars], bounded but not yet rounded."""
+        scalars = self.project_in(latents).reshape(*latents.shape[:2], self.codebooks, -1)
         shift, half_range, offset = (values.astype(scalars.dtype) for values in self.bounds)
         return jnp.tanh(scalars + shift) * half_range - offset
 

@@ -98,6 +98,10 @@ class Quantizer(nn.Module):
         active = jnp.full(len(latents), codebooks, jnp.int32)
         return self.quantize(jnp.asarray(latents), active).codes[..., :codebooks].astype(jnp.int32)
 
+    def unrounded(self, latents: Float[Array, "batch frames dim"]) -> Float[Array, "batch frames dim"]:
+        """What the decoder would be given if nothing were rounded to a code: the latents, after any projections."""
+        return latents
+
     def embeddings(self) -> Float[Array, "codebooks codes dim"]:
         """A vector for each code, near those of codes that sound alike. A language model starts from them."""
         rows = []

@@ -79,6 +79,9 @@ class SplitQuantizer(Quantizer):
             values += self.project_out["acoustic"](self.acoustic.decode(codes[..., 1:]))
         return values
 
+    def unrounded(self, latents: Float[Array, "batch frames dim"]) -> Float[Array, "batch frames dim"]:
+        return jnp.add(*(self.project_out[part](self.project_in[part](latents)) for part in PARTS))
+
     def embeddings(self) -> Float[Array, "codebooks codes dim"]:
         return jnp.concatenate([self.project_out[part](getattr(self, part).embeddings()) for part in PARTS])
 

@@ -131,7 +131,7 @@ def _writer(folder: Path, model: Model) -> Model:
     model, fingerprint = writer_of(header, model), header["model"]
     if model.fingerprint.codebooks != fingerprint.partition("-")[0] or model.config.hop != header["hop"]:
         raise CodecError(f"{folder} was made with another model ({fingerprint}). Give that one with -m.")
-    if str(model.fingerprint) != fingerprint:
+    if str(model.fingerprint) != fingerprint and not model.config.decoder:
         message = f"{folder} was made with these codebooks but other weights, as after fine-tuning."
         warnings.warn(message, CodecWarning, stacklevel=3)
     return model

@@ -161,7 +161,7 @@ class _Loop:
         """This process's rows of each step's batch. If a source hangs, a signal ends them in a run that can save."""
         job, examples = self.job, local_examples(self.setup.mesh, self.config.train.batch_size)
         can_always_save = job.alone and self.config.mesh.sync_every == 1
-        job.doing("preparing the clips", long=True)
+        job.doing(waiting.PREPARING_CLIPS, long=True)
         watch = Watch(self.display.say, job.progress, impatient=lambda: can_always_save and job.signal > 0)
         loading = self.task.batches(self.setup.state, self.setup.inputs, self.steps, examples, watch)
         return self.pace.watch(self.cleanup.enter_context(loading))

@@ -99,7 +99,7 @@ def test_a_model_that_cannot_stream_says_why():
 
 
 def programs():
-    return [function._cache_size() for function in (steps.step, steps.dequantize)]
+    return [function._cache_size() for function in (steps.step_in_place, steps.dequantize)]
 
 
 def decoded_latents(model, latents):

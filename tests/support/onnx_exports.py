@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 
 from codec.config import ModelConfig, resolve
+from codec.training.codec import new_decoder
 from tests.support.cases import ARCHITECTURES, LIKE_48KHZ, random_model, variant
 
 _CODES = {"sample_rate": 8000, "latent_dim": 8, "codebooks": 4, "codebook_size": 32, "bandwidths": []}
@@ -35,6 +36,9 @@ CONFIGS = ARCHITECTURES | {
     "dac": resolve("dac_tiny").model,
     "mimi": _MIMI,
     "mimi_to_spectral": with_decoder(_MIMI, family="spectral", stride=_MIMI.hop, width=16),
+    "light": new_decoder.architecture(
+        "mimi_tiny", _MIMI, {"decoder": {"family": "spectral", "width": 16, "sample_rate": 32000, "waveform_hz": 2000}}
+    ),
     # Reflect padding makes the decoder's stream wait, and only the decoder's own config says that it ends in tanh.
     "wideband": _config(
         **_SPECTRAL,
@@ -50,6 +54,7 @@ STREAMING = (
     "source_filter",
     "mimi",
     "mimi_to_spectral",
+    "light",
     "wideband",
 )
 

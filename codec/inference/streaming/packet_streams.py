@@ -286,7 +286,7 @@ def _model_for(model: Codec, named: Fingerprint) -> Codec:
             f"The packets were made with another model ({named}) than this one ({model.fingerprint}). Decode with the "
             f"sender's model, or with its run; RUN@{named} names it there."
         )
-    if not writer.fingerprint.starts_with(named):
+    if not writer.fingerprint.starts_with(named) and not writer.config.decoder:
         message = f"the packets were made with these codebooks but other weights ({named}), as after fine-tuning."
         warnings.warn(message, CodecWarning, stacklevel=2)
     return writer

@@ -11,9 +11,13 @@ import jax.numpy as jnp
 
 from codec.config import ModelConfig
 from codec.errors import CodecError
-from codec.inference.network import Network, State
+from codec.inference.network import Network, PartName, State
 from codec.module import apply_quantizer
 from codec.nn.interface import Variables
+
+GROUP = 8
+"""On a CPU, the layers beside the audio take this many rows at a time. With more, their buffers outgrow the cache, and
+come fresh from the system in every step, which then spends a fifth of its time on page faults."""
 
 
 def frames_ahead(network: Network) -> int:
@@ -48,8 +52,7 @@ def checked_step(network: Network, codebooks: int | None, variables: Variables, 
     return step(network, codebooks, "highest", variables, state, chunk)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def step(
+def _step(
     network: Network,
     codebooks: int | None,
     precision: str,
@@ -57,6 +60,7 @@ def step(
     state: State | None,
     chunk: Any,
     lengths: Any = None,
+    in_groups: bool = False,
 ) -> tuple[State, jax.Array]:
     """The chunk and the output are [..., features, steps]. `lengths` says where a recording's last chunk ends."""
     frame, first = network.steps_in, network.steps_in * startup_frames(network)
@@ -67,11 +71,42 @@ def step(
         )
     rows = chunk.reshape(-1, *chunk.shape[-2:]).mT
     with jax.default_matmul_precision(precision):
-        y, state = network.run("whole", codebooks, variables, rows, lengths, state or {}, spans=None)
+        if in_groups and lengths is None and len(rows) > GROUP and len(rows) % GROUP == 0:
+            y, state = _run_in_groups(network, codebooks, variables, rows, state or {})
+        else:
+            y, state = network.run("whole", codebooks, variables, rows, lengths, state or {}, spans=None)
     for layer in network.layers:
         if layer.reach[0] and "past" not in state[str(layer.name)]:
             raise CodecError(f"This model cannot stream: its layer {layer.name} looks back, but keeps no `past`.")
     return state, y.reshape(*chunk.shape[:-2], *y.shape[1:]).mT
+
+
+def _run_in_groups(
+    network: Network, codebooks: int | None, variables: Variables, x: Any, state: State
+) -> tuple[jax.Array, State]:
+    """The inner layers take all rows at once, and the outer ones a group at a time."""
+
+    def run(part: PartName, x: Any, own: State) -> tuple[jax.Array, State]:
+        return network.run(part, codebooks if part == "inner" else None, variables, x, None, own, spans=None)
+
+    def run_outer(x: Any) -> tuple[jax.Array, State]:
+        own = {name: state[name] for layer in network.part("outer").layers if (name := str(layer.name)) in state}
+        groups = jax.tree.map(lambda leaf: leaf.reshape(-1, GROUP, *leaf.shape[1:]), (x, own))
+        results = jax.lax.map(lambda group: run("outer", *group), groups)
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), results)
+
+    if network.encoding:
+        x, outer = run_outer(x)
+        y, inner = run("inner", x, state)
+    else:
+        x, inner = run("inner", x, state)
+        y, outer = run_outer(x)
+    return y, inner | outer
+
+
+step = jax.jit(_step, static_argnums=(0, 1, 2))
+step_in_place = jax.jit(_step, static_argnums=(0, 1, 2), static_argnames="in_groups", donate_argnames="state")
+"""It writes the next state over the one that it is given, which saves copying a transformer's keys and values."""
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -34,8 +34,8 @@ class Stream(ABC):
     Where `delay` is two frames, the codes lag one frame behind, and a frame of zeros at the end brings out the last.
     It is a pytree of the weights: pass it to a jitted function as an argument, or they are compiled in as constants.
     """
-    _push_step: Callable[..., tuple[State, jax.Array]]
-    """The same for this device alone. A decoder's takes latents."""
+    advance: Callable[..., tuple[State, jax.Array]]
+    """The same for this device alone, which uses up the state that it is given. A decoder's takes latents."""
     delay: int
     """Samples of audio that must have arrived for the output to catch up with the first of them."""
     startup_delay: int
@@ -46,11 +46,11 @@ class Stream(ABC):
 
     def __init__(self, network: Network, offline: Pass, zero: np.ndarray, no_output: np.ndarray) -> None:
         """`zero` is a [features, 1] chunk that `push` takes, and `no_output` is [features, 0]."""
-        self._config, self._offline, self._zero, self._no_output = network.config, offline, zero, no_output
-        self._frame, self._startup_frames = network.steps_in, steps.startup_frames(network)
+        self._config, self._offline, self._zero, self.no_output = network.config, offline, zero, no_output
+        self.frame, self.startup_frames = network.steps_in, steps.startup_frames(network)
         self._frames_ahead = steps.frames_ahead(network)
         self.delay = (1 + self._frames_ahead) * self._config.hop if network.encoding else 0
-        self.startup_delay = self._startup_frames * self._config.hop
+        self.startup_delay = self.startup_frames * self._config.hop
         self._batched = False
         self._begin()
 
@@ -70,23 +70,58 @@ class Stream(ABC):
             raise CodecError(f"`warm_up` takes the number of rows in a batch, which is at least 1, not {batch!r}.")
         scratch = copy.copy(self)
         scratch._begin()
-        for frames in (self._startup_frames, *_STEP_FRAMES):
-            scratch.push(np.tile(self._zero, (batch, 1, frames * self._frame)))
-        scratch.push(np.tile(self._zero, (batch, 1, 1)))
-        scratch.flush()
+        first = self.startup_frames * self.frame
+        # A recording that ends before its stream can start is coded offline.
+        for lengths in (
+            [first, *(frames * self.frame for frames in _STEP_FRAMES), 1],
+            [min(1, first - 1)],
+            [first - 1],
+        ):
+            for length in lengths:
+                scratch.push(np.tile(self._zero, (batch, 1, length)))
+            scratch.flush()
 
     def flush(self) -> np.ndarray:
         """End the recording, and give the rest of its output. The next push starts a new one."""
-        held, state, outputs = self._held, self._state, []
+        held = self._held
         try:
-            if held is not None and state is not None:
-                outputs = self._finish(state, held)
-            elif held is not None and held.shape[-1]:
-                # The recording ended before the stream could start.
-                outputs = [np.stack(self._offline.clips(list(held.mT))).mT]
-            return self._join(outputs, 1 if held is None else len(held))
+            return self._join([], 1) if held is None else self._join(self.rest(self._state, held), len(held))
         finally:
             self._begin()
+
+    # The next ones read no state of the stream's own, so a pool uses them too.
+
+    @abstractmethod
+    def checked(self, chunk: Any, is_first: bool) -> np.ndarray:
+        """A user's chunk as [batch, steps, features]."""
+
+    def inputs(self, chunks: list[np.ndarray]) -> list[np.ndarray]:
+        """What `advance` takes for some checked [steps, features]."""
+        return chunks
+
+    def zeros(self, frames: int) -> np.ndarray:
+        """A chunk of so many frames."""
+        return np.tile(self._zero, frames * self.frame)
+
+    def frames_to_take(self, available: int, started: bool) -> int:
+        sizes = _STEP_FRAMES if started else [self.startup_frames]
+        return max((size for size in sizes if size <= available), default=0)
+
+    def rest(self, state: State | None, held: np.ndarray) -> list[np.ndarray]:
+        """The outputs of a last, partial frame, and of those that were waiting for what follows them."""
+        outputs, length = [], held.shape[-1]
+        if state is None:  # The recording ended before the stream could start.
+            return [np.stack(self._offline.clips(list(held.mT))).mT] if length else []
+        frame = np.pad(held, ((0, 0), (0, 0), (0, self.frame - length)))
+        if length:
+            # A network that looks ahead is still at the frame before, which is whole.
+            lengths = None if self._frames_ahead else np.full(len(held), length, np.int32)
+            state, output = self.advance(state, frame, lengths)
+            outputs.append(output)
+        for _ in range(self._frames_ahead):
+            state, output = self.advance(state, np.zeros_like(frame))
+            outputs.append(output)
+        return list(map(np.asarray, outputs))
 
     def _check_continues(self, chunk: Any, rows: np.ndarray) -> None:
         if self._held is not None and (len(self._held) != len(rows) or self._batched != (np.ndim(chunk) == 3)):
@@ -97,33 +132,15 @@ class Stream(ABC):
         """Give [batch, steps, features] to the network, and hold back what is too little for a step."""
         held = rows.mT if self._held is None else np.concatenate([self._held, rows.mT], axis=-1)
         outputs = []
-        while size := self._frames_to_take(held.shape[-1] // self._frame):
-            self._state, output = self._push_step(self._state, held[..., : size * self._frame])
+        while size := self.frames_to_take(held.shape[-1] // self.frame, started=self._state is not None):
+            self._state, output = self.advance(self._state, held[..., : size * self.frame])
             outputs.append(output)
-            held = held[..., size * self._frame :]
+            held = held[..., size * self.frame :]
         self._held = held.copy()
         return self._join(outputs, len(held))
 
-    def _finish(self, state: State, rest: np.ndarray) -> list[Any]:
-        """The outputs of a last, partial frame, and of those that were waiting for what follows them."""
-        outputs, length = [], rest.shape[-1]
-        frame = np.pad(rest, ((0, 0), (0, 0), (0, self._frame - length)))
-        if length:
-            # A network that looks ahead is still at the frame before, which is whole.
-            lengths = None if self._frames_ahead else np.full(len(rest), length, np.int32)
-            state, output = self._push_step(state, frame, lengths)
-            outputs.append(output)
-        for _ in range(self._frames_ahead):
-            state, output = self._push_step(state, np.zeros_like(frame))
-            outputs.append(output)
-        return outputs
-
-    def _frames_to_take(self, available: int) -> int:
-        sizes = [self._startup_frames] if self._state is None else _STEP_FRAMES
-        return max((size for size in sizes if size <= available), default=0)
-
     def _join(self, outputs: list[Any], rows: int) -> np.ndarray:
-        joined = np.concatenate([np.repeat(self._no_output[None], rows, axis=0), *outputs], axis=-1)
+        joined = np.concatenate([np.repeat(self.no_output[None], rows, axis=0), *outputs], axis=-1)
         return joined if self._batched else joined[0]
 
 
@@ -135,10 +152,10 @@ class EncoderStream(Stream):
         super().__init__(network, offline, np.zeros((config.channels, 1), "f4"), np.zeros((codebooks, 0), np.int32))
         self._codebooks = self._most_codebooks = codebooks
         self.step = jax.tree_util.Partial(partial(steps.checked_step, network, codebooks), variables)
-        if (precision := _push_precision()) == "default":
+        if _on_a_cpu():
             faster = config.build_quantizer().for_cpu_streams(quantizer_variables(variables), codebooks)
             variables = with_quantizer_variables(variables, faster)
-        self._push_step = partial(steps.step, network, codebooks, precision, variables)
+        self.advance = _advance(network, codebooks, variables)
 
     @property
     def bandwidth(self) -> float:
@@ -161,9 +178,12 @@ class EncoderStream(Stream):
 
     def push(self, chunk: Any) -> np.ndarray:
         """The [codebooks, frames] that these [channels, samples] complete, which may be none."""
-        rows = checks.audio_rows(self._config, chunk)
+        rows = self.checked(chunk, self._held is None)
         self._check_continues(chunk, rows)
         return self._run(rows)
+
+    def checked(self, chunk: Any, is_first: bool) -> np.ndarray:
+        return checks.audio_rows(self._config, chunk)
 
     def _join(self, outputs: list[Any], rows: int) -> np.ndarray:
         return super()._join(outputs, rows)[..., : self._codebooks, :]
@@ -176,7 +196,7 @@ class DecoderStream(Stream):
         config, precision = network.config, _push_precision()
         super().__init__(network, offline, np.zeros((config.codebooks, 1), "i4"), np.zeros((config.channels, 0), "f4"))
         self.step = jax.tree_util.Partial(partial(steps.checked_step, network, None), variables)
-        self._push_step = partial(steps.step, network, None, precision, variables)
+        self.advance = _advance(network, None, variables)
         self._dequantize = partial(steps.dequantize, config, precision, variables)
 
     def _begin(self) -> None:
@@ -187,9 +207,23 @@ class DecoderStream(Stream):
 
     def push(self, chunk: Any) -> np.ndarray:
         """The [channels, samples] for these [codebooks, frames]. Each push may have another number of codebooks."""
+        return self.push_shaped(self._shaped(chunk, is_first=self._held is None))
+
+    def checked(self, chunk: Any, is_first: bool) -> np.ndarray:
+        return checks.code_rows(self._config, self._shaped(chunk, is_first))
+
+    def inputs(self, chunks: list[np.ndarray]) -> list[np.ndarray]:
+        """The latents. All chunks with one number of codebooks go together."""
+        latents: dict[int, np.ndarray] = {}
+        for count in {chunk.shape[1] for chunk in chunks}:
+            own = {index: chunk for index, chunk in enumerate(chunks) if chunk.shape[1] == count}
+            joined = self._latents(np.concatenate(list(own.values()))[None])[0]
+            latents |= zip(own, np.split(joined, np.cumsum(list(map(len, own.values())))), strict=False)
+        return [latents[index] for index in range(len(chunks))]
+
+    def _shaped(self, chunk: Any, is_first: bool) -> np.ndarray:
         # Only a recording's first push is suspected of swapped axes, so that one doubt gives one warning.
-        check = checks.bare_codes if self._held is None else checks.shaped_codes
-        return self.push_shaped(check(self._config, chunk))
+        return (checks.bare_codes if is_first else checks.shaped_codes)(self._config, chunk)
 
     def push_shaped(self, chunk: np.ndarray) -> np.ndarray:
         """`push` for codes whose axes are known, as a packet's are."""
@@ -241,12 +275,20 @@ class DecoderStream(Stream):
         return self._fader.apply(super()._join(outputs, rows))
 
 
+def _on_a_cpu() -> bool:
+    return (platforms.forced() or platforms.current_device().platform) == "cpu"
+
+
+def _advance(network: Network, codebooks: int | None, variables: Variables) -> Callable[..., tuple[State, jax.Array]]:
+    return partial(steps.step_in_place, network, codebooks, _push_precision(), variables, in_groups=_on_a_cpu())
+
+
 def _push_precision() -> str:
     """`step` may be compiled for any device. `push` stays on this one, so on a CPU it can be faster.
 
     A CPU multiplies in true float32 anyway, and is several times slower for one frame when it is asked to.
     """
-    return "default" if (platforms.forced() or platforms.current_device().platform) == "cpu" else "highest"
+    return "default" if _on_a_cpu() else "highest"
 
 
 def delays(config: ModelConfig) -> tuple[int, int]:

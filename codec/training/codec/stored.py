@@ -28,7 +28,7 @@ PIECE_SECONDS = 4
 """An excerpt joins random clips of this length. Their joins teach the decoder hard cuts."""
 MOST_PASSES = 6
 """Each pass over the corpus gives other codes, since the clips start elsewhere, but a small corpus soon adds little."""
-_PAUSE_SECONDS, _LINE_SECONDS = 0.1, 60
+_PAUSE_SECONDS, _LINE_SECONDS = 0.1, 30
 _DTYPE = np.dtype(np.float16)
 
 
@@ -66,9 +66,9 @@ class StoredClips:
         size = (math.prod(audio) + math.prod(features)) * _DTYPE.itemsize
         memory.check([memory.Need("the stored clips", "train.stored_hours", host=size)])
         say(
-            f"Running the frozen part once over {count * round_seconds / 60:,.0f} minutes of random clips, which is "
+            f"Running the frozen part once over {count * round_seconds / 60:,.0f} min of random clips, which is "
             f"{count * round_seconds / corpus_seconds:.2g} times the corpus (train.stored_hours). They take "
-            f"{size / 1e9:.1f} GB, and the steps use no other audio."
+            f"{size / 1e6:,.0f} MB, and the steps use no other audio."
         )
         self._audio, self._features = np.zeros(audio, _DTYPE), np.zeros(features, _DTYPE)
         _fill(self._audio.reshape(len(examples), -1, codec.channels), config, inputs, examples, alive)

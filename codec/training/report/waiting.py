@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from parallel.runtime.job import Job
 
 _LINE_SECONDS = 20.0
+PREPARING_CLIPS = "preparing the clips"
+"""This phase says for itself how far it is."""
 
 
 @contextmanager
@@ -21,7 +23,7 @@ def reported(job: Job, say: Callable[[str], None]) -> Iterator[None]:
             seconds = time.monotonic() - since
             if job.status.position != status.position:
                 status, since, lines = job.status, time.monotonic(), 0
-            elif seconds >= (lines + 1) * _LINE_SECONDS:
+            elif seconds >= (lines + 1) * _LINE_SECONDS and status.phase != PREPARING_CLIPS:
                 lines += 1
                 say(f"Still {status.phase} ({seconds:.0f} s so far).")
 
