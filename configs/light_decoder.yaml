@@ -45,7 +45,7 @@ optimizer:
   final_share: 0.02
 train:
   freeze: encoder
-  stored_hours: 6
+  stored_hours: 5
   steps: 15000
   batch_size: 36
   checkpoint_every: 2500

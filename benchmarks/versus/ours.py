@@ -57,7 +57,7 @@ def pool(folder: Path, direction: str, shape: str) -> Call:
 
     def call() -> np.ndarray:
         pushes = [live.push(dict(enumerate(frame))) for frame in frames]
-        return np.array([np.concatenate([*(push[key] for push in pushes), live.close(key)], -1) for key in live.keys()])
+        return np.array([np.concatenate([*(push[key] for push in pushes), live.close(key)], -1) for key in pushes[0]])
 
     return _compiled(call)
 

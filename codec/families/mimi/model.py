@@ -108,8 +108,8 @@ class MimiConfig(ModelConfig):
         return [TransformerLayer(*settings, name=f"transformer_{index}") for index in range(self.transformer_layers)]
 
     def layers_worth_keeping(self) -> int:
-        """With all of its transformer, no decoder could stream twice as fast as the released one."""
-        return 1 + self.transformer_layers * 3 // 4
+        """Half of the transformer. With more, no decoder streams twice as fast as the released one on a CPU."""
+        return 1 + self.transformer_layers // 2
 
     def sample_width(self, encoding: bool) -> int:
         return self.filters
