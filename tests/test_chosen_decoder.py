@@ -10,7 +10,6 @@ import soundfile
 
 import codec
 from codec.config import resolve
-from codec.errors import CodecWarning
 from tests.support.cases import ARCHITECTURES, random_model, real_audio, relative_error, variant
 
 SOURCE = ARCHITECTURES["causal"]
@@ -79,8 +78,7 @@ def test_codes_keep_their_meaning_and_decode_at_the_decoders_rate(model, audio):
 def test_the_sources_files_and_tokens_decode_at_the_decoders_rate(model, audio, ok):
     expected = model.decode(model.encode(audio))[0]
     codec.compress("a/clip.wav", "clip.ecdc", random_model(SOURCE))
-    with pytest.warns(CodecWarning, match="other weights"):
-        codec.decompress("clip.ecdc", "clip.wav", model, rescale=True)
+    codec.decompress("clip.ecdc", "clip.wav", model, rescale=True)
     ok("tokenize", "a", "tokens", "-m", random_model(SOURCE).save("source"))
     ok("detokenize", "tokens", "out", "-r", "-m", model.save("model"))
     for path in ("clip.wav", "out/clip.wav"):

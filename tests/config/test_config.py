@@ -10,7 +10,7 @@ from codec.config.resolve import flatten
 def test_every_preset_resolves_and_survives_a_dump(tmp_path):
     released = {"demo", "encodec_24khz", "encodec_32khz", "encodec_48khz", "speech_16khz", "tiny"}
     later = {"dac_16khz", "dac_24khz", "dac_44khz", "dac_tiny", "mimi", "mimi_tiny", "speech", "speech_quick"}
-    assert {*preset_names()} == released | later | {
+    assert {*preset_names()} == released | later | {"light_decoder"} | {
         f"finetune_{name}" for name in ("dac", "encodec", "mimi", "spectral", "speech")
     }
     for name in preset_names():

@@ -1,6 +1,7 @@
 """From latents back to audio, with no codes in between."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -44,7 +45,7 @@ def test_unrounded_values_are_those_that_training_takes_its_gradient_through(nam
 
         return jax.jit(lambda x: jax.jvp(call, (x,), (x,))[1])(latents)
 
-    assert relative_error(slope("unrounded"), slope("quantize", np.array([model.config.codebooks]))) < 1e-5
+    assert relative_error(slope("unrounded"), slope("quantize", jnp.array([model.config.codebooks]))) < 1e-5
 
 
 def test_latents_that_fit_no_audio_are_refused():
