@@ -166,6 +166,7 @@ class RunConfig(Section):
         if segment is not None and self.clip_samples > segment:
             raise ValueError(
                 f"data.clip_seconds={self.data.clip_seconds} exceeds model.segment_seconds="
-                f"{self.model.segment_seconds}, the most that this model ever sees at once"
+                f"{self.model.segment_seconds}, the most that this model ever sees at once. "
+                f"Set data.clip_seconds={self.model.segment_seconds}"
             )
         return self

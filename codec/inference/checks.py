@@ -16,7 +16,7 @@ from codec.errors import CodecError, CodecWarning
 
 def audio_rows(config: ModelConfig, audio: Any) -> np.ndarray:
     """[batch, samples, channels] from [channels, samples] with an optional batch axis."""
-    audio = _array(audio, "audio")
+    audio = array(audio, "audio")
     if audio.ndim not in (2, 3) or audio.shape[-2] != config.channels:
         raise CodecError(
             f"Audio must be [channels, samples] or [batch, channels, samples] with {config.channels} channel(s), not "
@@ -31,7 +31,7 @@ def audio_rows(config: ModelConfig, audio: Any) -> np.ndarray:
 
 def shaped_codes(config: ModelConfig, codes: Any) -> np.ndarray:
     """[codebooks, frames] with an optional batch axis. The values are neither read nor copied."""
-    codes = _array(codes, "codes")
+    codes = array(codes, "codes")
     shape = list(codes.shape)
     if codes.ndim == 4 and len(codes) == 1:  # transformers' EnCodec puts an axis of segments first.
         codes = codes[0]
@@ -74,9 +74,15 @@ def code_rows(config: ModelConfig, codes: Any) -> np.ndarray:
 
 def latent_frames(config: ModelConfig, latents: Any) -> np.ndarray:
     """[..., frames, dim] from [dim, frames] with an optional batch axis."""
-    latents = _array(latents, "latents", np.float32)
-    if latents.ndim not in (2, 3) or latents.shape[-2] != config.latent_dim or not np.isfinite(latents).all():
-        raise CodecError(f"Latents must be finite and [{config.latent_dim}, frames], not {list(latents.shape)}.")
+    latents = array(latents, "latents", np.float32)
+    if latents.ndim not in (2, 3) or latents.shape[-2] != config.latent_dim:
+        is_swapped = latents.ndim in (2, 3) and latents.shape[-1] == config.latent_dim
+        raise CodecError(
+            f"Latents must be [{config.latent_dim}, frames] or [batch, {config.latent_dim}, frames], not "
+            f"{list(latents.shape)}." + " Swap the last two axes." * is_swapped
+        )
+    if not np.isfinite(latents).all():
+        raise CodecError("Latents must be finite, and these hold NaN or infinity.")
     return latents.mT
 
 
@@ -127,7 +133,7 @@ def is_metas_frames(given: Any) -> bool:
 
 def from_metas_frames(config: ModelConfig, frames: Any) -> Encoded:
     """They do not say how long the audio was, so the result is the longest that has these segments."""
-    pieces = [_array(codes, "codes") for codes, _ in frames]
+    pieces = [array(codes, "codes") for codes, _ in frames]
     counts, stride = [piece.shape[-1] for piece in pieces], config.segment_stride or 0
     ends = [index * stride + count * config.hop for index, count in enumerate(counts)]
     fitting = [end for end in (*ends, len(counts) * stride) if end and list(segment_frames(config, end)) == counts]
@@ -136,11 +142,11 @@ def from_metas_frames(config: ModelConfig, frames: Any) -> Encoded:
         raise CodecError(f"Codes of the shapes {shapes} are not the segments of one batch for this model.")
     scales = None
     if all(scale is not None for _, scale in frames):
-        scales = np.stack([_array(scale, "scales", np.float32).reshape(-1) for _, scale in frames], axis=-1)
+        scales = np.stack([array(scale, "scales", np.float32).reshape(-1) for _, scale in frames], axis=-1)
     return Encoded(np.concatenate(pieces, axis=-1), max(fitting), scales)
 
 
-def _array(given: Any, what: str, dtype: Any = None) -> np.ndarray:
+def array(given: Any, what: str, dtype: Any = None) -> np.ndarray:
     try:
         return np.asarray(given, dtype)
     except jax.errors.TracerArrayConversionError:

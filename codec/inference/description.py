@@ -43,7 +43,8 @@ def _networks(config: ModelConfig) -> str:
     if config.decoder is None:
         return ", ".join(config.traits())
     encoder, decoder = (f"{half.family} ({', '.join(half.traits())})" for half in (config, config.decoder))
-    return f"the encoder of {encoder} and the decoder of {decoder}"
+    kept = f", the first {config.kept_layers} layers of its decoder," if config.kept_layers else ""
+    return f"the encoder of {encoder}{kept} and the decoder of {decoder}"
 
 
 def _delay(config: ModelConfig) -> str:

@@ -8,6 +8,8 @@ from codec.data.sources import arrays
 from codec.formats.card import shortened
 from codec.runs.folder import HISTORY, VALIDATION, Init, Run
 
+_FROZEN = {"quantizer": "the quantizer", "encoder": "the encoder and the quantizer"}
+
 
 def training(run: Run, step: int | None) -> dict[str, str]:
     record = run.record()
@@ -24,10 +26,12 @@ def training(run: Run, step: int | None) -> dict[str, str]:
     if counts := [row["data"] for row in rows if "training" in row.get("data", {})]:
         facts["recordings"] = f"{counts[-1]['training']:,} for training and {counts[-1]['validation']:,} for validation"
     facts["began from"] = shortened(began.source) if isinstance(began, Init) else began
+    if frozen := _FROZEN.get(train.get("freeze")):
+        facts["frozen"] = frozen
     facts["steps"] = "not recorded" if step is None else f"{step:,}"
     facts["batch"] = f"{train.get('batch_size')} clips of {data.get('clip_seconds')} s"
     if any("config" in row for row in files.read_rows(run / HISTORY, ["step"])):
-        facts["settings"] = "they changed during the run; the data and the batch above are its latest"
+        facts["settings"] = "they changed during the run; those above are its latest"
     return facts
 
 

@@ -51,6 +51,6 @@ def test_unrounded_values_are_those_that_training_takes_its_gradient_through(nam
 def test_latents_that_fit_no_audio_are_refused():
     model = model_named("causal")
     assert model.decode_latents(np.zeros((8, 0))).shape == (1, 0)
-    for latents in (np.zeros((5, 8)), np.full((8, 2), np.nan), np.zeros(8)):
-        with pytest.raises(codec.CodecError, match=r"Latents must be finite and \[8, frames\]"):
+    for latents, cause in [(np.zeros((5, 8)), "Swap"), (np.full((8, 2), np.nan), "NaN"), (np.zeros(8), "8, frames")]:
+        with pytest.raises(codec.CodecError, match=cause):
             model.decode_latents(latents)

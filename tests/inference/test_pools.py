@@ -113,8 +113,9 @@ def test_nothing_is_compiled_after_a_warm_up(encoding, caplog):
     [
         ("ben", [[32]], "The code 32 is outside the codebook"),
         ("ben", [[0.5]], "Codes must be integers"),
-        ("ben", [[[1]]], "has no batch axis"),
-        ("ben", None, "Codes must be"),
+        ("ben", [[[1]]], "no batch axis"),
+        ("ben", [1, 2], r"is \[codebooks, frames\], with no batch axis, not \[2\]"),
+        ("ben", None, "not NoneType"),
         ("cleo", [[1]], "The pool is full, with 2 streams"),
     ],
 )

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from codec.errors import CodecError
+from codec.inference import checks
 from codec.inference.streaming.places import Places
 from codec.inference.streaming.streams import Stream
 
@@ -35,6 +36,9 @@ class _Member:
 
 class Pool:
     """Up to `size` streams, each under a key. Each gets what a stream of its own would give it."""
+
+    # Setting an attribute that only a stream has, such as `bandwidth`, is then an error.
+    __slots__ = ("_members", "_places", "_stream", "delay", "size", "startup_delay")
 
     def __init__(self, stream: Stream, size: int) -> None:
         """`stream` lends its programs, and keeps no state of the pool's."""
@@ -87,9 +91,10 @@ class Pool:
         checked, open_streams = [], len(self._members)
         for key, chunk in chunks.items():
             try:
-                rows = self._stream.checked(chunk, is_first=key not in self._members)
-                if np.ndim(chunk) != 2:
-                    raise CodecError(f"A chunk in a pool has no batch axis, and this is {list(np.shape(chunk))}.")
+                if (array := checks.array(chunk, "chunk")).ndim != 2:
+                    found = list(array.shape) if array.ndim else type(chunk).__name__
+                    raise CodecError(f"A chunk in a pool is {self._stream.axes}, with no batch axis, not {found}.")
+                rows = self._stream.checked(array, is_first=key not in self._members)
                 if (open_streams := open_streams + (key not in self._members)) > self.size:
                     raise CodecError(f"The pool is full, with {self.size} streams. Close one, or make a larger pool.")
             except CodecError as error:

@@ -27,6 +27,8 @@ _DEQUANTIZED_AT_ONCE = 8
 class Stream(ABC):
     """Takes and gives channels-first arrays, with a batch axis or without."""
 
+    axes: str
+    """The axes of a chunk, for messages."""
     step: Callable[..., tuple[State, jax.Array]]
     """The pure function underneath: `state, output = step(state, chunk)`, for `jit`, `vmap` or `scan`.
 
@@ -147,6 +149,8 @@ class Stream(ABC):
 class EncoderStream(Stream):
     """From audio to codes."""
 
+    axes = "[channels, samples]"
+
     def __init__(self, network: Network, variables: Variables, offline: Pass, codebooks: int) -> None:
         config = network.config
         super().__init__(network, offline, np.zeros((config.channels, 1), "f4"), np.zeros((codebooks, 0), np.int32))
@@ -191,6 +195,8 @@ class EncoderStream(Stream):
 
 class DecoderStream(Stream):
     """From codes to audio. `push` makes latents first, so that the network's programs serve any number of codebooks."""
+
+    axes = "[codebooks, frames]"
 
     def __init__(self, network: Network, variables: Variables, offline: Pass) -> None:
         config, precision = network.config, _push_precision()

@@ -70,7 +70,8 @@ def configure(
     start = loaded.model
     variables = new_decoder.kept_variables(start, model.kept_layers) if is_new else start.variables
     discriminator = found.params if found else None
-    return config, state.Start(variables, discriminator, str(start.fingerprint), start.credit(), is_new)
+    replaced = start.config if is_new else None
+    return config, state.Start(variables, discriminator, str(start.fingerprint), start.credit(), replaced)
 
 
 def _refuse_another_architecture(

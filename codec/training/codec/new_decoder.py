@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from codec.config import ModelConfig, validate
 from codec.config.architecture import KEPT
 from codec.errors import CodecError
+from codec.inference.description import megaflops
 from codec.inference.model import Model
 from codec.nn.interface import Variables
 
@@ -41,6 +42,15 @@ def architecture(source: str, model: ModelConfig, asked: Mapping[str, Any]) -> M
     fitting = ModelConfig.for_values({"family": model.family, **asked["decoder"]}).keys_for_hop(hop, rate)
     changes = {"decoder": {**fitting, **asked["decoder"]}, "kept_layers": kept}
     return validate(ModelConfig, own | changes, "Under model")
+
+
+def comparison(old: ModelConfig, new: ModelConfig) -> str:
+    """What the new decoder keeps and costs. A preset that is light beside one model is heavy beside another."""
+    kept = f"the first {new.kept_layers} layers" if new.kept_layers else "no layer"
+    return (
+        f"It keeps {kept} of the old one. A second of audio takes it {megaflops(new)[1]:,.0f} MFLOP at "
+        f"{new.output_rate} Hz, where the old one takes {megaflops(old)[1]:,.0f} at {old.output_rate} Hz."
+    )
 
 
 def kept_variables(model: Model, kept_layers: int) -> Variables:

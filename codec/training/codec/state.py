@@ -45,8 +45,8 @@ class Start(NamedTuple):
     discriminator: Variables | None
     fingerprint: str
     credit: Credit
-    has_new_decoder: bool = False
-    """If so, `variables` lack the decoder's layers after the kept ones."""
+    replaced: ModelConfig | None = None
+    """The model's own config if it gets a new decoder. `variables` then lack the layers after the kept ones."""
 
 
 class TrainState(NamedTuple):
@@ -124,7 +124,7 @@ def initial(config: Config, sampler: ClipSampler, start: Start | None = None, ow
     with platforms.on_the_cpu():
         keys, model = _first_keys(config), config.model
         variables = start.variables if start else jax.jit(initial_variables, static_argnums=0)(model, keys[0])
-        if start and start.has_new_decoder:
+        if start and start.replaced:
             drawn = {"decoder": _drawn_decoder(model, keys[0])}
             variables = variables | {"params": chain.with_blocks(drawn, variables["params"])}
         discriminator = (start and start.discriminator) or _drawn_discriminator(config)

@@ -66,9 +66,9 @@ class StoredClips:
         size = (math.prod(audio) + math.prod(features)) * _DTYPE.itemsize
         memory.check([memory.Need("the stored clips", "train.stored_hours", host=size)])
         say(
-            f"Running the frozen part once over {count * round_seconds / 60:,.0f} min of random clips, which is "
+            f"Running the frozen part once over {count * round_seconds / 60:,.1f} min of random clips, which is "
             f"{count * round_seconds / corpus_seconds:.2g} times the corpus (train.stored_hours). They take "
-            f"{size / 1e6:,.0f} MB, and the steps use no other audio."
+            f"{size / 1e6:,.1f} MB, and the steps use no other audio."
         )
         self._audio, self._features = np.zeros(audio, _DTYPE), np.zeros(features, _DTYPE)
         _fill(self._audio.reshape(len(examples), -1, codec.channels), config, inputs, examples, alive)

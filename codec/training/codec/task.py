@@ -14,7 +14,7 @@ from codec.losses.objective import OwnLosses, objective_of
 from codec.runs import models
 from codec.runs.folder import MODEL, SAMPLES, Run
 from codec.training import optimizers, validation
-from codec.training.codec import contracts, distillation
+from codec.training.codec import contracts, distillation, new_decoder
 from codec.training.codec import state as states
 from codec.training.codec.local_steps import LocalSteps
 from codec.training.codec.phases import Phase
@@ -79,7 +79,7 @@ class CodecTask(Task[TrainState]):
     @property
     def _starts_trained(self) -> bool:
         """Whether step 0 is a usable model, which later steps are compared with."""
-        return self.start is not None and not self.start.has_new_decoder
+        return self.start is not None and not self.start.replaced
 
     @property
     def _adversarial_only(self) -> bool:
@@ -158,12 +158,12 @@ class CodecTask(Task[TrainState]):
                 raise CodecError(f"train.freeze={config.train.freeze} needs trained weights. Give them with --init.")
             fitting = " and fitting the codebooks" if states.fits_quantizer(config) else ""
             display.say(f"Drawing the first weights{fitting}.")
-        elif start.has_new_decoder:
-            kept = f"its first {config.model.kept_layers} layers" if config.model.kept_layers else "none of its layers"
-            display.say(f"Training a new decoder, which keeps {kept}, with {self._discriminator_in_words}.")
+        elif start.replaced:
+            display.say(f"Training a new decoder, with {self._discriminator_in_words}.")
+            display.say(new_decoder.comparison(start.replaced, config.model))
         else:
             display.say(f"Fine-tuning {_LEARNING[config.train.freeze]}, with {self._discriminator_in_words}.")
-        if config.model.output_rate > config.model.sample_rate or (start and start.has_new_decoder):
+        if config.model.output_rate > config.model.sample_rate or (start and start.replaced):
             empty_band.check(config.model, inputs.training, display.warn)
         return states.initial(config, inputs.sampler, start, tuple(self.losses))
 

@@ -57,7 +57,10 @@ def prepared(*overrides):
 
 def test_the_result_learns_and_decodes_what_its_source_wrote(source, ok):
     said = ok(*TRAIN, "model.decoder.sample_rate=16000", "--out", "run")
-    assert "keeps its first 2 layers" in said and "Running the frozen part once" in said
+    assert "keeps the first 2 layers" in said and "Running the frozen part once" in said
+    assert "MFLOP at 16000 Hz, where the old one takes" in said
+    card = Path("run/model/README.md").read_text()
+    assert "| Frozen | the encoder and the quantizer |" in card and "the first 2 layers of its decoder" in card
     distances = [row["valid/mel_distance/1.25kbps"] for row in read_rows(Path("run/validation.jsonl"))]
     assert distances[-1] < distances[0]
 
