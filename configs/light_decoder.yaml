@@ -17,7 +17,7 @@ quantizer:
   dropout_by_example: true
   dropout_to: any_count
 discriminator:
-  start_step: 14001
+  start_step: 9701
   warmup_steps: 200
   windows: []
   extra: [{kind: magnitude, window: 1024}, {kind: magnitude, window: 512}, {kind: magnitude, window: 128}]
@@ -46,7 +46,7 @@ optimizer:
 train:
   freeze: encoder
   stored_hours: 5
-  steps: 15000
+  steps: 10500
   batch_size: 36
   checkpoint_every: 2500
   validate_every: 2500
