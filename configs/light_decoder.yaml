@@ -1,5 +1,6 @@
 # A new, fast decoder for the tokens of a trained speech model.
 #   codec train light_decoder --init kyutai/mimi --data /path/to/speech
+# With Mimi it takes two hours on two CPU cores. docs/reference/quality.md has its scores.
 # For a higher rate, add model.decoder.sample_rate=48000. The decoder's frames follow from the model's.
 model:
   decoder:
